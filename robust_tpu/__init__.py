@@ -1,0 +1,68 @@
+"""A training job makes visible progress, or stops with an error that names the cause.
+
+Names load on first use, so importing this package imports neither TensorFlow nor TFDS.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "ConfigError": "errors",
+    "CorpusError": "errors",
+    "PrepareError": "errors",
+    "RobustTPUError": "errors",
+    "StallError": "errors",
+    "ProgressEvent": "progress",
+    "ShardedLMDataset": "corpus.dataset",
+    "UnicodeCharsVocabulary": "corpus.vocabulary",
+    "Vocabulary": "corpus.vocabulary",
+    "prepare_tfds": "prepare.api",
+    "check_input_fn": "validate.inputs",
+    "validate_device_spec": "validate.devices",
+    "validate_mesh": "validate.mesh",
+    "validate_tpu_config": "validate.config",
+    "RequireDeviceHook": "watch.hooks",
+    "StallCallback": "watch.keras_callback",
+    "StallHook": "watch.hooks",
+    "Watchdog": "watch.watchdog",
+    "guard": "watch.guard",
+    "guard_all": "supervise.auto",
+}
+__all__ = sorted(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if TYPE_CHECKING:
+    from .corpus.dataset import ShardedLMDataset as ShardedLMDataset
+    from .corpus.vocabulary import UnicodeCharsVocabulary as UnicodeCharsVocabulary
+    from .corpus.vocabulary import Vocabulary as Vocabulary
+    from .errors import ConfigError as ConfigError
+    from .errors import CorpusError as CorpusError
+    from .errors import PrepareError as PrepareError
+    from .errors import RobustTPUError as RobustTPUError
+    from .errors import StallError as StallError
+    from .prepare.api import prepare_tfds as prepare_tfds
+    from .progress import ProgressEvent as ProgressEvent
+    from .supervise.auto import guard_all as guard_all
+    from .validate.config import validate_tpu_config as validate_tpu_config
+    from .validate.devices import validate_device_spec as validate_device_spec
+    from .validate.inputs import check_input_fn as check_input_fn
+    from .validate.mesh import validate_mesh as validate_mesh
+    from .watch.guard import guard as guard
+    from .watch.hooks import RequireDeviceHook as RequireDeviceHook
+    from .watch.hooks import StallHook as StallHook
+    from .watch.keras_callback import StallCallback as StallCallback
+    from .watch.watchdog import Watchdog as Watchdog
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

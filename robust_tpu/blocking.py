@@ -1,0 +1,85 @@
+"""The one way to bound a blocking call: make it on a daemon thread while the caller waits.
+
+Signals and TensorFlow's own timeouts miss most hangs in native code; a waiting caller can always give up. The call
+itself cannot be killed, so work that must really end goes in a child process instead.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+from typing import Any, Callable, TypeVar
+
+from .clock import AwakeClock
+from .errors import StallError
+from .report import StallReport, thread_stacks
+
+T = TypeVar("T")
+POLL_SECONDS = 0.1
+
+
+class _Call:
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.running = threading.Lock()  # A bare lock wakes the caller faster than an Event.
+        self.running.acquire()
+
+    def run(self) -> None:
+        try:
+            self.result = self.function()
+        except BaseException as error:
+            self.error = error
+        self.running.release()
+
+
+class CallThread:
+    """A kept daemon thread that makes calls for one waiting caller."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=f"robust_tpu {name}", daemon=True)
+        self._thread.start()
+        self.ident = self._thread.ident
+        self.busy = False
+
+    def call(self, function: Callable[[], T], check: Callable[[], None]) -> T:
+        """Return `function()`, calling `check` often meanwhile. If `check` raises, the thread stays `busy`."""
+        call = _Call(function)
+        self.busy = True
+        self._calls.put(call)
+        while not call.running.acquire(timeout=POLL_SECONDS):
+            check()
+        self.busy = False
+        if call.error is not None:
+            raise call.error
+        return call.result
+
+    def close(self, patience: float = 0.0) -> bool:
+        """End the thread, giving a call in progress `patience` seconds. Returns whether it ended."""
+        self._calls.put(None)
+        self._thread.join(patience if self.busy else None)
+        return not self._thread.is_alive()
+
+    def _serve(self) -> None:
+        for call in iter(self._calls.get, None):
+            call.run()
+            del call  # Keep no result alive between calls.
+
+
+def call_with_deadline(
+    function: Callable[[], T], timeout: float, *, phase: str, cause: str = "unknown", advice: str = ""
+) -> T:
+    """Return `function()`, or raise a StallError with its stack after `timeout` seconds."""
+    clock = AwakeClock()
+    thread = CallThread(phase)
+
+    def check() -> None:
+        if clock() > timeout:
+            raise StallError(StallReport(phase, clock(), timeout, cause, advice, stacks=thread_stacks(thread.ident)))
+
+    try:
+        return thread.call(function, check)
+    finally:
+        thread.close()

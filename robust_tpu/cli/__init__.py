@@ -1,0 +1,44 @@
+"""The `robust-tpu` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from typing import Sequence
+
+from .. import __version__
+from ..errors import RobustTPUError
+
+COMMANDS = {
+    "prepare": "build TFDS datasets before the TPU is started",
+    "check": "check TPU and mesh settings offline",
+    "corpus": "scan a text corpus, and write its vocabulary",
+    "run": "carry a training command through hangs and preemptions",
+}
+EXIT_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = _parser(chosen=words[0] if words else None).parse_args(words)
+    try:
+        return args.run(args)
+    except RobustTPUError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="robust-tpu", description="Keep TPU training jobs from idling in silence.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name == chosen:  # Import only this one, to start quickly.
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser

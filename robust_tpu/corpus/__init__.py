@@ -1,0 +1,1 @@
+"""A bounded, resumable replacement for the datasets of bilm."""

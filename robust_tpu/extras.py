@@ -1,0 +1,19 @@
+"""Importing the optional packages."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from .errors import MissingExtraError
+
+
+def require(module: str, *, extra: str, feature: str) -> Any:
+    """Import `module`, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{feature} needs {error.name or module}, which is not installed. "
+            f'Install the "{extra}" extra: in a checkout of robust_tpu, pip install ".[{extra}]"'
+        ) from error

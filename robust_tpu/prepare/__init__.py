@@ -1,0 +1,1 @@
+"""Building TFDS datasets with progress, and never half-written."""

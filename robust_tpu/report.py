@@ -1,0 +1,80 @@
+"""What a StallError says: short on screen, whole as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass, field
+from typing import Any
+
+from .clock import format_seconds
+
+FORMAT_VERSION = 1
+_FRAMES_ON_SCREEN = 5
+
+
+@dataclass
+class StallReport:
+    """Where work stopped. Durations are seconds, and `last_step_at` is a Unix time."""
+
+    phase: str
+    idle_seconds: float
+    deadline_seconds: float
+    cause: str = "unknown"
+    advice: str = ""
+    last_step: int | None = None
+    last_step_at: float | None = None
+    usual_step_seconds: float | None = None
+    last_checkpoint: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    stacks: dict[str, list[str]] = field(default_factory=dict)  # By thread, the most relevant first.
+    path: str | None = None  # Where the JSON was saved.
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2, default=str)
+
+    def __str__(self) -> str:
+        idle, deadline = format_seconds(self.idle_seconds), format_seconds(self.deadline_seconds)
+        rows = {
+            "likely cause": self.cause,
+            "try": self.advice,
+            "last step": self._describe_step(),
+            "last checkpoint": self.last_checkpoint,
+            **self.details,
+            "full report": self.path,
+        }
+        lines = [f"no progress for {idle} in phase '{self.phase}' (deadline {deadline})"]
+        lines += [f"  {name}: {value}" for name, value in rows.items() if value]
+        for thread, frames in list(self.stacks.items())[:1]:
+            lines += [f"  stack of {thread}:", *(f"    {frame}" for frame in frames[-_FRAMES_ON_SCREEN:])]
+        return "\n".join(lines)
+
+    def _describe_step(self) -> str | None:
+        if self.last_step is None:
+            return None
+        text = str(self.last_step)
+        if self.last_step_at is not None:
+            text += time.strftime(" at %Y-%m-%d %H:%M:%S", time.localtime(self.last_step_at))
+        if self.usual_step_seconds is not None:
+            text += f" (a step usually takes {format_seconds(self.usual_step_seconds)})"
+        return text
+
+
+def thread_stacks(first: int | None = None) -> dict[str, list[str]]:
+    """The stack of every Python thread, outermost frame first, starting with the thread whose id is `first`."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sorted(sys._current_frames().items(), key=lambda item: item[0] != first)
+    return {
+        f"{names.get(ident, 'native thread')} ({ident:#x})": [_describe(f) for f in traceback.extract_stack(frame)]
+        for ident, frame in frames
+    }
+
+
+def _describe(frame: traceback.FrameSummary) -> str:
+    filename = frame.filename.rpartition(f"site-packages{os.sep}")[2]
+    return f"{filename}:{frame.lineno} in {frame.name}: {frame.line}"

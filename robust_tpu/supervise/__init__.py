@@ -1,0 +1,1 @@
+"""Watching a training command from outside, and restarting it."""

@@ -1,0 +1,1 @@
+"""Support for T5, seqio and Mesh TensorFlow."""

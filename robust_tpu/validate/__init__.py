@@ -1,0 +1,1 @@
+"""Offline checks of device names, TPU configurations, meshes and input pipelines."""

@@ -1,0 +1,1 @@
+"""The watchdog, and the hooks that bring it to TensorFlow and Keras."""

@@ -1,0 +1,56 @@
+"""Chooses the tests of one stack, and keeps them on loopback."""
+
+import os
+import re
+import sys
+
+import hypothesis
+import pytest
+
+from tests.support import loopback
+
+STACKS = {(3, 11): "estimator", (3, 7): "legacy", (3, 13): "current"}
+
+loopback.confine()
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    default = STACKS.get(sys.version_info[:2], "current")
+    parser.addoption("--stack", choices=sorted(STACKS.values()), default=default, help="the stack that is installed")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Do not even import a file whose `pytestmark` names only other stacks."""
+    if collection_path.suffix == ".py":
+        mark = re.search(r"^pytestmark = .*stacks\((.*?)\)", collection_path.read_text("utf-8"), re.MULTILINE)
+        if mark and config.getoption("stack") not in mark[1]:
+            return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests of other stacks are left out, never skipped: a missing package fails."""
+    stack = config.getoption("stack")
+    others = {item for item in items if any(stack not in mark.args for mark in item.iter_markers("stacks"))}
+    config.hook.pytest_deselected(items=list(others))
+    items[:] = [item for item in items if item not in others]
+
+
+@pytest.fixture(scope="session")
+def stack(request):
+    return request.config.getoption("stack")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ROBUST_TPU_CACHE", str(tmp_path_factory.mktemp("cache")))

@@ -1,0 +1,1 @@
+"""Fixtures and stand-ins that the tests and benchmarks share."""

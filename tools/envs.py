@@ -1,0 +1,91 @@
+"""Make the environments under .venvs/, or refresh their pins. Needs only the standard library."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENVS = ROOT / ".venvs"
+PYTHONS = {"estimator": "3.11", "legacy": "3.7", "current": "3.13", "lint": "3.11"}
+UV = "uv==0.13.15"
+
+
+def run(*command):
+    if subprocess.call([str(word) for word in command], cwd=str(ROOT)) != 0:
+        sys.exit("Set-up stopped: this command failed, for the reason above:\n  " + " ".join(map(str, command)))
+
+
+def output(*command):
+    """What the command prints, or None if it fails."""
+    done = subprocess.run([str(word) for word in command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    return done.stdout.decode().strip() if done.returncode == 0 else None
+
+
+def find_uv():
+    """The uv on PATH, or else one installed under .venvs/."""
+    home = VENVS / "uv"
+    uv = home / "bin" / "uv"
+    if uv.exists() or shutil.which("uv"):
+        return uv if uv.exists() else "uv"
+    if output(sys.executable, "-m", "venv", home) is not None:
+        run(home / "bin" / "python", "-m", "pip", "install", "--quiet", UV)
+    elif output(sys.executable, "-m", "pip", "--version"):
+        run(sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", home, UV)
+    else:
+        sys.exit(f"{sys.executable} has neither venv nor pip. Install one (Debian: python3-venv), or put uv on PATH.")
+    return uv
+
+
+def find_python(uv, version):
+    """An installed Python of this version, or else one that uv or conda-forge provides."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    fetched = VENVS / f"python{version}"
+    for python in [*sorted(pyenv.glob(f"versions/{version}.*/bin/python")), fetched / "bin" / "python"]:
+        if python.exists():
+            return python
+    find = (uv, "python", "find", "--system", "--no-project", version)
+    if output(*find):
+        return output(*find)
+    print(f"Fetching Python {version}", flush=True)
+    if output(uv, "python", "install", "--no-bin", version) is not None:
+        return output(*find)
+    for conda in filter(shutil.which, ["micromamba", "mamba", "conda"]):
+        run(conda, "create", "-qy", "-p", fetched, "--override-channels", "-c", "conda-forge", f"python={version}")
+        return fetched / "bin" / "python"
+    sys.exit(f"Python {version} is missing and could not be fetched. Put python{version} on PATH, or install conda.")
+
+
+def make(uv, name):
+    venv = VENVS / name
+    python = venv / "bin" / "python"
+    print(f"Setting up {venv.relative_to(ROOT)} (Python {PYTHONS[name]})", flush=True)
+    if not python.exists():
+        run(uv, "venv", "--quiet", "--clear", "--no-project", "--python", find_python(uv, PYTHONS[name]), venv)
+    install = (uv, "pip", "install", "--quiet", "--python", python, "--no-deps")
+    run(*install, "--compile-bytecode", "-r", f"requirements/{name}.txt")
+    if name != "lint":
+        run(*install, "--editable", ".")
+
+
+def pin(uv, name):
+    # t5 requires tfds-nightly, which would overwrite the folder of tensorflow-datasets.
+    flags = ["--quiet", "--no-header", "--no-annotate", "--no-emit-package", "tfds-nightly"]
+    files = [f"requirements/{name}.in", "-o", f"requirements/{name}.txt"]
+    run(uv, "pip", "compile", "--python", find_python(uv, PYTHONS[name]), *flags, *files)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=["make", "pin"])
+    parser.add_argument("names", nargs="+", choices=sorted(PYTHONS))
+    args = parser.parse_args()
+    uv = find_uv()
+    for name in args.names:
+        {"make": make, "pin": pin}[args.action](uv, name)
+
+
+if __name__ == "__main__":
+    main()
