@@ -1,0 +1,184 @@
+"""validate_mesh: a Mesh TensorFlow set-up against the TPU, without importing Mesh TensorFlow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar
+
+from .. import arguments
+from ..errors import ConfigError, Problem
+from . import hardware, layout_rules
+from .hardware import System
+from .mesh_syntax import Mesh, format_mesh, read_layout, read_mesh, read_tiling, read_topology
+from .problems import conclude, divisors, either, error, is_count, silenced_codes, softened, under_doubt, warning
+from .replica_rules import product
+
+T = TypeVar("T")
+T5_LAYOUT = "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch"
+_INHERITED = "The value may come from a gin file that you inherit, such as a checkpoint's operative_config.gin."
+
+
+def validate_mesh(
+    mesh_shape: Any = None,
+    *,
+    tpu_type: str | None = None,
+    topology: str | None = None,
+    model_parallelism: Any = None,
+    ensemble_parallelism: int | None = None,
+    logical_cores_per_chip: int = 2,
+    layout: Any = None,
+    batch_size: Any = None,
+    outer_batch_size: int | None = None,
+    sequence_length: int | Mapping[str, int] | None = None,
+    dimensions: Mapping[str, int] | None = None,
+    ignore: Iterable[str] = (),
+) -> list[Problem]:
+    """Check a mesh, and what is split over it.
+
+    Raises one ConfigError with every error. Otherwise returns the warnings, each of which is logged once a process.
+
+    Args:
+        mesh_shape: "batch:4,model:2", a list of pairs or an mtf.Shape. If None, the mesh is the one that
+            `tpu_mesh_shape` makes of `topology` (by default `tpu_type`) and the two parallelisms.
+        tpu_type: the TPU that will really run it, such as "v3-8".
+        logical_cores_per_chip: Mesh TensorFlow's flag of that name, by which it multiplies a topology like "2x2".
+        layout: "batch:batch,heads:model", a list of pairs or an mtf.LayoutRules. By default T5's.
+        batch_size: a number of sequences, or a pair such as ("tokens_per_batch", 65536) with `sequence_length`.
+        dimensions: the sizes of the model's dimensions by name, such as {"heads": 12, "d_ff": 3072}.
+        ignore: the codes to silence.
+    """
+    silenced = silenced_codes(ignore)
+    settings = MeshSettings(
+        mesh_shape=mesh_shape,
+        tpu_type=tpu_type,
+        topology=topology,
+        model_parallelism=model_parallelism,
+        ensemble_parallelism=ensemble_parallelism,
+        logical_cores_per_chip=logical_cores_per_chip,
+        layout=layout,
+        batch_size=batch_size,
+        outer_batch_size=outer_batch_size,
+        sequence_length=sequence_length,
+        dimensions=dimensions,
+    )
+    return conclude(mesh_problems(settings), silenced)
+
+
+@dataclass(frozen=True)
+class MeshSettings:
+    """The arguments of validate_mesh."""
+
+    mesh_shape: Any
+    tpu_type: str | None
+    topology: Any
+    model_parallelism: Any
+    ensemble_parallelism: Any
+    logical_cores_per_chip: int
+    layout: Any
+    batch_size: Any
+    outer_batch_size: int | None
+    sequence_length: Any
+    dimensions: Any
+
+
+def mesh_problems(settings: MeshSettings) -> list[Problem]:
+    sizes = _sizes("dimensions", settings.dimensions)
+    outer = 1
+    if settings.outer_batch_size:
+        outer = sizes["outer_batch"] = arguments.integer("outer_batch_size", settings.outer_batch_size)
+    lengths = settings.sequence_length
+    lengths = _sizes("sequence_length", {"all": lengths} if is_count(lengths) else lengths)
+
+    problems = hardware.type_problems(settings.tpu_type)
+    mesh = _checked_mesh(settings, problems)
+    layout = _attempt(problems, read_layout, T5_LAYOUT if settings.layout is None else settings.layout)
+    if mesh is not None and layout is not None:
+        problems += layout_rules.axes(mesh, layout, set(sizes))
+        problems += layout_rules.dimensions(mesh, layout, sizes)
+    if settings.batch_size is not None:
+        longest = max(lengths.values(), default=None)
+        problems += layout_rules.batch(mesh or {}, layout or [], settings.batch_size, longest, outer)
+    return problems
+
+
+def _sizes(field: str, sizes: Any) -> dict[str, int]:
+    if sizes is not None and not isinstance(sizes, Mapping):
+        arguments.refuse(field, sizes, "must map names to sizes", "Pass a dict of integers above 0.")
+    return {name: arguments.integer(name, size) for name, size in (sizes or {}).items() if size is not None}
+
+
+def _attempt(problems: list[Problem], read: Callable[..., T], *values: Any) -> T | None:
+    """Return `read(*values)`, or None after adding its errors to `problems`."""
+    try:
+        return read(*values)
+    except ConfigError as refusal:
+        problems += refusal.problems
+        return None
+
+
+def _checked_mesh(settings: MeshSettings, problems: list[Problem]) -> Mesh | None:
+    """The mesh in use, if it can be known. Its faults are added to `problems`."""
+    faults: list[Problem] = []
+    derived = _derived_mesh(settings, faults)
+    mesh = derived if settings.mesh_shape is None else _attempt(problems, read_mesh, settings.mesh_shape)
+    from_topology = settings.mesh_shape is None or (mesh is not None and mesh == derived)
+    tpu_type = settings.tpu_type
+    if from_topology and not tpu_type and derived is not None and settings.topology.startswith("v"):
+        tpu_type = settings.topology
+        problems += hardware.type_problems(tpu_type, "topology")
+    systems = hardware.systems(tpu_type)
+
+    if from_topology:
+        fits = mesh is not None and any(system.devices == product(mesh.values()) for system in systems)
+        problems += [softened(fault, "the mesh fits the TPU all the same") for fault in faults] if fits else faults
+    if mesh is None and not faults and settings.mesh_shape is None:
+        problems.append(warning("not-checked", "mesh_shape", None, "no mesh was checked", "Pass it, or topology."))
+    elif mesh is not None and not tpu_type:
+        rule = "the mesh was not checked against the size of the TPU"
+        problems.append(warning("not-checked", "tpu_type", None, rule, "Pass the type, such as 'v3-8'."))
+    elif mesh is not None and systems:
+        topology = settings.topology if from_topology else None
+        outcomes = {str(system): list(_size(mesh, system, topology)) for system in systems}
+        problems += [] if from_topology and faults else under_doubt(outcomes)
+    return mesh
+
+
+def _derived_mesh(settings: MeshSettings, faults: list[Problem]) -> Mesh | None:
+    """The mesh that `tpu_mesh_shape` makes, which rounds down without a word."""
+    cores = _cores(settings, faults)
+    if cores is None:
+        return None
+    model = 1 if settings.model_parallelism is None else settings.model_parallelism
+    ensemble = arguments.integer("ensemble_parallelism", settings.ensemble_parallelism or 1)
+    if isinstance(model, list):
+        return _attempt(faults, read_tiling, model, cores)
+    if not is_count(model) or cores % (model * ensemble):
+        times = f", times ensemble_parallelism {ensemble}," if ensemble > 1 else ""
+        rule = f"this{times} must divide the {cores} cores of {settings.topology or settings.tpu_type!r}"
+        fix = f"Use {either(divisors(cores // ensemble))}." if cores % ensemble == 0 else "Change the ensemble."
+        faults.append(error("model-parallelism", "model_parallelism", model, rule, f"{fix} {_INHERITED}"))
+    if not is_count(model):
+        return None
+    sizes = {"ensemble": ensemble, "batch": cores // model // ensemble, "model": model}
+    return {axis: size for axis, size in sizes.items() if size > 1}
+
+
+def _cores(settings: MeshSettings, faults: list[Problem]) -> int | None:
+    if settings.topology is None:
+        return next((system.devices for system in hardware.systems(settings.tpu_type)), None)
+    per_chip = arguments.integer("logical_cores_per_chip", settings.logical_cores_per_chip)
+    return _attempt(faults, read_topology, settings.topology, per_chip)
+
+
+def _size(mesh: Mesh, system: System, topology: str | None) -> Iterator[Problem]:
+    size, has = product(mesh.values()), f"a {system.name} has {system.devices} devices"
+    if size == system.devices:
+        return
+    if topology is None:
+        fix = f"Make the sizes multiply to {system.devices}."
+        yield error("mesh-size", "mesh_shape", format_mesh(mesh), f"has {size} positions, and {has}", fix)
+    else:
+        by_name = system.name.endswith(f"-{system.devices}")
+        fix = f"Use {system.name!r}." if by_name else f"Set mesh_shape itself, with {system.devices} positions."
+        rule = f"makes the mesh {format_mesh(mesh)!r} of {size} positions, and {has}"
+        yield error("mesh-size", "topology", topology, rule, f"{fix} {_INHERITED}")

@@ -1,0 +1,82 @@
+"""Rules for paths. They judge the text alone: nothing is opened."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any, Iterator
+
+from .. import arguments, storage
+from ..errors import Problem
+from . import hardware
+from .cluster_rules import address
+from .problems import error, softened, warning
+from .settings import UNKNOWN, Settings
+
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]")
+_MISTYPED_SCHEME = re.compile(r"\s*gc?s(:/*|//+)(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
+_THIS_MACHINE = re.compile(r"localhost|127\.[0-9.]+|0\.0\.0\.0|\[::1?\]")
+_MOVE = "Use a gs:// path. If every host mounts this folder, ignore this code."
+
+
+def spelling(settings: Settings) -> Iterator[Problem]:
+    for field, path in _paths(settings):
+        mistyped = _MISTYPED_SCHEME.fullmatch(path)
+        if path.startswith("gs://"):
+            yield from _bucket_name(field, path)
+        elif mistyped:
+            rule = "TensorFlow takes a path for a bucket only if it starts with exactly 'gs://'"
+            yield warning("bad-storage-path", field, path, rule, f"Use {'gs://' + mistyped['rest']!r}.")
+
+
+def reach(settings: Settings, mode: str) -> Iterator[Problem]:
+    """The TPU's hosts, not the client, read the input and read and write the checkpoints."""
+    host, _ = address(settings.master_for(mode)[1]) or (None, None)
+    if host is None or _THIS_MACHINE.fullmatch(host) or (settings.tpu_vm and not _is_pod(settings)):
+        return
+    for field, path in _paths(settings):
+        if not storage.is_remote(path):
+            problem = error("local-path", field, path, "a remote TPU cannot open this machine's files", _MOVE)
+            yield softened(problem, "no fault on a shared mount") if settings.tpu_vm else problem
+    if settings.model_dir is None:
+        rule = "unless TPUEstimator is given one, it becomes a temporary folder, which a remote TPU cannot open"
+        yield warning("local-path", "model_dir", None, rule, "Use a gs:// path.")
+    hub_cache = settings.environ.get("TFHUB_CACHE_DIR")
+    if hub_cache and not storage.is_remote(hub_cache):
+        rule = "a remote TPU cannot load TF-Hub modules from this machine"
+        yield warning("local-path", "TFHUB_CACHE_DIR", hub_cache, rule, _MOVE)
+
+
+def _is_pod(settings: Settings) -> bool:
+    systems = hardware.systems(settings.tpu_type)
+    return systems[0].hosts > 1 if systems else any(tasks > 1 for tasks in settings.cluster.values())
+
+
+def _paths(settings: Settings) -> Iterator[tuple[str, str]]:
+    for field, value in [("model_dir", settings.model_dir), *settings.paths.items()]:
+        for path in value if isinstance(value, (list, tuple)) else [value]:
+            if path and path is not UNKNOWN:
+                # BERT's flags hold several paths, joined by commas.
+                yield from ((field, part) for part in re.split(r",(?=/|\w+://)", _text(field, path)))
+
+
+def _text(field: str, path: Any) -> str:
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        arguments.refuse(field, path, "not a path", "Pass a string, or a list of them.")
+    return os.fsdecode(path)
+
+
+def _bucket_name(field: str, path: str) -> Iterator[Problem]:
+    bucket = path[len("gs://") :].partition("/")[0]
+    labels = bucket.split(".")
+    if re.fullmatch(r"[0-9]+(\.[0-9]+){3}", bucket):
+        rule = "the name of a bucket cannot be an IP address"
+    elif not _BUCKET.fullmatch(bucket) or not all(0 < len(label) <= 63 for label in labels):
+        rule = (
+            f"{bucket!r} is no bucket name: that has 3 to 63 lower-case letters, digits, '-', '_' and '.', "
+            "and a letter or digit at each end"
+        )
+    else:
+        return
+    fix = "Use gs://BUCKET/FOLDER with the bucket's real name; look for a variable that was not filled in."
+    yield error("bad-storage-path", field, path, rule, fix)
