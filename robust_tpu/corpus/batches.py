@@ -1,0 +1,121 @@
+"""The batches of a corpus as a function of the step, for any host."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import Any, Dict, Iterator
+
+import numpy as np
+
+from .. import arguments
+from ..errors import CorpusError
+from . import fingerprint
+from .encoder import Encoder
+from .index import Corpus
+from .schedule import Layout, Order, Share
+from .stream import Stream
+from .words import Array
+
+Batch = Dict[str, Any]
+_TOKENS_AT_ONCE = 1 << 15  # Small batches are looked up several at a time.
+_SUFFIXES = ("", "_reverse")
+
+log = logging.getLogger("robust_tpu")
+
+
+@dataclass
+class Batches:
+    corpus: Corpus
+    encoder: Encoder
+    order: Order  # Of the first epoch.
+    reversals: tuple[bool, ...]
+    epochs: int
+    padded: bool
+    epoch: int = 0  # The one that was begun last.
+
+    def layout(self, share: Share) -> Layout:
+        layout = Layout(self.corpus.num_tokens, share.global_rows, share.num_steps, self.padded)
+        if not layout.batches:
+            raise CorpusError(
+                f"The corpus has {layout.num_tokens:,} tokens, fewer than one batch of {layout.rows} rows x "
+                f"{layout.num_steps} steps. Use a smaller batch or more text, or evaluate with pad_last_batch=True."
+            )
+        return layout
+
+    def count(self, share: Share) -> int:
+        return self.epochs * self.layout(share).batches
+
+    def check_start(self, share: Share, start_step: int) -> int:
+        count = self.count(share)
+        if arguments.integer("start_step", start_step, minimum=0) > count:
+            rule = f"past the end of the {count:,} batches in {self.epochs} epochs"
+            arguments.refuse("start_step", start_step, rule, "Raise epochs to train on.")
+        return int(start_step)
+
+    def spec(self, share: Share) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The dtype and shape of each array of a batch."""
+        shape = (share.batch_size, share.num_steps)
+        one = {"token_ids": ("int32", shape), "next_token_id": ("int32", shape)}
+        spec: dict[str, tuple[str, tuple[int, ...]]] = dict(one)
+        if self.encoder.max_word_length:
+            spec["tokens_characters"] = ("int32", (*shape, self.encoder.max_word_length))
+        if self.padded:
+            spec["weights"] = ("float32", shape)
+        return {key + suffix: kind for suffix in _SUFFIXES[: len(self.reversals)] for key, kind in spec.items()}
+
+    def fingerprint(self, share: Share) -> str:
+        order, entries = self.order, self.encoder.entries
+        return fingerprint.make(
+            corpus=f"{self.corpus.num_tokens} tokens, digest {self.corpus.digest()}",
+            vocabulary=f"{entries.size} entries, max_word_length={self.encoder.max_word_length}, digest {entries.digest()}",
+            order=f"seed={order.seed}, test={not order.shuffle_shards}, shuffle_on_load={order.shuffle_sentences}",
+            directions=" and ".join("reverse" if reverse else "forward" for reverse in self.reversals),
+            batch=f"{share.global_rows} rows x {share.num_steps} steps, pad_last_batch={self.padded}",
+        )
+
+    def sentences(self) -> Iterator[tuple[Array, Array | None]]:
+        for epoch in range(self.epochs):
+            for piece in self._begin(epoch).pieces():
+                yield from self.encoder.sentences(piece, self.reversals[0])
+
+    def read(self, share: Share, start_step: int) -> Iterator[Batch]:
+        layout = self.layout(share)
+        if layout.dropped and not self.order.shuffle_shards:
+            log.warning(
+                "Leaving out the last %d of %d tokens, which do not fill a batch. pad_last_batch=True covers them.",
+                *(layout.dropped, layout.num_tokens),
+            )
+        first_epoch, skipped = divmod(start_step, layout.batches)
+        for epoch in range(first_epoch, self.epochs):
+            log.info(
+                "Epoch %d of %d: %d batches, leaving out %d of %d tokens",
+                *(epoch + 1, self.epochs, layout.batches, layout.dropped, layout.num_tokens),
+            )
+            yield from self._epoch(epoch, layout, share, skipped if epoch == first_epoch else 0)
+
+    def _begin(self, epoch: int) -> Stream:
+        self.epoch = epoch
+        return Stream(self.corpus, self.order._replace(epoch=epoch), self.reversals)
+
+    def _epoch(self, epoch: int, layout: Layout, share: Share, step: int) -> Iterator[Batch]:
+        rows, num_steps = share.batch_size, share.num_steps
+        lanes = layout.lanes()
+        starts, sizes = lanes[:-1][share.rows], np.diff(lanes)[share.rows]
+        width = max(_TOKENS_AT_ONCE // (rows * num_steps), 1) * num_steps
+        columns = self._begin(epoch).columns(starts + step * num_steps, (layout.batches - step) * num_steps, width)
+        for tokens in columns:
+            directions = [self.encoder.batches(t, rows, num_steps, rev) for t, rev in zip(tokens, self.reversals)]
+            for parts in zip(*directions):
+                if self.padded:
+                    for part in parts:
+                        _weigh(part, step * num_steps + np.arange(num_steps) >= sizes[:, None])
+                yield {key + suffix: array for suffix, part in zip(_SUFFIXES, parts) for key, array in part.items()}
+                step += 1
+
+
+def _weigh(batch: Batch, padding: Array) -> None:
+    batch["weights"] = np.ones(padding.shape, np.float32)
+    for array in batch.values():
+        if array is not None:
+            array[padding] = 0

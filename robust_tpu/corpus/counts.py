@@ -1,0 +1,60 @@
+"""Writing a corpus's vocabulary."""
+
+from __future__ import annotations
+
+import collections
+
+from .. import arguments, storage
+from ..errors import CorpusError
+from . import files
+from .entries import IGNORED, SPECIAL
+from .index import Corpus
+
+
+def write_vocabulary(
+    filepattern: files.Patterns,
+    filename: storage.PathLike,
+    *,
+    max_size: int | None = None,
+    min_count: int = 1,
+    encoding: str | None = None,
+    skip_bad_shards: bool = False,
+    progress: str = "auto",
+) -> int:
+    """Write <S>, </S>, <UNK> and the corpus's words, the most frequent first, and return the number of lines.
+
+    `max_size` limits that number. A file that holds anything else is never replaced, as a model may depend on its ids.
+    """
+    corpus = Corpus(files.find(filepattern), encoding, progress)
+    corpus.require_text(skip_bad_shards)
+    return write(corpus, filename, max_size, min_count, progress)
+
+
+def write(corpus: Corpus, filename: storage.PathLike, max_size: int | None, min_count: int, progress: str) -> int:
+    arguments.integer("min_count", min_count)
+    if max_size is not None:
+        arguments.integer("max_size", max_size, minimum=len(SPECIAL) + 1)
+    counts: collections.Counter[str] = collections.Counter()
+    for text in corpus.texts("counting words", progress):
+        counts.update(text.tobytes().decode().split())
+    for word in (*SPECIAL, IGNORED):
+        del counts[word]
+    frequent = sorted(word for word, count in counts.items() if count >= min_count)
+    frequent.sort(key=counts.__getitem__, reverse=True)  # Stable, so ties stay in the order of their code points.
+    lines = [*SPECIAL, *frequent][:max_size]
+    _write_once(filename, ("\n".join(lines) + "\n").encode())
+    return len(lines)
+
+
+def _write_once(filename: storage.PathLike, content: bytes) -> None:
+    try:
+        try:
+            if storage.read_bytes(filename) not in (content, b""):
+                raise CorpusError(
+                    f"{filename} exists and differs, and a model may need it. Delete it, or use another name."
+                )
+        except FileNotFoundError:
+            pass
+        storage.write_bytes(filename, content)
+    except OSError as error:
+        raise CorpusError(f"{filename}: cannot be written ({error}). Name a file in a writable folder.") from error

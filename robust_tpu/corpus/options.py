@@ -1,0 +1,49 @@
+"""The rules that bilm's `options` must follow to train on a corpus."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Mapping
+
+from ..errors import Problem
+from . import characters
+
+
+def problems(
+    options: Mapping[str, Any], vocab_size: int, max_word_length: int | None, bidirectional: bool
+) -> list[Problem]:
+    found = [
+        *_softmax(options, vocab_size),
+        *_characters(options.get("char_cnn"), max_word_length),
+    ]
+    if options.get("bidirectional") and not bidirectional:
+        rule = "the dataset has one direction only"
+        found.append(_problem("bidirectional", True, rule, "Pass bidirectional=True to ShardedLMDataset."))
+    return found
+
+
+def _softmax(options: Mapping[str, Any], size: int) -> Iterator[Problem]:
+    if options.get("n_tokens_vocab", size) != size:
+        fix = f"Set it to {size}, or if you restart from a checkpoint, use the vocabulary that it was trained with."
+        yield _problem("n_tokens_vocab", options["n_tokens_vocab"], f"the vocabulary has {size} entries", fix)
+    samples = options.get("n_negative_samples_batch", 0)
+    if options.get("sample_softmax", True) and samples > size:
+        rule = f"more than the {size} entries of the vocabulary, from which they are drawn without repeats"
+        fix = f"Use at most {size}, or the full softmax with 'sample_softmax': False."
+        yield _problem("n_negative_samples_batch", samples, rule, fix)
+
+
+def _characters(cnn: Mapping[str, Any] | None, max_word_length: int | None) -> Iterator[Problem]:
+    if cnn is None:
+        return
+    length = cnn.get("max_characters_per_token")
+    if length != max_word_length:
+        rule = f"the vocabulary's max_word_length is {max_word_length}"
+        fix = f"Use UnicodeCharsVocabulary(filename, {length})."
+        yield _problem("char_cnn.max_characters_per_token", length, rule, fix)
+    if cnn.get("n_characters") != characters.COUNT:
+        rule = f"bilm trains with {characters.COUNT} character ids"
+        yield _problem("char_cnn.n_characters", cnn.get("n_characters"), rule, f"Set it to {characters.COUNT}.")
+
+
+def _problem(key: str, value: Any, rule: str, fix: str) -> Problem:
+    return Problem("bilm-options", key, value, rule, fix)

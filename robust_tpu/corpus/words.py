@@ -1,0 +1,93 @@
+"""Finding the words and sentences of UTF-8 text with array operations, exactly as `str.split()` would."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
+else:
+    Array = np.ndarray
+
+HEAD = 16  # So many bytes of a word are handled as one value. Longer words are rare, and take a slower path.
+
+_WIDE_SPACES = [
+    chr(code) for code in (0x85, 0xA0, 0x1680, *range(0x2000, 0x200B), 0x2028, 0x2029, 0x202F, 0x205F, 0x3000)
+]
+_WIDE_CODES = np.array([int.from_bytes(space.encode(), "big") for space in _WIDE_SPACES])
+
+
+class Words(NamedTuple):
+    """Words as places in `text`, which goes on for at least HEAD bytes after the last of them."""
+
+    text: Array
+    starts: Array
+    lengths: Array
+
+    def select(self, which: Array) -> Words:
+        return Words(self.text, self.starts[which], self.lengths[which])
+
+    def heads(self) -> Array:
+        """Each word's first HEAD bytes, filled up with zeros, as two 64-bit columns."""
+        windows = np.ndarray((len(self.text) - HEAD + 1,), f"V{HEAD}", self.text.data, strides=(1,))
+        heads = windows[self.starts].view("<u8").reshape(-1, 2)
+        heads &= _KEEP.take(self.lengths, axis=0, mode="clip")
+        return heads
+
+    def as_bytes(self) -> list[bytes]:
+        text = self.text.data
+        return [bytes(text[start : start + n]) for start, n in zip(self.starts.tolist(), self.lengths.tolist())]
+
+
+_KEEP = (np.tri(HEAD + 1, HEAD, -1) * 255).astype(np.uint8).view("<u8")  # Row n keeps the first n bytes.
+
+
+def as_text(*parts: bytes) -> Array:
+    """The parts as one array, with a line end before and after each, and room to read HEAD bytes at any word."""
+    return np.frombuffer(b"\n".join([b"", *parts, b" " * HEAD]), np.uint8)
+
+
+def word_bounds(text: Array) -> Array:
+    """One row of (start, end) for each word of a text made by `as_text`."""
+    space = _is_space(text)
+    edge = np.empty(len(text), bool)
+    edge[0] = False
+    np.not_equal(space[1:], space[:-1], out=edge[1:])
+    return np.flatnonzero(edge).reshape(-1, 2)
+
+
+def split(text: Array) -> Words:
+    """All the words of a text made by `as_text`."""
+    starts, ends = word_bounds(text).T
+    return Words(text, starts, ends - starts)
+
+
+def line_bounds(text: Array, bounds: Array) -> Array:
+    """The number of words before each line end: line i holds the words from result[i] up to result[i + 1]."""
+    ends = np.flatnonzero((text == 10) | (text == 13))
+    return (np.searchsorted(bounds.ravel(), ends, "right") >> 1).astype(np.int64)
+
+
+def sentences(text: Array, bounds: Array) -> tuple[Array, Array]:
+    """For each line that is not blank, the number of its first word, and its tokens: its words and one more."""
+    lines = line_bounds(text, bounds)
+    counts = np.diff(lines)
+    filled = counts > 0
+    return lines[:-1][filled], counts[filled] + 1
+
+
+def _is_space(text: Array) -> Array:
+    space = ((text - np.uint8(9)) < 5) | ((text - np.uint8(28)) < 5)  # 9 to 13, and 28 to 32.
+    if text.max() < 0x80:
+        return space
+    leads = np.flatnonzero((text == 0xC2) | ((text - np.uint8(0xE1)) < 3))
+    code = text[leads].astype(np.int64) << 8 | text[leads + 1]
+    wide = text[leads] != 0xC2
+    code = np.where(wide, code << 8 | text[leads + 2], code)
+    found = _WIDE_CODES.take(np.searchsorted(_WIDE_CODES, code), mode="clip") == code
+    space[leads[found]] = space[leads[found] + 1] = space[leads[found & wide] + 2] = True
+    return space
