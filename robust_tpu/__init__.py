@@ -20,6 +20,7 @@ _HOMES = {
     "ShardedLMDataset": "corpus.dataset",
     "UnicodeCharsVocabulary": "corpus.vocabulary",
     "Vocabulary": "corpus.vocabulary",
+    "write_vocabulary": "corpus.counts",
     "prepare_tfds": "prepare.api",
     "check_input_fn": "validate.inputs",
     "validate_device_spec": "validate.devices",
@@ -40,6 +41,7 @@ def __dir__() -> list[str]:
 
 
 if TYPE_CHECKING:
+    from .corpus.counts import write_vocabulary as write_vocabulary
     from .corpus.dataset import ShardedLMDataset as ShardedLMDataset
     from .corpus.vocabulary import UnicodeCharsVocabulary as UnicodeCharsVocabulary
     from .corpus.vocabulary import Vocabulary as Vocabulary

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import os
 import sys
@@ -35,11 +36,15 @@ class StallReport:
     stacks: dict[str, list[str]] = field(default_factory=dict)  # By thread, the most relevant first.
     path: str | None = None  # Where the JSON was saved.
 
+    @property
+    def headline(self) -> str:
+        idle, deadline = format_seconds(self.idle_seconds), format_seconds(self.deadline_seconds)
+        return f"no progress for {idle} in phase '{self.phase}' (deadline {deadline})"
+
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2, default=str)
 
     def __str__(self) -> str:
-        idle, deadline = format_seconds(self.idle_seconds), format_seconds(self.deadline_seconds)
         rows = {
             "likely cause": self.cause,
             "try": self.advice,
@@ -48,10 +53,10 @@ class StallReport:
             **self.details,
             "full report": self.path,
         }
-        lines = [f"no progress for {idle} in phase '{self.phase}' (deadline {deadline})"]
+        lines = [self.headline]
         lines += [f"  {name}: {value}" for name, value in rows.items() if value]
         for thread, frames in list(self.stacks.items())[:1]:
-            lines += [f"  stack of {thread}:", *(f"    {frame}" for frame in frames[-_FRAMES_ON_SCREEN:])]
+            lines += [f"  stack of {thread}:", *(f"    {frame}" for frame in _telling_frames(frames))]
         return "\n".join(lines)
 
     def _describe_step(self) -> str | None:
@@ -65,14 +70,24 @@ class StallReport:
         return text
 
 
-def thread_stacks(first: int | None = None) -> dict[str, list[str]]:
-    """The stack of every Python thread, outermost frame first, starting with the thread whose id is `first`."""
+def thread_stacks(first: int | None = None, continued_on: int | None = None) -> dict[str, list[str]]:
+    """The stack of every Python thread, outermost frame first, starting with the thread whose id is `first`.
+
+    If that thread is waiting for a call that another one makes for it, `continued_on`, the two stacks are joined.
+    """
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sorted(sys._current_frames().items(), key=lambda item: item[0] != first)
-    return {
-        f"{names.get(ident, 'native thread')} ({ident:#x})": [_describe(f) for f in traceback.extract_stack(frame)]
-        for ident, frame in frames
-    }
+    stacks = {ident: [_describe(entry) for entry in traceback.extract_stack(frame)] for ident, frame in frames}
+    if first in stacks and continued_on in stacks:
+        stacks[first] += stacks.pop(continued_on)
+    return {f"{names.get(ident, 'native thread')} ({ident:#x})": stack for ident, stack in stacks.items()}
+
+
+def _telling_frames(frames: list[str]) -> list[str]:
+    """The last few, without our own plumbing, and with only the innermost of a run of frames in one file."""
+    plumbing = (os.path.dirname(__file__) + os.sep, f"robust_tpu{os.sep}", threading.__file__)
+    runs = itertools.groupby((f for f in frames if not f.startswith(plumbing)), key=lambda f: f.partition(".py:")[0])
+    return [list(run)[-1] for _, run in runs][-_FRAMES_ON_SCREEN:]
 
 
 def _describe(frame: traceback.FrameSummary) -> str:

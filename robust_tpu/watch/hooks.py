@@ -1,0 +1,80 @@
+"""Hooks for Estimator, TPUEstimator and MonitoredTrainingSession."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import arguments
+from ..errors import ConfigError, Problem
+from . import tf_internals
+from .monitor import Monitor
+from .options import STARTUP_TIMEOUT, STEP_TIMEOUT, Options
+from .session import SessionWatch
+from .tf_internals import tf
+
+DEVICE_TYPES = ("GPU", "TPU")
+_HEAVY_OPS = ("MatMul", "BatchMatMul", "Conv", "Einsum")
+
+
+class StallHook(tf.train.SessionRunHook):
+    """Makes train, evaluate or predict raise a StallError instead of hanging.
+
+    It watches a session from its creation to its close, and can be used again. What comes before the session, such
+    as `input_fn`, is watched only by `guard`. The arguments are those of `Watchdog`; `model_dir` defaults to the
+    estimator's.
+    """
+
+    def __init__(
+        self, step_timeout: float = STEP_TIMEOUT, startup_timeout: float = STARTUP_TIMEOUT, **options: Any
+    ) -> None:
+        self._options = Options(step_timeout, startup_timeout, **options)
+
+    def begin(self) -> None:
+        origin = tf_internals.find_origin()
+        ours = [hook for hook in origin.hooks if isinstance(hook, StallHook)]
+        # A session is watched once. A user's own hook overrides the settings of guard's, but shares its monitor.
+        guards = [hook for hook in ours if isinstance(hook, GuardHook)]
+        chosen = next((hook for hook in ours if hook not in guards), self)
+        if not tf_internals.is_watched(origin.session):
+            SessionWatch(origin, chosen._options, guards[0].monitor if guards else None)
+
+
+class GuardHook(StallHook):
+    """The StallHook that `guard` adds to one call."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor = monitor
+        self._options = monitor.options
+
+
+class RequireDeviceHook(tf.train.SessionRunHook):
+    """Raises a ConfigError before the first step if the job would run on the CPU instead of a "GPU" or "TPU"."""
+
+    def __init__(self, device_type: str) -> None:
+        if not isinstance(device_type, str) or device_type.upper() not in DEVICE_TYPES:
+            arguments.refuse("device_type", device_type, "not an accelerator", 'Pass "GPU" or "TPU".')
+        self._type = device_type.upper()
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        devices = session.list_devices()
+        found = f"the devices found are {', '.join(device.name for device in devices)}"
+        if not any(device.device_type == self._type for device in devices):
+            self._refuse(f"the session has no {self._type}, so the job would run on the CPU; {found}", present=False)
+        if not self._is_used_by(session.graph.get_operations()):
+            self._refuse(f"the graph does not use the {self._type}, so it would run on the CPU; {found}", present=True)
+
+    def _is_used_by(self, ops: list[Any]) -> bool:
+        if self._type == "TPU":  # Nothing goes there by default.
+            return any(op.type.startswith("TPU") or "TPU" in op.device.upper().partition("DEVICE:")[2] for op in ops)
+        heavy = [op for op in ops if op.type.startswith(_HEAVY_OPS)]
+        return not heavy or any("CPU:" not in op.device.upper() for op in heavy)
+
+    def _refuse(self, rule: str, present: bool) -> None:
+        fix = {
+            ("GPU", False): "Check the driver (nvidia-smi), CUDA_VISIBLE_DEVICES, and TensorFlow's log for CUDA "
+            "libraries that it could not load.",
+            ("GPU", True): "Remove the tf.device('/cpu:0') around the model.",
+            ("TPU", False): "Point the RunConfig's master or cluster at the TPU, and pass use_tpu=True.",
+            ("TPU", True): "Pass use_tpu=True.",
+        }[self._type, present]
+        raise ConfigError([Problem("missing-device", "require_device", self._type, rule, fix)])

@@ -1,0 +1,59 @@
+"""How fast a run goes, and whether that is slow."""
+
+from __future__ import annotations
+
+import collections
+import statistics
+from typing import NamedTuple
+
+from ..clock import format_seconds
+
+SLOW_STEP_SECONDS = 5.0
+SLOW_INPUT_SHARE = 0.5
+SLOWDOWN = 3.0  # Against the fastest period so far.
+
+
+class Period(NamedTuple):
+    """The run's speed between two reports."""
+
+    step_seconds: float
+    input_share: float | None  # None if it was not measured.
+    slow: bool
+
+    def __str__(self) -> str:
+        verdict = "slow, not stuck" if self.slow else "advancing"
+        share = "" if self.input_share is None else f", {self.input_share:.0%} of the time waiting for input"
+        return f"{verdict}: {format_seconds(self.step_seconds)} a step{share}"
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._recent: collections.deque[float] = collections.deque(maxlen=101)
+        self._fastest = float("inf")
+        self._steps = 0
+        self._seconds = self._waited = self._observed = 0.0
+
+    @property
+    def usual_step_seconds(self) -> float | None:
+        return statistics.median(self._recent) if self._recent else None
+
+    def add_steps(self, steps: int, seconds: float) -> None:
+        self._recent.append(seconds / steps)
+        self._steps += steps
+        self._seconds += seconds
+
+    def add_input_wait(self, waited: float, out_of: float) -> None:
+        self._waited += waited
+        self._observed += out_of
+
+    def end_period(self, step_timeout: float) -> Period | None:
+        """Sum up the steps since the last call, if there were any."""
+        if not self._steps:
+            return None
+        step_seconds = self._seconds / self._steps
+        share = min(self._waited / self._observed, 1.0) if self._waited and self._observed else None
+        self._fastest = min(self._fastest, step_seconds)
+        self._steps = 0
+        self._seconds = self._waited = self._observed = 0.0
+        too_long = min(SLOW_STEP_SECONDS, step_timeout / 10, SLOWDOWN * self._fastest)
+        return Period(step_seconds, share, slow=step_seconds > too_long or (share or 0) >= SLOW_INPUT_SHARE)

@@ -1,0 +1,143 @@
+"""One tf.Session under a monitor: its calls can be given up on, and it can be asked why it is stuck."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from typing import Any, Callable
+
+import psutil
+
+from ..blocking import call_with_deadline
+from ..errors import StallError
+from . import tf_internals, workers
+from .causes import Evidence
+from .input_wait import InputSampler, input_op_names
+from .monitor import Monitor
+from .patches import Patches
+from .tf_internals import INFEED_THREAD, OUTFEED_THREAD, tf
+
+PROBE_SECONDS = 0.35  # For each question asked at a stall.
+
+log = logging.getLogger("robust_tpu")
+
+
+class RawSession:
+    def __init__(self, session: Any, master: str, config: Any, monitor: Monitor) -> None:
+        self.watched_thread: int | None = None  # The one inside the MonitoredSession.
+        self.close_within: float | None = None  # Set for the final close, which is given up on without an error.
+        self.last_error: Exception | None = None
+        self._close = session.close
+        self._master, self._config, self._monitor = master, config, monitor
+        self._devices = session.list_devices()
+        self._input_ops = input_op_names(session.graph)
+        self._sampler = InputSampler(self._input_ops, monitor.pace)
+        self._has_infeed = self._cancelled = self._in_call = self._blocked_on_input = False
+        self._patches = Patches()
+        self._patches.wrap(session, "run", self._run)
+        self._patches.wrap(session, "close", self._close_bounded)
+        self.run = session.run
+        self.close = session.close
+
+    def cancel(self) -> None:
+        """Close the session from outside, which ends the runs that can be ended."""
+        self._cancelled = True
+        with contextlib.suppress(StallError, tf.errors.OpError):
+            call_with_deadline(self._close, PROBE_SECONDS, phase="cancel")
+
+    def gather_evidence(self, evidence: Evidence) -> None:
+        """This cancels the session: the error of a cancelled run names the op that it was blocked in."""
+        evidence.in_session_call = self._in_call
+        evidence.details["devices"] = ", ".join(sorted({device.device_type for device in self._devices}))
+        if workers.is_remote(self._master):
+            evidence.worker_silent = not self._master_answers()
+        if evidence.worker_silent:
+            evidence.details["master"] = self._master
+            self._cancelled = True
+            return
+        busy = not workers.has_accelerator(self._devices) and psutil.Process().cpu_percent(0.1) > 10
+        evidence.busy_without_accelerator = busy and self._in_call
+        self.cancel()
+        time.sleep(0.1)  # For the cancelled runs to return.
+        evidence.blocked_on_input = self._blocked_on_input
+
+    def _master_answers(self) -> bool:
+        try:
+            call_with_deadline(lambda: workers.ping(self._master, self._config), PROBE_SECONDS, phase="ping")
+        except (StallError, tf.errors.OpError):
+            return False
+        return True
+
+    def _run(
+        self,
+        run: Callable[..., Any],
+        fetches: Any,
+        feed_dict: Any = None,
+        options: Any = None,
+        run_metadata: Any = None,
+    ) -> Any:
+        request = (fetches, feed_dict, options, run_metadata)
+        if threading.get_ident() != self.watched_thread:
+            return self._run_elsewhere(run, request)
+        if tf_internals.is_hooked_run(fetches) and not self._has_infeed:
+            return self._call(lambda: self._sampler.run(run, *request))
+        if tf_internals.is_saver_run(fetches):
+            with self._monitor.phase("checkpoint", self._monitor.options.slow_timeout):
+                return self._call(lambda: run(*request))
+        return self._call(lambda: run(*request))
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        def noting_errors() -> Any:
+            try:
+                return function()
+            except Exception as error:
+                self._note(error)
+                raise
+
+        if self._cancelled:
+            raise self._monitor.error or tf.errors.CancelledError(None, None, "The run was interrupted.")
+        self._in_call = True
+        try:
+            return self._monitor.call(noting_errors)
+        finally:
+            self._in_call = False
+
+    def _note(self, error: Exception) -> None:
+        if not self._cancelled:
+            self.last_error = error
+        elif getattr(getattr(error, "node_def", None), "name", None) in self._input_ops:
+            self._blocked_on_input = True
+
+    def _run_elsewhere(self, run: Callable[..., Any], request: tuple[Any, ...]) -> Any:
+        """On a TPU one run is many steps, and each batch that the feed threads move shows that it advances."""
+        thread = threading.current_thread().name
+        if thread not in (INFEED_THREAD, OUTFEED_THREAD):
+            return run(*request)
+        self._has_infeed = True
+        try:
+            result = self._sampler.run(run, *request) if thread == INFEED_THREAD else run(*request)
+        except Exception as error:
+            self._note(error)
+            if self._cancelled:  # TPUEstimator ignores this error. Any other could be raised in place of ours.
+                raise tf.errors.AbortedError(None, None, "The session was cancelled.") from error
+            raise
+        if not self._monitor.unmoved_steps:
+            self._monitor.touch()
+        return result
+
+    def _close_bounded(self, close: Callable[[], None]) -> None:
+        """With a dead worker `close` never returns: this is where a preempted job freezes."""
+        if threading.get_ident() != self.watched_thread:
+            return close()
+        if self._cancelled:
+            return self.cancel()
+        self._patches.undo()
+        if self.close_within is None:
+            return self._call(close)
+        try:
+            with self._monitor.phase("close", float("inf")):
+                call_with_deadline(close, self.close_within, phase="close")
+        except StallError:
+            log.warning("robust_tpu: the session on %r did not close, and is left behind", self._master)
