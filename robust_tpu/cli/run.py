@@ -1,0 +1,133 @@
+"""robust-tpu run: carry a training command through hangs and preemptions."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import shlex
+import shutil
+
+from .. import arguments, storage
+from ..supervise.auto import DEVICE_TYPES
+from ..supervise.cloud import CloudTpu
+from ..supervise.deadlines import Timeouts
+from ..supervise.settings import Settings
+from ..supervise.supervisor import Supervisor
+from ..validate import hardware, problems
+
+_CHECKPOINT_TIMEOUT_IN_STEPS = 3
+_LONGEST_BACKOFF = 86_400
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model-dir DIR [options] -- COMMAND..."
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
+    parser.add_argument("--model-dir", required=True, metavar="DIR", help="where the command saves: local or gs://")
+
+    group = parser.add_argument_group("deadlines")
+    timeouts = Timeouts()
+    _add_seconds(group, "--step-timeout", timeouts.step, "for one step")
+    _add_seconds(group, "--startup-timeout", timeouts.startup, "for the first step, or the first checkpoint")
+    _add_seconds(group, "--checkpoint-timeout", None, "between checkpoints, without heartbeats (3 step timeouts)")
+    _add_seconds(group, "--grace", timeouts.grace, "for the command to end before it is killed")
+
+    group = parser.add_argument_group("checks")
+    group.add_argument("--require-device", type=str.upper, choices=DEVICE_TYPES, help="refuse to train without one")
+    group.add_argument("--tpu-type", metavar="TYPE", help="check the settings against this TPU, such as v3-8")
+    group.add_argument("--ignore", action="append", default=[], metavar="CODE", help="silence a problem; repeatable")
+
+    group = parser.add_argument_group("restarts")
+    group.add_argument("--max-restarts", type=int, default=Settings.max_restarts, metavar="N", help="(%(default)s)")
+    _add_seconds(group, "--backoff", Settings.backoff, "before a restart; it doubles while attempts gain nothing")
+    group.add_argument("--before-restart", metavar="'COMMAND'", help="run this before each restart, without a shell")
+    _add_seconds(group, "--recovery-timeout", Settings.recovery_timeout, "for that command, and for the TPU")
+
+    group = parser.add_argument_group("Cloud TPU")
+    group.add_argument("--cloud-tpu", metavar="NAME", help="wait for projects/P/locations/Z/{nodes,queuedResources}/N")
+    group.add_argument("--recreate-tpu", action="store_true", help="delete and create it again when it is preempted")
+    group.add_argument("--dry-run", action="store_true", help="say what would be done with it, and do nothing")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = _settings(args)
+    for flag, given in (("--recreate-tpu", args.recreate_tpu), ("--dry-run", args.dry_run)):
+        if given and args.cloud_tpu is None:
+            arguments.refuse(flag, True, "needs a TPU to act on", "Name it with --cloud-tpu.")
+    _log_to_stderr()
+    problems.conclude(hardware.type_problems(args.tpu_type, "--tpu-type"), problems.silenced_codes(args.ignore))
+    tpu = None
+    if args.cloud_tpu is not None:
+        tpu = CloudTpu(args.cloud_tpu, settings.model_dir, recreate=args.recreate_tpu)
+        if args.dry_run:
+            print(tpu.dry_run())
+            return 0
+    return Supervisor(settings, tpu).run()
+
+
+def _add_seconds(group: argparse._ArgumentGroup, flag: str, default: float | None, purpose: str) -> None:
+    text = f"seconds {purpose}" if default is None else f"seconds {purpose} ({default:g})"
+    group.add_argument(flag, type=float, default=default, metavar="S", help=text)
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command and not args.dry_run:
+        arguments.refuse("command", "", "is missing", "Put it last, as in: -- python train.py")
+    if not args.model_dir:
+        arguments.refuse("--model-dir", "", "is empty", "Name the command's checkpoint folder.")
+    if command:
+        _check_program("command", command[0])
+    step = arguments.seconds("--step-timeout", args.step_timeout)
+    checkpoint = _CHECKPOINT_TIMEOUT_IN_STEPS * step if args.checkpoint_timeout is None else args.checkpoint_timeout
+    return Settings(
+        command=command,
+        model_dir=args.model_dir if storage.is_remote(args.model_dir) else storage.filesystem(args.model_dir)[1],
+        timeouts=Timeouts(
+            step=step,
+            startup=arguments.seconds("--startup-timeout", args.startup_timeout),
+            checkpoint=arguments.seconds("--checkpoint-timeout", checkpoint),
+            grace=arguments.seconds("--grace", args.grace),
+        ),
+        max_restarts=arguments.integer("--max-restarts", args.max_restarts, minimum=0),
+        backoff=_backoff(args.backoff),
+        before_restart=_words("--before-restart", args.before_restart or ""),
+        recovery_timeout=arguments.seconds("--recovery-timeout", args.recovery_timeout),
+        require_device=args.require_device,
+        tpu_type=args.tpu_type,
+        ignore=args.ignore,
+    )
+
+
+def _backoff(seconds: float) -> float:
+    if not 0 <= seconds <= _LONGEST_BACKOFF:
+        arguments.refuse("--backoff", seconds, f"must be from 0 to {_LONGEST_BACKOFF:,} seconds", "Pass, say, 10.")
+    return seconds
+
+
+def _words(flag: str, text: str) -> list[str]:
+    """Checked now, and not hours later at the first restart."""
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        arguments.refuse(flag, text, str(error).lower(), "Quote its words as for a shell.")
+    if {"&&", "||", "|", ";", ">", ">>", "&"} & set(words):
+        arguments.refuse(flag, text, "is not run by a shell", "Put it in a script, or write: sh -c '...'")
+    if words:
+        _check_program(flag, words[0])
+    return words
+
+
+def _check_program(field: str, program: str) -> None:
+    if shutil.which(program) is None:
+        rule = "is not executable" if os.path.isfile(program) else "no such program"
+        arguments.refuse(field, program, rule, "Give a program and its arguments, as in: python train.py")
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s robust-tpu: %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log = logging.getLogger("robust_tpu")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False

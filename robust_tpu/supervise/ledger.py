@@ -1,0 +1,46 @@
+"""Where the time went: the log of attempts, and the table at the end of a run."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import textwrap
+from typing import Sequence
+
+from .. import storage
+from ..clock import format_seconds
+from .policy import Attempt
+
+FORMAT_VERSION = 1
+LOG_FILE = "robust_tpu_attempts.jsonl"
+_ROWS = 20
+
+
+def append(model_dir: str, run: str, attempt: Attempt) -> None:
+    """Add a line to the folder's log. A bucket cannot append, so the file is written anew."""
+    path = storage.join(model_dir, LOG_FILE)
+    try:
+        lines = storage.read_bytes(path).splitlines()
+    except FileNotFoundError:
+        lines = []
+    record = {"version": FORMAT_VERSION, "run": run, **dataclasses.asdict(attempt)}
+    record.update(steps_gained=attempt.steps_gained, lost_seconds=attempt.lost_seconds)
+    rounded = {name: round(value, 3) if isinstance(value, float) else value for name, value in record.items()}
+    storage.write_bytes(path, b"\n".join([*lines, json.dumps(rounded).encode(), b""]))
+
+
+def table(attempts: Sequence[Attempt], wall_seconds: float) -> str:
+    lines = [f"{'attempt':>7}  {'steps gained':>12}  {'time lost':>12}  cause"]
+    if len(attempts) > _ROWS:
+        lines.append(f"{'...':>7}  the first {len(attempts) - _ROWS} are in {LOG_FILE}")
+    for attempt in attempts[-_ROWS:]:
+        gained = "-" if attempt.steps_gained is None else f"{attempt.steps_gained:,}"
+        cause = textwrap.shorten(describe(attempt), 84, placeholder=" ...")
+        lines.append(f"{attempt.number:>7}  {gained:>12}  {format_seconds(attempt.lost_seconds):>12}  {cause}")
+    kept = sum(attempt.kept_seconds for attempt in attempts)
+    lines.append(f"{kept / wall_seconds:.0%} of {format_seconds(wall_seconds)} went into steps that were kept.")
+    return "\n".join(lines)
+
+
+def describe(attempt: Attempt) -> str:
+    return f"{attempt.outcome}: {attempt.cause}" if attempt.cause else attempt.outcome

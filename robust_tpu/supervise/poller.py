@@ -1,0 +1,37 @@
+"""Asking a slow or unreliable source again and again, without holding up the watch on the command."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from typing import Callable, Generic, TypeVar
+
+T = TypeVar("T")
+
+log = logging.getLogger("robust_tpu")
+
+
+class Poller(Generic[T]):
+    """Inside `with`, keeps `value` at the last answer of `ask()`. After a failed call, `error` is set."""
+
+    def __init__(self, what: str, ask: Callable[[], T], value: T, interval: float) -> None:
+        self.value = value
+        self.error: Exception | None = None
+        self._what, self._ask, self._interval = what, ask, interval
+        self._closed = threading.Event()
+
+    def __enter__(self) -> Poller[T]:
+        threading.Thread(target=self._poll, name=f"robust_tpu {self._what}", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+
+    def _poll(self) -> None:
+        while not self._closed.wait(self._interval):
+            try:
+                self.value, self.error = self._ask(), None
+            except Exception as error:
+                if self.error is None:
+                    log.warning("Could not read %s, and will ask again: %s", self._what, error)
+                self.error = error
