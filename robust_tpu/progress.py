@@ -140,6 +140,11 @@ class Reporter:
         with self._lock:
             self.update(self._done + amount)
 
+    def touch(self) -> None:
+        """Work advanced, though not in this phase's unit."""
+        with self._lock:
+            self._mark_advance()
+
     def note(self, text: str) -> None:
         """Say something at once, such as that a download is being retried. This is no advance."""
         with self._lock:

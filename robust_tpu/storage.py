@@ -69,7 +69,10 @@ def write_bytes(path: PathLike, content: bytes) -> None:
     os.makedirs(os.path.dirname(name), exist_ok=True)
     partial = Path(f"{name}.{uuid.uuid4().hex}.tmp")
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(name)
     finally:
         if partial.exists():

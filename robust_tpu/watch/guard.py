@@ -50,7 +50,7 @@ def guard(
     if not all(callable(getattr(type(estimator), name, None)) for name in _PARAMETERS):
         arguments.refuse("estimator", estimator, "not an Estimator", "For any other loop, use Watchdog.")
     settings = _Settings(Options(step_timeout, startup_timeout, **options), require_device, tpu_type, ignore)
-    settings.validate(estimator)
+    settings.validate(estimator, mode="any")
     for name in _PARAMETERS:
         # A bound method, because train_and_evaluate may copy the estimator.
         setattr(estimator, name, types.MethodType(_guarded(getattr(type(estimator), name), name, settings), estimator))
@@ -65,7 +65,7 @@ def guard_class(
     ignore: Iterable[str] = (),
     **options: Any,
 ) -> None:
-    """Guard every instance of an Estimator class. Where guards nest, the outermost holds."""
+    """Guard every instance of an Estimator class. Where guards nest, all check, and the outermost's timeouts hold."""
     settings = _Settings(Options(**options), require_device, tpu_type, ignore)
     for name in _PARAMETERS:
         setattr(cls, name, _guarded(getattr(cls, name), name, settings))
@@ -78,13 +78,13 @@ class _Settings:
         self.options = options
         self._device_hooks = [] if require_device is None else [RequireDeviceHook(require_device)]
         self._tpu_type = tpu_type
-        self._ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+        self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
 
-    def validate(self, estimator: Any, **call: Any) -> None:
+    def validate(self, estimator: Any, also_ignore: Iterable[str] = (), **call: Any) -> None:
         if tf_internals.is_tpu_estimator(estimator):
             from ..validate.config import validate_tpu_config
 
-            validate_tpu_config(estimator, tpu_type=self._tpu_type, ignore=self._ignore, **call)
+            validate_tpu_config(estimator, tpu_type=self._tpu_type, ignore=[*self.ignore, *also_ignore], **call)
 
     def device_hooks(self, estimator: Any, name: str) -> list[RequireDeviceHook]:
         return [] if name == "evaluate" and tf_internals.evaluates_off_tpu(estimator) else self._device_hooks
@@ -94,8 +94,9 @@ def _guarded(method: Callable[..., Any], name: str, settings: _Settings) -> Call
     @functools.wraps(method)
     def guarded(estimator: Any, *args: Any, **kwargs: Any) -> Any:
         call = _Call(method, name, estimator, settings, args, kwargs)
-        if any(isinstance(hook, GuardHook) for hook in call.hooks):
-            return call.make(call.hooks)
+        outer = next((hook for hook in call.hooks if isinstance(hook, GuardHook)), None)
+        if outer is not None:
+            return call.join(outer)
         if name != "predict":
             return call.run()
         predictions = call.iterate()
@@ -129,6 +130,11 @@ class _Call:
             return self._method(self._estimator, *self._args[:at], hooks, *self._args[at + 1 :], **self._kwargs)
         return self._method(self._estimator, *self._args, **{**self._kwargs, "hooks": hooks})
 
+    def join(self, outer: GuardHook) -> Any:
+        """Inside another guard, which does the watching, add only the checks."""
+        self._validate(also_ignore=outer.ignore)
+        return self.make([*self._settings.device_hooks(self._estimator, self._name), *self.hooks])
+
     def run(self) -> Any:
         with self._monitored() as monitor:
             return _wait_for(thread_state.carry(lambda: self._begin(monitor)), monitor)
@@ -153,10 +159,13 @@ class _Call:
                     _wait_for(predictions.close, monitor)
                     raise
 
+    def _validate(self, also_ignore: Iterable[str] = ()) -> None:
+        steps = {key: self._given.get(key) for key in ("steps", "max_steps")}
+        self._settings.validate(self._estimator, also_ignore, mode=_MODES[self._name], **steps)
+
     @contextlib.contextmanager
     def _monitored(self) -> Iterator[Monitor]:
-        steps = {key: self._given.get(key) for key in ("steps", "max_steps")}
-        self._settings.validate(self._estimator, mode=_MODES[self._name], **steps)
+        self._validate()
         options = self._settings.options
         monitor = Monitor(dataclasses.replace(options, model_dir=options.model_dir or self._estimator.model_dir))
         try:
@@ -170,7 +179,8 @@ class _Call:
         if tf_internals.uses_tpu(self._estimator) and workers.is_remote(master) and not self._already_trained():
             # TPUEstimator's own search for the TPU holds the GIL while it waits, so no error could be raised.
             workers.wait_for(master, config.session_config, monitor)
-        return self.make([GuardHook(monitor), *self._settings.device_hooks(self._estimator, self._name), *self.hooks])
+        watcher = GuardHook(monitor, self._settings.ignore)
+        return self.make([watcher, *self._settings.device_hooks(self._estimator, self._name), *self.hooks])
 
     def _already_trained(self) -> bool:
         """Then train returns without needing the TPU."""

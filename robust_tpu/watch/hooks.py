@@ -40,10 +40,11 @@ class StallHook(tf.train.SessionRunHook):
 
 
 class GuardHook(StallHook):
-    """The StallHook that `guard` adds to one call."""
+    """The StallHook that `guard` adds to one call. A guard further in finds it among the hooks."""
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, ignore: list[str]) -> None:
         self.monitor = monitor
+        self.ignore = ignore
         self._options = monitor.options
 
 

@@ -32,7 +32,7 @@ class SessionWatch:
     monitor: Monitor
 
     def __init__(self, origin: tf_internals.Origin, options: Options, borrowed: Monitor | None) -> None:
-        self._session = origin.session
+        self._session, self._hooks = origin.session, origin.hooks
         self._options = dataclasses.replace(options, model_dir=options.model_dir or origin.model_dir)
         self._borrowed = borrowed
         self._global_step = tf.train.get_global_step() if origin.training else None
@@ -63,6 +63,11 @@ class SessionWatch:
         self._patches.wrap(self._session, "run", lambda run, *args, **kwargs: self._enter(self._run, run, args, kwargs))
         self._patches.wrap(self._session, "run_step_fn", lambda run, step: self._enter(self._run, run, (step,), {}))
         self._patches.wrap(self._session, "should_stop", self._enter)  # It may recover the session.
+        for hook, method in tf_internals.calls_in_other_sessions(self._hooks):
+            self._patches.wrap(hook, method, self._call)
+
+    def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.monitor.call(thread_state.carry(lambda: function(*args, **kwargs)))
 
     def _disarm(self) -> None:
         self._patches.undo()
@@ -141,8 +146,8 @@ class SessionWatch:
         if self._made:  # The worker is back, and restoring and compiling take as long as at the start.
             monitor.timers.expect("recovery", self._options.slow_timeout)
             self._end_reset_loop()
-        session = monitor.call(thread_state.carry(connect))
-        self._raw = monitor.call(lambda: RawSession(session, master, config, monitor))
+        session = self._call(connect)
+        self._raw = self._call(RawSession, session, master, config, monitor)
         self._raw.watched_thread = threading.get_ident()
         if not self._made:
             monitor.timers.expect("first step", self._options.startup_timeout)

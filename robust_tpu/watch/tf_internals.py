@@ -59,6 +59,19 @@ def checkpoint_hooks(hooks: list[Any]) -> list[Any]:
     return [hook for hook in hooks if isinstance(hook, tf.train.CheckpointSaverHook)]
 
 
+def calls_in_other_sessions(hooks: list[Any]) -> Iterator[tuple[Any, str]]:
+    """The methods of TPUEstimator's hooks that reach the worker through a session of their own."""
+    for hook in hooks:
+        if _is_a(hook, "TPUInfeedOutfeedSessionHook"):
+            yield hook, "after_create_session"  # It initializes the TPU.
+        elif _is_a(hook, "GracefulShutdownHook"):
+            yield from ((hook, "after_create_session"), (hook, "after_run"))  # It asks about preemption.
+
+
+def _is_a(thing: Any, class_name: str) -> bool:
+    return any(parent.__name__ == class_name for parent in type(thing).__mro__)
+
+
 def wrap_life_cycle(
     patches: Patches,
     origin: Origin,
@@ -119,7 +132,7 @@ def evaluates_off_tpu(estimator: Any) -> bool:
 
 
 def is_tpu_estimator(estimator: Any) -> bool:
-    return any(parent.__name__ == "TPUEstimator" for parent in type(estimator).__mro__)
+    return _is_a(estimator, "TPUEstimator")
 
 
 def thread_scopes() -> list[Callable[[], ContextManager[Any]]]:

@@ -57,7 +57,7 @@ def _tensorflow_scopes() -> list[Callable[[], ContextManager[Any]]]:
 def _keras_scopes() -> list[Callable[[], ContextManager[Any]]]:
     """Keras 3 keeps its "global" settings, such as the dtype policy, for each thread."""
     module = sys.modules["keras.src.backend.common.global_state"]
-    stores = [module.GLOBAL_STATE_TRACKER, module.GLOBAL_SETTINGS_TRACKER]
+    stores = [value for value in vars(module).values() if isinstance(value, threading.local)]
     settings = [dict(vars(store)) for store in stores]
 
     def adopt() -> ContextManager[None]:
