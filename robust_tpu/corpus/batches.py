@@ -65,10 +65,10 @@ class Batches:
         return {key + suffix: kind for suffix in _SUFFIXES[: len(self.reversals)] for key, kind in spec.items()}
 
     def fingerprint(self, share: Share) -> str:
-        order, entries = self.order, self.encoder.entries
+        order, entries, length = self.order, self.encoder.entries, self.encoder.max_word_length
         return fingerprint.make(
             corpus=f"{self.corpus.num_tokens} tokens, digest {self.corpus.digest()}",
-            vocabulary=f"{entries.size} entries, max_word_length={self.encoder.max_word_length}, digest {entries.digest()}",
+            vocabulary=f"{entries.size} entries, max_word_length={length}, digest {entries.digest()}",
             order=f"seed={order.seed}, test={not order.shuffle_shards}, shuffle_on_load={order.shuffle_sentences}",
             directions=" and ".join("reverse" if reverse else "forward" for reverse in self.reversals),
             batch=f"{share.global_rows} rows x {share.num_steps} steps, pad_last_batch={self.padded}",

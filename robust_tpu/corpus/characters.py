@@ -18,6 +18,8 @@ class Speller:
         self._frames[:, 1:-1][np.tri(room + 1, room, -1, dtype=bool)] = 0
         self._frames[:, 0] = BEGIN_WORD
         self._frames[np.arange(room + 1), np.arange(room + 1) + 1] = END_WORD
+        inner = self._frames[:, 1:-1]
+        self._parts = {done: inner[:, done : done + HEAD].astype(np.int16) for done in range(0, room, HEAD)}
 
     def mark(self, character: int) -> Array:
         """The spelling of BEGIN_SENTENCE or END_SENTENCE."""
@@ -28,13 +30,19 @@ class Speller:
     def spell(self, words: Words, heads: Array) -> Array:
         """One row for each word, given the words' `heads()`."""
         rows = self._frames.take(words.lengths, axis=0, mode="clip")
-        width = min(HEAD, self._room)
-        rows[:, 1 : 1 + width] += heads.view(np.uint8)[:, :width]
+        self._fill(rows, slice(None), 0, words.lengths, heads)
         for done in range(HEAD, self._room, HEAD):
             longer = np.flatnonzero(words.lengths > done)
             if not len(longer):
                 break
-            rests = Words(words.text, words.starts[longer] + done, words.lengths[longer] - done)
-            width = min(HEAD, self._room - done)
-            rows[longer, 1 + done : 1 + done + width] += rests.heads().view(np.uint8)[:, :width]
+            lengths = words.lengths[longer]
+            self._fill(
+                rows, longer, done, lengths, Words(words.text, words.starts[longer] + done, lengths - done).heads()
+            )
         return rows
+
+    def _fill(self, rows: Array, which: slice | Array, done: int, lengths: Array, heads: Array) -> None:
+        """Write the bytes after the first `done`. Adding them in a narrow array of their own is twice as fast."""
+        part = self._parts[done].take(lengths, axis=0, mode="clip")
+        part += heads.view(np.uint8)[:, : part.shape[1]]
+        rows[which, 1 + done : 1 + done + part.shape[1]] = part

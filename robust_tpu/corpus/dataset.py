@@ -28,7 +28,7 @@ class ShardedLMDataset:
     """Batches for a language model from text files with one tokenised sentence on each line.
 
     The positional arguments and the batches are bilm's. Unlike bilm's datasets, this one ends, after `epochs` passes;
-    its memory does not grow with the shards; and a batch depends only on its step, so a job can resume exactly. The
+    it never holds a whole shard; and a batch depends only on its step, so a job can resume exactly. The
     files are scanned here, so that a bad one raises CorpusError before training starts.
 
     Args:
@@ -145,19 +145,16 @@ class ShardedLMDataset:
     def fit_options(self, options: Mapping[str, Any], n_gpus: int = 1) -> dict[str, Any]:
         """A copy of bilm's `options` with which its `train()` ends, and saves, on this dataset's last batch.
 
-        Raises ConfigError if the options do not suit the vocabulary or the directions.
+        Raises ConfigError if the options do not suit the vocabulary or the dataset.
         """
         batches = self._batches
         size = batches.encoder.entries.size
-        problems = bilm_options.problems(options, size, self.max_word_length, len(batches.reversals) == 2)
+        problems = bilm_options.problems(options, batches)
         if problems:
             raise ConfigError(problems)
         rows = arguments.integer("batch_size", options.get("batch_size")) * arguments.integer("n_gpus", n_gpus)
         share = self._share(rows, arguments.integer("unroll_steps", options.get("unroll_steps")))
-        tokens = self.num_tokens // share.host_count
-        if batches.padded:
-            tokens = batches.layout(share).batches * rows * share.num_steps
-        batches.layout(share)
+        tokens = batches.layout(share).num_tokens // share.host_count
         fitted = {"n_train_tokens": tokens, "n_epochs": batches.epochs, "n_tokens_vocab": size}
         for key, value in fitted.items():
             if options.get(key, value) != value:

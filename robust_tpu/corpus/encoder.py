@@ -58,7 +58,7 @@ class Encoder:
         )
         for first in range(0, inputs.shape[1] - 1, num_steps):
             now = np.s_[:, first : first + num_steps]
-            batch = {"token_ids": inputs[now].copy(), "tokens_characters": None}
+            batch: dict[str, Any] = {"token_ids": inputs[now].copy(), "tokens_characters": None}
             if self._speller:
                 some = Words(tokens.text, starts[now].ravel(), lengths[now].ravel())
                 spelled = self._spell(some, np.ascontiguousarray(heads[now]).reshape(-1, 2), batch["token_ids"].ravel())

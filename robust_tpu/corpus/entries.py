@@ -74,7 +74,7 @@ class Entries:
         ):
             if len(ids):
                 log.warning(
-                    "%s %s (%d in all). Such lines take an id, as in bilm; remove them only before training a new model.",
+                    "%s %s (%d in all). Such lines take an id, as in bilm; remove them only for a new model.",
                     *(self._about(ids), fault, len(ids)),
                 )
 

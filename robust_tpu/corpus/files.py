@@ -27,14 +27,14 @@ class File(NamedTuple):
 
 
 def find(patterns: Patterns, field: str = "filepattern") -> list[File]:
-    """The files that match, each once, sorted by path. Every pattern must match something."""
+    """The files that match, each once, sorted by path alike in every locale. Every pattern must match something."""
     given = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, (str, bytes)) else [patterns]
     if not given or not all(isinstance(pattern, (str, os.PathLike)) and os.fspath(pattern) for pattern in given):
         arguments.refuse(field, patterns, "must be a path, a glob or a list of them", 'Pass, say, "data/train-*".')
     found: dict[str, File] = {}
     for pattern in given:
-        found.update((file.path, file) for file in _matches(_expand(pattern)))  # type: ignore[arg-type]
-    return [found[path] for path in sorted(found)]
+        found.update((file.path, file) for file in _matches(_expand(pattern)))
+    return [found[path] for path in sorted(found, key=lambda path: path.encode("utf-8", "surrogateescape"))]
 
 
 def describe(path: storage.PathLike) -> File:
@@ -62,7 +62,7 @@ class Source(io.RawIOBase):
         if not storage.is_remote(self._path):
             return open(self._path, "rb")
         fs, inner = storage.filesystem(self._path)
-        return fs.open(inner, "rb", block_size=_REMOTE_READ_BYTES)
+        return fs.open(inner, "rb", block_size=_REMOTE_READ_BYTES, cache_type="readahead")
 
     def readable(self) -> bool:
         return True
@@ -121,7 +121,7 @@ def _remote_file(url: str, info: dict[str, Any]) -> File:
 
 def _hint(pattern: str) -> str:
     if storage.is_remote(pattern):
-        return "Check the bucket's name and the path."
+        return "Check the bucket's name and the path, and end a folder's name with /*."
     if os.path.isdir(pattern):
         return f"It is a folder: pass {os.path.join(pattern, '*')}."
     folder = os.path.abspath(pattern)

@@ -35,6 +35,11 @@ class Corpus:
         self.num_sentences = sum(one.sentences for one in self.shards)
         self._first_blocks = np.cumsum(self.shard_blocks) - self.shard_blocks
 
+    @property
+    def typical_block_tokens(self) -> int:
+        """The mean size of the block that a token is in."""
+        return int(np.einsum("i,i", self.block_tokens, self.block_tokens, dtype=float) / self.num_tokens)
+
     def _load(self, found: Sequence[files.File], encoding: str | None, reporter: Reporter) -> list[Shard]:
         shards = {file: shard.cached(file, encoding) for file in found}
         unknown = [file for file in found if shards[file] is None]

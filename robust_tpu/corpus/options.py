@@ -6,18 +6,20 @@ from typing import Any, Iterator, Mapping
 
 from ..errors import Problem
 from . import characters
+from .batches import Batches
 
 
-def problems(
-    options: Mapping[str, Any], vocab_size: int, max_word_length: int | None, bidirectional: bool
-) -> list[Problem]:
+def problems(options: Mapping[str, Any], batches: Batches) -> list[Problem]:
     found = [
-        *_softmax(options, vocab_size),
-        *_characters(options.get("char_cnn"), max_word_length),
+        *_softmax(options, batches.encoder.entries.size),
+        *_characters(options.get("char_cnn"), batches.encoder.max_word_length),
     ]
-    if options.get("bidirectional") and not bidirectional:
+    if options.get("bidirectional") and len(batches.reversals) == 1:
         rule = "the dataset has one direction only"
         found.append(_problem("bidirectional", True, rule, "Pass bidirectional=True to ShardedLMDataset."))
+    if batches.padded:
+        rule = "bilm ignores the weights, and would train on the padding"
+        found.append(_problem("pad_last_batch", True, rule, "Leave it out."))
     return found
 
 

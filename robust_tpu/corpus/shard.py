@@ -112,13 +112,11 @@ class _Indexer:
         self._checksums = array.array("q", [0])
 
     def add(self, chunk: bytes) -> None:
-        text = words.as_text(chunk)
-        bounds = words.word_bounds(text)
-        first_words, sizes = words.sentences(text, bounds)
+        line_starts, sizes = words.measure_sentences(words.as_text(chunk))  # `as_text` puts one byte before the chunk.
         first_tokens = self._tokens + np.cumsum(sizes) - sizes
         stretches = np.concatenate([[self._stretch], first_tokens // BLOCK_TOKENS])
         openers = np.flatnonzero(np.diff(stretches))
-        cuts = (bounds[first_words[openers], 0] - 1).tolist()  # `as_text` put one byte before the chunk.
+        cuts = line_starts[openers].tolist()
 
         pieces = [memoryview(chunk)[start:end] for start, end in zip([0, *cuts], [*cuts, len(chunk)])]
         self._checksums[-1] = zlib.crc32(pieces[0], self._checksums[-1])

@@ -43,8 +43,7 @@ class Stream:
         Yields the next `width` + 1 tokens of all rows, row after row, for each direction; they are valid until the
         next are asked for. Rows read ahead in groups, which take turns so that no batch waits for all of them.
         """
-        sizes = self._corpus.block_tokens.astype(float)
-        window = max(_WINDOW_TOKENS, int((sizes * sizes).sum() / sizes.sum()))  # Very long lines make big blocks.
+        window = max(_WINDOW_TOKENS, self._corpus.typical_block_tokens)  # Very long lines make big blocks.
         turns = -(-window // width)
         group_rows = max(_GROUP_TOKENS // (turns * width), 1)
         groups = [positions[first : first + group_rows] for first in range(0, len(positions), group_rows)]

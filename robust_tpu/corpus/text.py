@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import re
-import zlib
-from typing import Any, Callable, Iterator
+from typing import Iterator
+
+import numpy as np
 
 from .. import arguments, storage
+from . import archives
 from .files import Source
 
 MAX_LINE_BYTES = 1 << 20
-_CHUNK_BYTES = 1 << 18
 _HEAD_BYTES = 4096
-_ARCHIVES: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
-_OTHER_ARCHIVES = {rb"PK\x03\x04": "zip", rb"\x28\xb5\x2f\xfd": "zstd", rb"(?s).{257}ustar(\x00|  \x00)": "tar"}
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -57,7 +49,8 @@ class TextFile:
     def __init__(self, path: str, encoding: str | None) -> None:
         self._path = path
         self._source = Source(path)
-        self._stream: Any = io.BufferedReader(self._source, _HEAD_BYTES)
+        self._buffered = io.BufferedReader(self._source)
+        self._chunks: Iterator[bytes] = iter(())
         self._encoding = encoding
         self._head = b""
         self.offset: int | None = None  # Where the chunks begin in the file, if they are a local file's own bytes.
@@ -94,15 +87,16 @@ class TextFile:
         yield rest
 
     def _recognise(self) -> None:
-        """Go by the content, as names mislead. A byte-order mark overrules the named encoding."""
-        start = self._stream.peek(_HEAD_BYTES)
-        unpack = next((opener for magic, opener in _ARCHIVES.items() if re.match(magic, start)), None)
-        if unpack:
-            self._stream = unpack(self._stream)
-        head = self._read(_HEAD_BYTES)
-        for magic, kind in _OTHER_ARCHIVES.items():
-            if re.match(magic, head):
-                raise _Fault(f"a {kind} archive. Unpack it, and pass the text files; gzip, bz2 and xz are read as is.")
+        """A byte-order mark overrules the named encoding."""
+        self._chunks, packed = archives.unpack(self._buffered)
+        for chunk in iter(self._read, b""):
+            self._head += chunk
+            if len(self._head) >= _HEAD_BYTES:
+                break
+        head = self._head[:_HEAD_BYTES]
+        kind = archives.unreadable_kind(head)
+        if kind:
+            raise _Fault(f"a {kind} archive. Unpack it, and pass the text files; gzip, bz2 and xz are read as is.")
         mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
         if not mark and not self._encoding and head.count(0) > len(head) / 50:
             raise _Fault(
@@ -110,15 +104,15 @@ class TextFile:
                 'Leave it out, or name its encoding, such as "utf-16-le".'
             )
         self._encoding = _MARKS.get(mark) or self._encoding or "utf-8"
-        self._head = head[len(mark) :]
-        if self._encoding == "utf-8" and not unpack and not storage.is_remote(self._path):
+        self._head = self._head[len(mark) :]
+        if self._encoding == "utf-8" and not packed and not storage.is_remote(self._path):
             self.offset = len(mark)
 
-    def _read(self, size: int) -> bytes:
+    def _read(self) -> bytes:
         try:
-            return self._stream.read(size)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            raise _Fault(f"the archive is cut short or damaged after this line ({error}). Copy it again.") from None
+            return next(self._chunks, b"")
+        except archives.ERRORS as error:
+            raise _Fault(f"the archive is cut short or damaged here or later ({error}). Copy it again.") from None
 
     def _utf8(self) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(str(self._encoding))()
@@ -126,7 +120,9 @@ class TextFile:
         while True:
             state = decoder.getstate()
             try:
-                yield decoder.decode(data, final=not data).encode()
+                decoded = decoder.decode(data, final=not data)
+                unchanged = self._encoding == "utf-8" and not state[0] and not decoder.getstate()[0]
+                yield data if unchanged else decoded.encode()
             except UnicodeError as error:
                 decoder.setstate(state)
                 yield _readable_start(decoder, data)
@@ -137,7 +133,7 @@ class TextFile:
                 ) from None
             if not data:
                 return
-            data = self._read(_CHUNK_BYTES)
+            data = self._read()
 
 
 def _readable_start(decoder: codecs.IncrementalDecoder, data: bytes) -> bytes:
@@ -152,11 +148,12 @@ def _readable_start(decoder: codecs.IncrementalDecoder, data: bytes) -> bytes:
 
 def _check_line(begun: bytes, data: bytes) -> None:
     """A chunk is shorter than the limit, so only a line that began in an earlier chunk can pass it."""
-    if len(begun) + len(data) > MAX_LINE_BYTES and not begun.endswith(b"\r"):
-        if len(begun) + len(re.split(rb"[\r\n]", data, maxsplit=1)[0]) > MAX_LINE_BYTES:
-            raise _Fault(f"longer than the limit of {MAX_LINE_BYTES:,} bytes. Put one sentence on each line.")
+    if len(begun) + len(data) <= MAX_LINE_BYTES or begun.endswith(b"\r"):
+        return
+    if len(begun) + len(re.split(rb"[\r\n]", data, maxsplit=1)[0]) > MAX_LINE_BYTES:
+        raise _Fault(f"longer than the limit of {MAX_LINE_BYTES:,} bytes. Put one sentence on each line.")
 
 
 def _line_ends(data: bytes) -> int:
     lone_returns = data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0
-    return data.count(b"\n") + lone_returns
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10)) + lone_returns

@@ -7,17 +7,17 @@ from typing import Any, Callable, Iterator, NamedTuple, NoReturn
 from .. import arguments, storage
 from ..checkpoints import latest_checkpoint
 from ..errors import ConfigError, Problem
-from ..extras import require
 from . import fingerprint, tfrecords
 from .batches import Batch, Batches
 from .schedule import Share
+from .tfrecords import tensorflow
 
 FINGERPRINT_FILE = "robust_tpu_corpus.json"
 _PREFETCH_STEPS = 2
 
 
 class Feed(NamedTuple):
-    """A host's rows, which TensorFlow pulls in `pulls` equal parts on each step: one for each replica, or all at once."""
+    """A host's rows, which TensorFlow takes in `pulls` equal parts on each step: one per replica, or all at once."""
 
     share: Share
     pulls: int
@@ -49,13 +49,13 @@ def batch_size_from(params: Any, default: int | None) -> int:
 
 
 def dataset(batches: Batches, feed: Feed, start_step: int, records: storage.PathLike | None) -> Any:
-    tf = _tensorflow()
+    tf = tensorflow()
     if records is None and tf.executing_eagerly():
         for device in tf.config.experimental.list_logical_devices("TPU"):
             if tf.DeviceSpec.from_string(device.name).job not in (None, "localhost"):
                 _refuse_remote("device", device.name)
     data = _from(batches, feed, tf.constant(start_step, tf.int64), records)
-    if hasattr(tf.data.experimental, "assert_cardinality"):  # Lets Keras show the number of steps.
+    if _is_tensorflow_2():  # Lets Keras show the number of steps.
         data = data.apply(
             tf.data.experimental.assert_cardinality((batches.count(feed.share) - start_step) * feed.pulls)
         )
@@ -65,10 +65,11 @@ def dataset(batches: Batches, feed: Feed, start_step: int, records: storage.Path
 def estimator_dataset(
     batches: Batches, feed: Feed, mode: str | None, config: Any, first_step: int, records: storage.PathLike | None
 ) -> Any:
-    tf = _tensorflow()
-    training = mode in (None, "train")
+    tf = tensorflow()
+    training = mode == "train" if mode else batches.order.shuffle_shards  # With no mode, go by `test`.
     master = getattr(config, "master" if mode != "eval" else "evaluation_master", "")
-    if records is None and _is_another_process(master):
+    remote = _is_another_process(master)
+    if remote and records is None:
         _refuse_remote("master", master)
     batches.layout(feed.share)  # Refuses too small a corpus here, where TensorFlow does not wrap the error.
     if not training:
@@ -82,7 +83,9 @@ def estimator_dataset(
         _guard_resume(batches, feed.share, config, saved_step(), first_step)
     # The step is read when the iterator is initialised, which is after each restore: recovery resumes exactly too.
     step = tf.compat.v1.train.get_global_step()
-    if step is None:  # Under a distribution strategy, the input is built before the global step.
+    if step is None and remote:
+        step = saved_step()
+    elif step is None:  # Under a distribution strategy, the input is built before the global step.
         step = tf.reshape(tf.compat.v1.py_func(lambda: tf.int64.as_numpy_dtype(saved_step()), [], tf.int64), [])
     return _from(batches, feed, tf.maximum(tf.cast(tf.identity(step), tf.int64) - first_step, 0), records)
 
@@ -108,29 +111,29 @@ def _guard_resume(batches: Batches, share: Share, config: Any, step: int, first_
 
 def _from(batches: Batches, feed: Feed, start_step: Any, records: storage.PathLike | None) -> Any:
     """The dataset that begins at the value that the tensor `start_step` has when an iterator is made."""
-    tf = _tensorflow()
+    tf = tensorflow()
     if records is None:
         data = _generated(batches, feed.share, start_step)
     else:
         data = tfrecords.read(batches, feed.share, records, start_step)
     if feed.pulls > 1:
         data = data.flat_map(_splitter(feed.pulls))
-    if feed.share.host_count > 1 and hasattr(tf.data.experimental, "AutoShardPolicy"):
-        options = tf.data.Options()
-        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    if _is_tensorflow_2():  # A strategy may divide a global batch by rows, but never by files, and never twice.
+        policies, options = tf.data.experimental.AutoShardPolicy, tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = policies.OFF if feed.share.host_count > 1 else policies.DATA
         data = data.with_options(options)
     return data.prefetch(_PREFETCH_STEPS * feed.pulls)
 
 
 def _generated(batches: Batches, share: Share, start_step: Any) -> Any:
-    tf = _tensorflow()
+    tf = tensorflow()
     spec = batches.spec(share)
 
     def generate(step: Any) -> Iterator[Batch]:
         for batch in batches.read(share, int(step)):
             yield {key: batch[key] for key in spec}
 
-    if hasattr(tf.data.experimental, "AutoShardPolicy"):  # TensorFlow 2
+    if _is_tensorflow_2():
         kinds = {"output_signature": {key: tf.TensorSpec(shape, dtype) for key, (dtype, shape) in spec.items()}}
     else:
         kinds = {
@@ -141,7 +144,7 @@ def _generated(batches: Batches, share: Share, start_step: Any) -> Any:
 
 
 def _splitter(parts: int) -> Callable[[Batch], Any]:
-    tf = _tensorflow()
+    tf = tensorflow()
     return lambda batch: tf.data.Dataset.from_tensor_slices({k: tf.stack(tf.split(v, parts)) for k, v in batch.items()})
 
 
@@ -179,5 +182,5 @@ def _param(params: Any, name: str) -> Any:
     return params.get(name) if params is not None else None
 
 
-def _tensorflow() -> Any:
-    return require("tensorflow", extra="tensorflow", feature="Feeding TensorFlow")
+def _is_tensorflow_2() -> bool:
+    return not tensorflow().__version__.startswith("1.")

@@ -52,15 +52,15 @@ def export(batches: Batches, share: Share, folder: storage.PathLike, progress: s
 
 def read(batches: Batches, share: Share, folder: storage.PathLike, start_step: Any) -> Any:
     """A dataset of this host's rows that uses no Python. `start_step` is a tensor."""
-    tf = _tensorflow()
+    tf = tensorflow()
     count = batches.count(share)
     manifest = _manifest(folder)
     fix = "Call export_tfrecords with this dataset and the global batch size."
+    if manifest is not None:
+        current = batches.fingerprint(share)
+        fingerprint.require_same(manifest["fingerprint"], current, source=f"the export in {folder}", fix=fix)
     if manifest is None or manifest["batches"] < count:
         raise CorpusError(f"{folder} holds no finished export of {count:,} batches. {fix}")
-    fingerprint.require_same(
-        manifest["fingerprint"], batches.fingerprint(share), source=f"the export in {folder}", fix=fix
-    )
     group_rows, part_steps = manifest["group_rows"], manifest["part_steps"]
     groups = range(share.rows.start // group_rows, -(-share.rows.stop // group_rows))
     first_row = share.rows.start - groups[0] * group_rows
@@ -87,7 +87,7 @@ def read(batches: Batches, share: Share, folder: storage.PathLike, start_step: A
 def _write_part(
     part_batches: Iterable[Batch], rows: int, folder: storage.PathLike, part: int, reporter: Reporter
 ) -> None:
-    tf = _tensorflow()
+    tf = tensorflow()
     options = tf.io.TFRecordOptions("GZIP", compression_level=1)
     with tempfile.TemporaryDirectory() as scratch:
         paths = [os.path.join(scratch, str(first)) for first in range(0, rows, _GROUP_ROWS)]
@@ -102,12 +102,12 @@ def _write_part(
 
 
 def _example(batch: Batch, rows: slice) -> bytes:
-    example = _tensorflow().train.Example()
+    example = tensorflow().train.Example()
     for key, array in batch.items():
         if array is not None:
             stored = np.dtype(_stored(key, array.dtype.name)).newbyteorder("<")
             example.features.feature[key].bytes_list.value.append(array[rows].astype(stored).tobytes())
-    return example.SerializeToString()
+    return example.SerializeToString(deterministic=True)
 
 
 def _stored(key: str, dtype: str) -> str:
@@ -126,6 +126,8 @@ def _manifest(folder: storage.PathLike) -> dict[str, Any] | None:
         version = manifest["version"]
     except FileNotFoundError:
         return None
+    except OSError as error:
+        raise CorpusError(f"{path}: cannot be read ({error}). Name a folder that you have access to.") from error
     except (ValueError, TypeError, KeyError):
         raise CorpusError(f"{path} was not written by export_tfrecords. Use another folder.") from None
     if version != FORMAT_VERSION:
@@ -133,5 +135,5 @@ def _manifest(folder: storage.PathLike) -> dict[str, Any] | None:
     return manifest
 
 
-def _tensorflow() -> Any:
-    return require("tensorflow", extra="tensorflow", feature="Using TFRecords")
+def tensorflow() -> Any:
+    return require("tensorflow", extra="tensorflow", feature="Feeding TensorFlow")

@@ -68,8 +68,7 @@ def split(text: Array) -> Words:
 
 def line_bounds(text: Array, bounds: Array) -> Array:
     """The number of words before each line end: line i holds the words from result[i] up to result[i + 1]."""
-    ends = np.flatnonzero((text == 10) | (text == 13))
-    return (np.searchsorted(bounds.ravel(), ends, "right") >> 1).astype(np.int64)
+    return (np.searchsorted(bounds.ravel(), _line_ends(text), "right") >> 1).astype(np.int64)
 
 
 def sentences(text: Array, bounds: Array) -> tuple[Array, Array]:
@@ -78,6 +77,19 @@ def sentences(text: Array, bounds: Array) -> tuple[Array, Array]:
     counts = np.diff(lines)
     filled = counts > 0
     return lines[:-1][filled], counts[filled] + 1
+
+
+def measure_sentences(text: Array) -> tuple[Array, Array]:
+    """For each line that is not blank, the place of the line end before it, and its tokens."""
+    space = _is_space(text)
+    ends = _line_ends(text)
+    counts = np.add.reduceat(space[:-1] > space[1:], ends, dtype=np.int32)
+    filled = counts > 0
+    return ends[filled], counts[filled].astype(np.int64) + 1
+
+
+def _line_ends(text: Array) -> Array:
+    return np.flatnonzero((text == 10) | (text == 13))
 
 
 def _is_space(text: Array) -> Array:

@@ -1,0 +1,55 @@
+"""Unpacking gzip, bz2 and xz. The content decides which it is, as names mislead."""
+
+from __future__ import annotations
+
+import bz2
+import functools
+import gzip
+import io
+import lzma
+import re
+import zlib
+from typing import Any, Callable, Iterator
+
+_CHUNK_BYTES = 1 << 18
+ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError)  # What a cut or damaged archive raises.
+_UNREADABLE = {rb"PK\x03\x04": "zip", rb"\x28\xb5\x2f\xfd": "zstd", rb"(?s).{257}ustar(\x00|  \x00)": "tar"}
+
+
+def unpack(file: io.BufferedReader[Any]) -> tuple[Iterator[bytes], bool]:
+    """The file's content in chunks that are never empty, and whether it was packed."""
+    start = file.peek(10)
+    if re.match(rb"\x1f\x8b", start):
+        return _chunks(gzip.open(file)), True
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", start):
+        return filter(None, _streams(file, bz2.BZ2Decompressor)), True
+    if re.match(rb"\xfd7zXZ\x00", start):
+        return filter(None, _streams(file, lzma.LZMADecompressor)), True
+    return _chunks(file), False
+
+
+def unreadable_kind(start: bytes) -> str | None:
+    """The name of the archive format that begins so, if it is one that `unpack` does not know."""
+    return next((kind for magic, kind in _UNREADABLE.items() if re.match(magic, start)), None)
+
+
+def _chunks(file: Any) -> Iterator[bytes]:
+    return iter(functools.partial(file.read, _CHUNK_BYTES), b"")
+
+
+def _streams(file: io.BufferedReader[Any], new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
+    """Parallel packers join many streams. At a damaged one, `bz2.open` and `lzma.open` would stop in silence."""
+    decompressor = new_decompressor()
+    for data in _chunks(file):
+        while data:
+            if decompressor.eof:
+                data = data.lstrip(b"\0")  # Padding.
+                if not data:
+                    break
+                decompressor = new_decompressor()
+            yield decompressor.decompress(data, _CHUNK_BYTES)
+            while not (decompressor.eof or decompressor.needs_input):
+                yield decompressor.decompress(b"", _CHUNK_BYTES)
+            data = decompressor.unused_data
+    if not decompressor.eof:
+        raise EOFError("it ends before its end mark")
