@@ -37,7 +37,7 @@ def target(settings: Settings, mode: str) -> Iterator[Problem]:
     field, master = settings.master_for(mode)
     if not master and not settings.tpu_vm:
         rule = "with no master and no cluster TensorFlow looks for TPUs on this machine, which has none"
-        fix = "Give RunConfig cluster=TPUClusterResolver(NAME). If the job will run on a TPU VM, pass tpu_vm=True."
+        fix = "Give RunConfig cluster=TPUClusterResolver(NAME). If the job runs on a TPU VM, ignore this code."
         yield (warning if settings.use_tpu is UNKNOWN else error)("no-tpu", field, master, rule, fix)
     if isinstance(settings.use_tpu, str) and settings.use_tpu.lower() in ("false", "no", "none", "0"):
         rule = "any string but the empty one counts as true"
@@ -46,7 +46,7 @@ def target(settings: Settings, mode: str) -> Iterator[Problem]:
 
 def unused_tpu(settings: Settings, mode: str) -> Iterator[Problem]:
     _, port = address(settings.master_for(mode)[1]) or (None, None)
-    if not settings.use_tpu and (settings.tpu_type or settings.tpu_name or port == _TPU_PORT):
+    if settings.use_tpu is False and (settings.tpu_type or settings.tpu_name or port == _TPU_PORT):
         rule = "a TPU is named, but the model will run on the CPU or GPU"
         yield warning("tpu-unused", "use_tpu", settings.use_tpu, rule, "Pass use_tpu=True. In T5, pass --tpu.")
 
@@ -65,7 +65,7 @@ def job_name(settings: Settings, mode: str) -> Iterator[Problem]:
 
 
 def resolver_arguments(settings: Settings) -> Iterator[Problem]:
-    name, zone = settings.tpu_name, settings.zone
+    name, zone, project = settings.tpu_name, settings.zone, settings.project
     if name and not re.fullmatch(r"[\w-]+", name) and not all(address(part) for part in name.split(",")):
         rule = "the resolver takes the name of a TPU, 'local' or 'grpc://HOST:PORT'"
         fix = _master_fix(name) if re.search("[:.]", name) else "Use the name that the TPU was created with."
@@ -73,6 +73,9 @@ def resolver_arguments(settings: Settings) -> Iterator[Problem]:
     if zone and not re.fullmatch(r"[a-z]+-[a-z]+[0-9]+-[a-z0-9]+", zone):
         fix = "Use the TPU's zone, such as 'us-central1-b'."
         yield error("bad-tpu-name", "zone", zone, "a zone is a region followed by a suffix", fix)
+    if project and not re.fullmatch(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]{4,28}[a-z0-9]|[0-9]+", project):
+        rule = "a project's ID has 6 to 30 lower-case letters, digits and '-'"
+        yield error("bad-tpu-name", "project", project, rule, "Use the project's ID or number, not its display name.")
 
 
 def versions(settings: Settings) -> Iterator[Problem]:

@@ -1,10 +1,8 @@
-"""The codes of problems. Users' scripts name them, so none is ever renamed or removed. docs/codes.md explains each."""
+"""The codes that `ignore` can silence. Users' scripts name them, so none is ever renamed. See docs/codes.md."""
 
 CODES = frozenset(
     {
         # Anywhere
-        "bad-argument",
-        "missing-device",
         "not-checked",
         "unknown-tpu-type",
         "unsupported-tpu-type",

@@ -8,8 +8,10 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence
 from .. import arguments
 from ..errors import Problem
 from . import cluster_rules, hardware, loop_rules, replica_rules, storage_rules, tf_internals
-from .problems import conclude, either, has_error, remaining, silenced_codes, softened
-from .settings import MODES, UNKNOWN, Settings
+from .problems import conclude, has_error, remaining, silenced_codes, softened
+from .settings import MODES, UNKNOWN, Settings, mode_name
+
+ANY_MODE = "any"
 
 
 def validate_tpu_config(
@@ -27,33 +29,35 @@ def validate_tpu_config(
     tpu_vm: bool | None = None,
     tpu_name: str | None = None,
     zone: str | None = None,
+    project: str | None = None,
     runtime_version: str | None = None,
     ignore: Iterable[str] = (),
 ) -> list[Problem]:
-    """Check a TPUConfig, a TPU RunConfig or a TPUEstimator without opening a socket or a user's file.
+    """Check a TPUConfig, a RunConfig or an estimator without opening a socket or a user's file.
 
     Raises one ConfigError with every error. Otherwise returns the warnings, each of which is logged once a process.
 
     Args:
         tpu_type: such as "v3-8". Without it, a warning says what could not be checked.
         mode: "train", "eval", "predict" or a list of them: what will run. By default that is each mode with a batch
-            size. But an estimator may never use some of its modes, so without `mode` it is refused only if none of
-            them can run, and the faults of the others are warnings.
+            size. With "any", the config is refused only if no mode can run, and other faults are warnings.
         train_batch_size, eval_batch_size, predict_batch_size, use_tpu: what TPUEstimator will be given. They
             override an estimator's own.
         steps, max_steps: what the call for `mode` will be given, None included. Left out, they are not checked.
         paths: by name, the paths besides model_dir that the TPU's hosts open, such as inputs and checkpoints.
         tpu_vm: whether the job runs on a TPU VM. By default, whether this machine is one.
-        tpu_name, zone: what TPUClusterResolver will be given.
+        tpu_name, zone, project: what TPUClusterResolver will be given.
         runtime_version: the TensorFlow version on the TPU, to compare with this one.
         ignore: the codes to silence.
     """
     silenced, modes = silenced_codes(ignore), parse_modes(mode)
-    if len(modes) != 1 and any(limit is not None and limit is not UNKNOWN for limit in (steps, max_steps)):
+    one_call = len(modes) == 1 and modes != [ANY_MODE]
+    if not one_call and any(limit is not None and limit is not UNKNOWN for limit in (steps, max_steps)):
         arguments.refuse("mode", mode, "steps and max_steps belong to one call", "Pass mode='train' or mode='eval'.")
     if paths is not None and not isinstance(paths, Mapping):
         arguments.refuse("paths", paths, "must map names to paths", "Pass, say, {'init_checkpoint': path}.")
-    texts = {"tpu_type": tpu_type, "tpu_name": tpu_name, "zone": zone, "runtime_version": runtime_version}
+    texts = {"tpu_type": tpu_type, "tpu_name": tpu_name, "zone": zone, "project": project}
+    texts.update(runtime_version=runtime_version)
     for name, text in texts.items():
         if text is not None and not isinstance(text, str):
             arguments.refuse(name, text, "must be a string", "Pass a string, or None.")
@@ -70,23 +74,21 @@ def validate_tpu_config(
     )
     if use_tpu is not None:
         found.update(use_tpu=use_tpu)
-    if len(modes) == 1:
+    if one_call:
         found.update(steps=steps, max_steps=max_steps)
     return conclude(config_problems(Settings(**found), modes, silenced), silenced)
 
 
 def parse_modes(mode: str | Sequence[str] | None) -> list[str]:
     given = [] if mode is None else list(mode) if isinstance(mode, (list, tuple)) else [mode]
-    modes = ["predict" if name == "infer" else str(name) for name in given]  # ModeKeys.PREDICT is "infer".
-    if not set(modes) <= set(MODES):
-        arguments.refuse("mode", mode, "not a mode", f"Use {either(MODES)}.")
-    return modes
+    return [ANY_MODE] if given == [ANY_MODE] else [mode_name(name) for name in given]
 
 
 def config_problems(settings: Settings, modes: Sequence[str], silenced: frozenset[str]) -> list[Problem]:
-    chosen = modes or [mode for mode in MODES if mode in settings.batch_sizes] or ["train"]
+    named = [mode for mode in modes if mode != ANY_MODE]
+    chosen = named or [mode for mode in MODES if mode in settings.batch_sizes] or ["train"]
     problems = [problem for mode in chosen for problem in _mode_problems(settings, mode)]
-    if settings.is_estimator and not modes:
+    if ANY_MODE in modes or (settings.is_estimator and not modes):
         usable = [mode for mode in MODES if not has_error(remaining(_mode_problems(settings, mode), silenced))]
         if usable:
             return [softened(problem, f"no fault if only {' or '.join(usable)} runs") for problem in problems]
@@ -97,6 +99,7 @@ def _mode_problems(settings: Settings, mode: str) -> Iterator[Problem]:
     yield from cluster_rules.resolver_arguments(settings)
     yield from cluster_rules.master_form(settings, mode)
     yield from storage_rules.spelling(settings)
+    yield from loop_rules.tpu_config(settings)
     yield from loop_rules.model_fn(settings)
     yield from _on_tpu(settings, mode) if settings.on_tpu(mode) else _off_tpu(settings, mode)
 
@@ -109,7 +112,7 @@ def _on_tpu(settings: Settings, mode: str) -> Iterator[Problem]:
     yield from replica_rules.counts(settings)
     yield from replica_rules.input_mode(settings, mode)
     yield from replica_rules.batch_presence(settings, mode)
-    yield from replica_rules.partitions(settings)
+    yield from replica_rules.partitions(settings, mode)
     yield from replica_rules.against_hardware(settings, mode)
     yield from storage_rules.reach(settings, mode)
     yield from loop_rules.iterations(settings)

@@ -23,7 +23,7 @@ _CHIP_GRIDS = {
 _LITE_SIZES = (1, 4, 8, 16, 32, 64, 128, 256)
 _LARGEST = {"v2": 512, "v3": 2048, "v4": 8192, "v5p": 12288}
 
-PCI_DEVICES = Path("/sys/bus/pci/devices")
+ROOT = Path("/")
 _GOOGLE = "0x1ae0"
 _TPU_CHIPS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f")
 
@@ -77,9 +77,9 @@ def type_problems(tpu_type: str | None, field: str = "tpu_type") -> list[Problem
 def on_tpu_vm() -> bool:
     """Whether a TPU chip is attached to this machine."""
     try:
-        return any(
+        return (ROOT / "dev/accel0").exists() or any(
             (device / "vendor").read_text().strip() == _GOOGLE and (device / "device").read_text().strip() in _TPU_CHIPS
-            for device in PCI_DEVICES.iterdir()
+            for device in (ROOT / "sys/bus/pci/devices").iterdir()
         )
     except OSError:
         return False

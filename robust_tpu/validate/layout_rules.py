@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any, Iterator, Mapping
 
 from ..errors import Problem
@@ -49,7 +50,7 @@ def dimensions(mesh: Mesh, layout: Layout, sizes: Mapping[str, int]) -> Iterator
     for name, size in sizes.items():
         axis, ways = _split(mesh, layout, name)
         if size % ways:
-            workable = [choice for choice in divisors(size) if ways % choice == 0]
+            workable = divisors(math.gcd(size, ways))
             rule = f"not divisible by the mesh axis {axis!r} of size {ways}"
             fix = (
                 f"Give that axis a size of {either(workable)}, or make {name} {either(nearest_multiples(size, ways))}."
@@ -71,7 +72,7 @@ def batch(mesh: Mesh, layout: Layout, given: Any, length: int | None, outer: int
         return
     axis, ways = _split(mesh, layout, "batch")
     replicas = ways * _split(mesh, layout, "outer_batch")[1] if method.endswith("replica") else 1
-    step = next(count for count in divisors(ways * outer, ways * outer) if count * replicas % (ways * outer) == 0)
+    step = ways * outer // math.gcd(ways * outer, replicas)
     if value % (tokens * step) == 0:
         return
     if value % tokens:

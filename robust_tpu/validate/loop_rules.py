@@ -14,6 +14,12 @@ _SHUTDOWN_VARIABLE = "TF_TPU_GRACEFUL_SHUTDOWN_MODE"
 _SHUTDOWN_MODES = ("", "shutdown_worker", "shutdown_all_workers", "reset_computation")
 
 
+def tpu_config(settings: Settings) -> Iterator[Problem]:
+    if settings.stray_tpu_config is not None:
+        fix = "Pass tf.estimator.tpu.TPUConfig(...)."
+        yield error("bad-setting", "tpu_config", settings.stray_tpu_config, "not a TPUConfig", fix)
+
+
 def iterations(settings: Settings) -> Iterator[Problem]:
     field, value = "iterations_per_loop", settings.iterations_per_loop
     match = _ITERATIONS.fullmatch(str(value))

@@ -9,9 +9,19 @@ from .. import arguments
 from ..errors import ConfigError, Problem
 from . import hardware, layout_rules
 from .hardware import System
-from .mesh_syntax import Mesh, format_mesh, read_layout, read_mesh, read_tiling, read_topology
-from .problems import conclude, divisors, either, error, is_count, silenced_codes, softened, under_doubt, warning
-from .replica_rules import product
+from .mesh_syntax import Mesh, format_mesh, read_layout, read_mesh, read_tiling, read_topology, tiles_fill
+from .problems import (
+    conclude,
+    divisors,
+    either,
+    error,
+    is_count,
+    product,
+    silenced_codes,
+    softened,
+    under_doubt,
+    warning,
+)
 
 T = TypeVar("T")
 T5_LAYOUT = "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch"
@@ -121,26 +131,62 @@ def _checked_mesh(settings: MeshSettings, problems: list[Problem]) -> Mesh | Non
     faults: list[Problem] = []
     derived = _derived_mesh(settings, faults)
     mesh = derived if settings.mesh_shape is None else _attempt(problems, read_mesh, settings.mesh_shape)
-    from_topology = settings.mesh_shape is None or (mesh is not None and mesh == derived)
-    tpu_type = settings.tpu_type
-    if from_topology and not tpu_type and derived is not None and settings.topology.startswith("v"):
-        tpu_type = settings.topology
-        problems += hardware.type_problems(tpu_type, "topology")
-    systems = hardware.systems(tpu_type)
-
-    if from_topology:
-        fits = mesh is not None and any(system.devices == product(mesh.values()) for system in systems)
-        problems += [softened(fault, "the mesh fits the TPU all the same") for fault in faults] if fits else faults
-    if mesh is None and not faults and settings.mesh_shape is None:
-        problems.append(warning("not-checked", "mesh_shape", None, "no mesh was checked", "Pass it, or topology."))
-    elif mesh is not None and not tpu_type:
-        rule = "the mesh was not checked against the size of the TPU"
-        problems.append(warning("not-checked", "tpu_type", None, rule, "Pass the type, such as 'v3-8'."))
-    elif mesh is not None and systems:
-        topology = settings.topology if from_topology else None
-        outcomes = {str(system): list(_size(mesh, system, topology)) for system in systems}
-        problems += [] if from_topology and faults else under_doubt(outcomes)
+    if settings.mesh_shape is None or (mesh is not None and mesh == derived):
+        problems += _derived_problems(settings, mesh, faults)
+    elif mesh is not None:
+        problems += [softened(fault, "no fault while mesh_shape is given") for fault in faults]
+        problems += _given_problems(settings, mesh, derived)
     return mesh
+
+
+def _given_problems(settings: MeshSettings, mesh: Mesh, derived: Mesh | None) -> Iterator[Problem]:
+    """For a mesh that was written out, which overrides the topology."""
+    yield from _against_type(settings, mesh, settings.tpu_type, None)
+    if not settings.tpu_type and derived is not None and product(derived.values()) != product(mesh.values()):
+        rule = f"has {product(mesh.values())} positions, unlike the topology {settings.topology!r}, which it overrides"
+        yield warning("mesh-size", "mesh_shape", format_mesh(mesh), rule, "Correct or drop one of them.")
+
+
+def _derived_problems(settings: MeshSettings, mesh: Mesh | None, faults: list[Problem]) -> Iterator[Problem]:
+    """For a mesh that `tpu_mesh_shape` made. `faults` are those of its arguments."""
+    if mesh is None:
+        yield from faults or [
+            warning("not-checked", "mesh_shape", None, "no mesh was checked", "Pass it, or topology.")
+        ]
+        return
+    tpu_type = settings.tpu_type
+    if not tpu_type and settings.topology.startswith("v"):
+        tpu_type = settings.topology
+        yield from hardware.type_problems(tpu_type, "topology")
+    if not faults:
+        yield from _against_type(settings, mesh, tpu_type, settings.topology)
+    elif any(system.devices == product(mesh.values()) for system in hardware.systems(tpu_type)):
+        yield from (softened(fault, "the mesh fits the TPU all the same") for fault in faults)
+    else:
+        yield from faults
+
+
+def _against_type(settings: MeshSettings, mesh: Mesh, tpu_type: str | None, topology: str | None) -> Iterator[Problem]:
+    systems = hardware.systems(tpu_type)
+    if not tpu_type:
+        rule = "the mesh was not checked against the size of the TPU"
+        yield warning("not-checked", "tpu_type", None, rule, "Pass the type, such as 'v3-8'.")
+    elif systems:
+        yield from under_doubt({str(system): list(_size(mesh, system, topology)) for system in systems})
+        yield from _physical(settings, [system for system in systems if system.devices == product(mesh.values())])
+
+
+def _physical(settings: MeshSettings, systems: list[System]) -> Iterator[Problem]:
+    """How the transformer library lays a mesh of the right size on the chips. Other models may do it their own way."""
+    per_chip, tiling = settings.logical_cores_per_chip, settings.model_parallelism
+    if systems and all(system.devices_per_chip != per_chip for system in systems):
+        found = systems[0].devices_per_chip
+        rule = f"a chip of a {systems[0].name} shows {found} device(s)"
+        yield warning("bad-topology", "logical_cores_per_chip", per_chip, rule, f"Set that flag to {found}.")
+    shapes = [[*system.grid, system.devices_per_chip] for system in systems if system.grid]
+    if isinstance(tiling, list) and shapes and not any(tiles_fill(tiling, shape) for shape in shapes):
+        rule = f"the tiles do not fill the physical shape {shapes[0]} of a {systems[0].name}"
+        yield warning("model-parallelism", "model_parallelism", tiling, rule, "Make them multiply to it, axis by axis.")
 
 
 def _derived_mesh(settings: MeshSettings, faults: list[Problem]) -> Mesh | None:

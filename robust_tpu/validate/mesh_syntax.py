@@ -6,8 +6,7 @@ import re
 from typing import Any, Dict, List, Mapping, NoReturn, Tuple
 
 from ..errors import ConfigError
-from .problems import error, is_count
-from .replica_rules import product
+from .problems import error, is_count, product
 
 Mesh = Dict[str, int]
 Layout = List[Tuple[str, str]]
@@ -71,6 +70,18 @@ def read_tiling(spec: list[Any], cores: int) -> Mesh:
         fix = "Use a form such as [('batch', None), ('model', [1, 1, 2])]."
         raise ConfigError([error("model-parallelism", "model_parallelism", spec, rule, fix)])
     return mesh
+
+
+def tiles_fill(spec: list[Any], shape: list[int]) -> bool:
+    """Whether a tiling covers a physical shape, axis by axis."""
+    try:
+        tiles = [list(tile) for _, tile in spec if tile is not None]
+        covered = [product(tile[axis] for tile in tiles) for axis in range(len(shape))]
+        if len(tiles) == len(spec):
+            return covered == shape
+        return all(size % part == 0 for size, part in zip(shape, covered))
+    except (TypeError, ValueError, IndexError, ZeroDivisionError):
+        return False
 
 
 def format_mesh(mesh: Mesh) -> str:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import logging
 import numbers
+import operator
 from typing import Any, Iterable, Mapping
 
 from .. import arguments
@@ -14,6 +16,7 @@ from .codes import CODES
 
 log = logging.getLogger("robust_tpu")
 _logged: set[str] = set()
+_MOST_DEVICES = 16384
 
 
 def error(code: str, field: str, value: Any, rule: str, fix: str) -> Problem:
@@ -51,7 +54,7 @@ def silenced_codes(ignore: Iterable[str] | None) -> frozenset[str]:
     for code in codes:
         if not isinstance(code, str) or code not in CODES:
             nearest = difflib.get_close_matches(str(code), CODES, n=1, cutoff=0)[0]
-            arguments.refuse("ignore", code, "no problem has this code", f"The nearest is {nearest!r}.")
+            arguments.refuse("ignore", code, "not a code that can be silenced", f"The nearest is {nearest!r}.")
     return frozenset(codes)
 
 
@@ -78,14 +81,18 @@ def is_count(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and int(value) > 0
 
 
+def product(factors: Iterable[int]) -> int:
+    return functools.reduce(operator.mul, factors, 1)
+
+
 def nearest_multiples(value: int, unit: int) -> list[int]:
     below = int(value) // unit * unit
     return [multiple for multiple in (below, below + unit) if multiple > 0]
 
 
-def divisors(number: int, limit: int = 16384) -> list[int]:
+def divisors(number: int) -> list[int]:
     """The divisors of `number`, up to the size of the largest TPU."""
-    return [divisor for divisor in range(1, min(number, limit) + 1) if number % divisor == 0]
+    return [divisor for divisor in range(1, min(number, _MOST_DEVICES) + 1) if number % divisor == 0]
 
 
 def either(choices: Iterable[Any]) -> str:

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
-import operator
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterator, Mapping
 
 from ..errors import Problem
 from . import hardware
 from .cluster_rules import worker_job
 from .hardware import System
-from .problems import either, error, is_count, nearest_multiples, under_doubt, warning
+from .problems import either, error, is_count, nearest_multiples, product, under_doubt, warning
 from .settings import BROADCAST, INPUT_MODES, PER_HOST_V1, PER_HOST_V2, PER_SHARD_V1, SLICED, UNKNOWN, Settings
 
 # The rows and columns of chips that a replica takes, by its cores. From 2 cores on it takes both devices of each chip.
 _REPLICA_GRIDS = {1: (1, 1), 2: (1, 1), 4: (1, 2), 8: (2, 2), 16: (4, 2), 32: (4, 4), 64: (8, 4), 128: (8, 8)}
-
-
-def product(factors: Iterable[int]) -> int:
-    return functools.reduce(operator.mul, factors, 1)
 
 
 def against_hardware(settings: Settings, mode: str) -> list[Problem]:
@@ -37,7 +31,7 @@ def counts(settings: Settings) -> Iterator[Problem]:
     shards, cores = settings.num_shards, settings.num_cores_per_replica
     if shards is not None and not is_count(shards):
         yield error("wrong-num-shards", "num_shards", shards, "must be an integer above 0", "Pass None.")
-    if cores is not None and not _cores(settings):
+    if not _cores(settings):
         fix = f"Use {either([None, *_REPLICA_GRIDS])}."
         yield error("cores-per-replica", "num_cores_per_replica", cores, "must be a power of 2 up to 128", fix)
 
@@ -73,20 +67,20 @@ def batch_presence(settings: Settings, mode: str) -> Iterator[Problem]:
             yield error("bad-setting", f"{name}_batch_size", size, "must be an integer above 0", "Pass, say, 128.")
     if sizes and "train" not in sizes:
         rule = "TPUEstimator demands it on a TPU, even if it will never train"
-        fix = f"Pass train_batch_size={next(iter(sizes.values()))} as well."
+        fix = f"Pass train_batch_size={next(filter(is_count, sizes.values()), 128)} as well."
         yield error("missing-batch-size", "train_batch_size", None, rule, fix)
     elif sizes and mode not in sizes:
         fix = f"Pass {mode}_batch_size to TPUEstimator."
         yield error("missing-batch-size", f"{mode}_batch_size", None, f"{mode} on a TPU needs it", fix)
 
 
-def partitions(settings: Settings) -> Iterator[Problem]:
+def partitions(settings: Settings, mode: str) -> Iterator[Problem]:
     dims, cores = settings.input_partition_dims, settings.num_cores_per_replica
 
     def fault(rule: str, fix: str) -> Problem:
         return error("partition-dims", "input_partition_dims", dims, rule, fix)
 
-    if dims is None:
+    if dims is None or (settings.sliced and mode != "train"):  # SLICED input is never partitioned.
         return
     if not isinstance(dims, (list, tuple)) or len(dims) not in (1, 2) or dims[0] is None:
         rule = "must hold the partitions of the features and, optionally, of the labels"
@@ -145,9 +139,9 @@ def _on_system(settings: Settings, mode: str, system: System) -> Iterator[Proble
     cores = _cores(settings)
     if not cores:
         return
-    misfit = _misfit(settings, cores, system)
+    misfit = _misfit(settings, mode, cores, system)
     if misfit:
-        fitting = [choice for choice in _REPLICA_GRIDS if not _misfit(settings, choice, system)]
+        fitting = [choice for choice in _REPLICA_GRIDS if not _misfit(settings, mode, choice, system)]
         yield error("cores-per-replica", "num_cores_per_replica", cores, misfit, f"Use {either(fitting)}.")
     if system.devices % cores:
         return
@@ -159,7 +153,7 @@ def _on_system(settings: Settings, mode: str, system: System) -> Iterator[Proble
     yield from _multi_host(settings, mode, system.hosts, replicas)
 
 
-def _misfit(settings: Settings, cores: int, system: System) -> str | None:
+def _misfit(settings: Settings, mode: str, cores: int, system: System) -> str | None:
     """Why replicas of this many cores do not fit, if they don't."""
     per_host = system.devices // system.hosts
     if system.devices % cores:
@@ -168,6 +162,8 @@ def _misfit(settings: Settings, cores: int, system: System) -> str | None:
         return f"TPUEstimator spreads a replica over both devices of a chip, and a {system.name} chip has one"
     if cores > per_host and settings.input_mode != PER_HOST_V2:
         return f"only PER_HOST_V2 input lets a replica be larger than the {per_host} devices of a host"
+    if cores > per_host and settings.sliced and mode != "train":
+        return f"SLICED input cannot feed a replica that is larger than the {per_host} devices of a host"
     if system.grid and any(needed > found for needed, found in zip(_REPLICA_GRIDS[cores], system.grid)):
         return "a replica takes {}x{} chips, and the TPU has {}x{}".format(*_REPLICA_GRIDS[cores], *system.grid)
     return None

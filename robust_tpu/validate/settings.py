@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Mapping
 
+from .. import arguments
+
 MODES = ("train", "eval", "predict")
 PER_SHARD_V1, PER_HOST_V1, PER_HOST_V2, BROADCAST, SLICED = 1, 2, 3, 4, 5  # TensorFlow's InputPipelineConfig
 INPUT_MODES = {
@@ -23,6 +25,13 @@ class _Unknown:
 UNKNOWN: Any = _Unknown()  # For settings where None has a meaning of its own.
 
 
+def mode_name(mode: Any) -> str:
+    """One of MODES. ModeKeys.PREDICT is spelled "infer"."""
+    if mode not in (*MODES, "infer"):
+        arguments.refuse("mode", mode, "not a mode", "Use 'train', 'eval' or 'predict'.")
+    return "predict" if mode == "infer" else mode
+
+
 @dataclass(frozen=True)
 class Settings:
     """Fields have TensorFlow's names, and hold whatever the user gave it, however wrong."""
@@ -39,6 +48,7 @@ class Settings:
     experimental_host_call_every_n_steps: Any = 1
     experimental_feed_hook: Any = None
     # RunConfig
+    stray_tpu_config: Any = None  # What stands in place of a TPUConfig.
     master: Any = UNKNOWN
     evaluation_master: Any = UNKNOWN
     cluster: Mapping[str, int] = field(default_factory=dict)  # The number of tasks in each job.
@@ -47,7 +57,7 @@ class Settings:
     save_checkpoints_secs: Any = UNKNOWN
     # TPUEstimator, and the call
     is_estimator: bool = False
-    use_tpu: Any = UNKNOWN
+    use_tpu: Any = UNKNOWN  # None for a plain Estimator, which has no such choice.
     eval_on_tpu: Any = True
     batch_sizes: Mapping[str, Any] = field(default_factory=dict)  # By mode; only those that are set.
     batch_axis: Any = None
@@ -60,6 +70,7 @@ class Settings:
     tpu_vm: bool = False
     tpu_name: str | None = None
     zone: str | None = None
+    project: str | None = None
     tf_version: str | None = None
     runtime_version: str | None = None
     environ: Mapping[str, str] = field(default_factory=dict)

@@ -31,13 +31,20 @@ def spelling(settings: Settings) -> Iterator[Problem]:
 
 def reach(settings: Settings, mode: str) -> Iterator[Problem]:
     """The TPU's hosts, not the client, read the input and read and write the checkpoints."""
-    host, _ = address(settings.master_for(mode)[1]) or (None, None)
-    if host is None or _THIS_MACHINE.fullmatch(host) or (settings.tpu_vm and not _is_pod(settings)):
+    local = [(field, path) for field, path in _paths(settings) if not storage.is_remote(path)]
+    remote = _is_remote(settings, mode)
+    if remote is None and local:
+        rule = f"it is unknown whether the TPU can open the local {', '.join(dict(local))}"
+        yield warning("not-checked", "master", None, rule, "Pass the master, tpu_name or tpu_vm.")
+    if not remote:
         return
-    for field, path in _paths(settings):
-        if not storage.is_remote(path):
-            problem = error("local-path", field, path, "a remote TPU cannot open this machine's files", _MOVE)
-            yield softened(problem, "no fault on a shared mount") if settings.tpu_vm else problem
+    for field, path in local:
+        problem = error("local-path", field, path, "a remote TPU cannot open this machine's files", _MOVE)
+        if settings.tpu_vm:
+            problem = softened(problem, "no fault on a shared mount")
+        elif mode != "train" and field in ("model_dir", "warm_start_from"):
+            problem = softened(problem, f"no fault if {mode} takes its weights from elsewhere")
+        yield problem
     if settings.model_dir is None:
         rule = "unless TPUEstimator is given one, it becomes a temporary folder, which a remote TPU cannot open"
         yield warning("local-path", "model_dir", None, rule, "Use a gs:// path.")
@@ -45,6 +52,18 @@ def reach(settings: Settings, mode: str) -> Iterator[Problem]:
     if hub_cache and not storage.is_remote(hub_cache):
         rule = "a remote TPU cannot load TF-Hub modules from this machine"
         yield warning("local-path", "TFHUB_CACHE_DIR", hub_cache, rule, _MOVE)
+
+
+def _is_remote(settings: Settings, mode: str) -> bool | None:
+    """Whether some host of the TPU is another machine, or None if nothing tells."""
+    master = settings.master_for(mode)[1]
+    if settings.tpu_vm:
+        return _is_pod(settings)
+    if master is UNKNOWN and not settings.tpu_name:
+        return None
+    target = settings.tpu_name if master is UNKNOWN else master
+    host, _ = address(target) or (target, None)
+    return bool(host) and host != "local" and not _THIS_MACHINE.fullmatch(str(host))
 
 
 def _is_pod(settings: Settings) -> bool:

@@ -7,8 +7,6 @@ import sys
 from typing import Any, Callable
 
 from .. import arguments
-from ..errors import ConfigError
-from .problems import error
 from .settings import MODES, Settings
 
 
@@ -18,10 +16,11 @@ def read_settings(config: Any) -> dict[str, Any]:
         return {**_read_run_config(config._config), **_read_estimator(config)}
     if hasattr(config, "tpu_config"):
         return _read_run_config(config)
-    if not _is_tpu_config(config):
-        rule = "not a TPUConfig, a tf.estimator.tpu.RunConfig or a TPUEstimator"
-        arguments.refuse("config", config, rule, "Pass one of those. A plain Estimator has no TPU settings.")
-    return _read_tpu_config(config)
+    if _is_tpu_config(config):
+        return _read_tpu_config(config)
+    if not (hasattr(config, "model_fn") or hasattr(config, "session_config")) or not hasattr(config, "model_dir"):
+        arguments.refuse("config", config, "not a TPUConfig, a RunConfig or an estimator", "Pass one of those.")
+    return {"model_dir": config.model_dir, "use_tpu": None}  # A plain Estimator or RunConfig has no TPU settings.
 
 
 def loaded_version() -> str | None:
@@ -50,13 +49,11 @@ def _read_tpu_config(config: Any) -> dict[str, Any]:
 
 
 def _read_run_config(config: Any) -> dict[str, Any]:
-    if not _is_tpu_config(config.tpu_config):
-        fix = "Pass tf.estimator.tpu.TPUConfig(...)."
-        raise ConfigError([error("bad-setting", "tpu_config", config.tpu_config, "not a TPUConfig", fix)])
+    tpu_config = config.tpu_config
     jobs = config.session_config.cluster_def.job if config.session_config else ()
     names = ("master", "evaluation_master", "model_dir", "save_checkpoints_steps", "save_checkpoints_secs")
     return {
-        **_read_tpu_config(config.tpu_config),
+        **(_read_tpu_config(tpu_config) if _is_tpu_config(tpu_config) else {"stray_tpu_config": tpu_config}),
         **{name: getattr(config, name) for name in names},
         "cluster": {job.name: len(job.tasks) for job in jobs},
     }
@@ -69,7 +66,7 @@ def _read_estimator(estimator: Any) -> dict[str, Any]:
     given = _enclosed(estimator._model_fn)
     return {
         "is_estimator": True,
-        "use_tpu": context._use_tpu,
+        "use_tpu": context._use_tpu or False,
         "eval_on_tpu": context._eval_on_tpu,
         "batch_sizes": {mode: size for mode, size in sizes.items() if size is not None},
         "batch_axis": given.get("batch_axis"),
