@@ -1,0 +1,134 @@
+"""`prepare_tfds`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from typing import Any, Callable, Iterator, Mapping
+
+from ..errors import PrepareError, RobustTPUError
+from ..progress import ProgressEvent, Reporter
+from ..storage import PathLike, is_remote
+from . import process
+from .monitor import Monitor
+from .options import LOOKUP_TIMEOUT, RETRIES, STALL_TIMEOUT, Options
+from .plan import Plan, make_plan, sweep
+from .target import load
+
+_STAT_CACHE_SECONDS = 5.0  # For how long TensorFlow remembers the size of an object in a bucket.
+
+
+def prepare_tfds(
+    dataset: Any,
+    *,
+    data_dir: PathLike | None = None,
+    stall_timeout: float = STALL_TIMEOUT,
+    report_every: float = 10.0,
+    on_progress: Callable[[ProgressEvent], None] | None = None,
+    progress: str = "auto",
+    offline: bool = False,
+    lookup_timeout: float = LOOKUP_TIMEOUT,
+    retries: int = RETRIES,
+    scratch_dir: PathLike | None = None,
+    manual_dir: PathLike | None = None,
+    direct: bool | None = None,
+    check_space: bool = True,
+    verify: str = "sizes",
+    beam_runner: Any = None,
+    beam_options: Any = None,
+    download_config: Any = None,
+    file_format: Any = None,
+    builder_kwargs: Mapping[str, Any] | None = None,
+) -> Any:
+    """Build a TFDS dataset unless it is ready, so that stock `tfds.load` finds it. Returns its builder.
+
+    The build runs in a process of its own. Raises StallError if it stops advancing, ConfigError for arguments that
+    cannot work, and PrepareError for any other failure.
+
+    Args:
+        dataset: a name such as "glue/cola:2.0.0", a builder class, or a builder, which is then the one returned.
+        data_dir: a folder or a bucket's URL. By default TFDS's own.
+        stall_timeout: the seconds without any advance after which the build is ended.
+        report_every: the most seconds between two reports.
+        on_progress: called with each ProgressEvent, from any thread.
+        progress: "bars", "lines" (both on stderr), "json" (on stdout), "none", or "auto" for bars on a terminal.
+        offline: make no network call: use only cached and manual files.
+        lookup_timeout: the seconds to wait for TFDS's public bucket, or 0 not to ask it.
+        retries: how often in a row a download is tried again without getting further.
+        scratch_dir: a local folder for downloads, extraction and, for a bucket, the shards.
+        manual_dir: where files that were downloaded by hand are. By default `data_dir`/downloads/manual.
+        direct: write shards straight to the bucket. By default only if they are known not to fit on scratch.
+        check_space: refuse to start what is known not to fit on a disk.
+        verify: "sizes" checks the metadata and each shard's size; "records" also reads every record.
+        beam_runner: a Beam runner or its name.
+        beam_options: PipelineOptions, a list of flags or a dict.
+        download_config: a `tfds.download.DownloadConfig`, for TFDS's other settings.
+        file_format: as for `download_and_prepare`.
+        builder_kwargs: more arguments for the builder's constructor, such as {"config": "cola"}.
+    """
+    options = Options(
+        data_dir=data_dir,
+        scratch_dir=scratch_dir,
+        manual_dir=manual_dir,
+        stall_timeout=stall_timeout,
+        retries=retries,
+        offline=offline,
+        lookup_timeout=lookup_timeout,
+        direct=direct,
+        check_space=check_space,
+        verify=verify,
+        beam_runner=beam_runner,
+        beam_options=beam_options,
+        download_config=download_config,
+        file_format=file_format,
+        builder_kwargs=builder_kwargs,
+    )
+    with monitored(dataset, options, progress, report_every, on_progress) as monitor:
+        return prepare(dataset, options, monitor)
+
+
+@contextlib.contextmanager
+def monitored(
+    dataset: Any,
+    options: Options,
+    style: str,
+    report_every: float,
+    on_progress: Callable[[ProgressEvent], None] | None = None,
+) -> Iterator[Monitor]:
+    """Show the progress of work on one dataset, and turn the errors of disks and buckets into ours."""
+    task = str(getattr(dataset, "name", dataset))
+    stream = sys.stdout if style == "json" else None
+    with Reporter(task, style=style, report_every=report_every, on_progress=on_progress, stream=stream) as reporter:
+        try:
+            yield Monitor(reporter, options.stall_timeout)
+        except RobustTPUError:
+            raise
+        except Exception as error:
+            raise PrepareError(f"{task} failed in phase '{reporter.phase}': {type(error).__name__}: {error}") from error
+
+
+def prepare(dataset: Any, options: Options, monitor: Monitor) -> Any:
+    plan = monitor.call(lambda meter: make_plan(dataset, options, meter, tidy=True))
+    if plan.obstacles:
+        state = f" ({plan.condition.reason})" if plan.condition.reason else ""
+        raise PrepareError(f"{plan.target.folder} is {plan.condition.state}{state}, and {'; '.join(plan.obstacles)}.")
+    if options.rebuild or not plan.condition.ready:
+        _build(plan, options, monitor)
+    return monitor.call(lambda _: load(dataset, plan.target))
+
+
+def _build(plan: Plan, options: Options, monitor: Monitor) -> None:
+    if plan.condition.reason:
+        monitor.reporter.note(f"{plan.target.folder} is damaged and will be rebuilt: {plan.condition.reason}")
+    for need in plan.needs:
+        monitor.reporter.note(f"needs {need}")
+    fresh_at = time.monotonic() + _STAT_CACHE_SECONDS
+    try:
+        process.run_build(plan, options, monitor)
+    except RobustTPUError:
+        sweep(plan, local_only=True)
+        raise
+    if is_remote(plan.target.root) and plan.condition.state != "missing":
+        time.sleep(max(fresh_at - time.monotonic(), 0))
+        monitor.reporter.touch()

@@ -1,0 +1,170 @@
+"""Beam builders: which they are, where they run, and how far they have come. Beam's private names live here."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import inspect
+import logging
+import threading
+from typing import Any, Iterator
+
+from . import tfds_internals
+from .meter import Count, Meter
+from .options import Options
+from .patching import replaced
+
+_LOCAL_RUNNERS = ("direct", "fnapi", "prism")
+_LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 10.0
+_EXAMPLES = "serialized_examples"
+
+log = logging.getLogger("robust_tpu")
+_running: list[Any] = []  # The results of the pipelines that were handed to a runner and have not ended.
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("apache_beam") is not None
+
+
+def is_used_by(builder: Any) -> bool:
+    """Whether the builder's own methods mention Beam. Only running it would tell for sure."""
+    classes = [cls for cls in type(builder).__mro__ if not cls.__module__.startswith("tensorflow_datasets.core.")]
+    codes = [method.__code__ for cls in classes for method in vars(cls).values() if inspect.isfunction(method)]
+    words = {word for code in codes for word in (*code.co_names, *code.co_varnames, *code.co_freevars)}
+    return bool(words & {"beam", "apache_beam", "read_tfrecord_beam", "_build_pcollection"}) or any(
+        code.co_name == "_build_pcollection" or (code.co_name == "_split_generators" and "pipeline" in code.co_varnames)
+        for code in codes
+    )
+
+
+def pipeline_options(options: Options) -> Any:
+    from apache_beam.options.pipeline_options import PipelineOptions
+
+    given = options.beam_options
+    if isinstance(given, PipelineOptions):
+        return given
+    return PipelineOptions([], **given) if isinstance(given, dict) else PipelineOptions(list(given or []))
+
+
+def runner_name(options: Options) -> str | None:
+    runner = options.beam_runner
+    if runner is None and options.beam_options is not None and is_installed():
+        runner = pipeline_options(options).get_all_options().get("runner")
+    return runner if runner is None or isinstance(runner, str) else type(runner).__name__
+
+
+def is_remote_runner(name: str) -> bool:
+    return not any(word in name.lower() for word in _LOCAL_RUNNERS)
+
+
+def runner(options: Options) -> Any:
+    """The user's runner. Beam's own default would first try to download a program, so ours is the one in Python."""
+    if runner_name(options) is not None:
+        return options.beam_runner
+    from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+    return FnApiRunner()
+
+
+def cancel() -> None:
+    """Ask the runner to end the jobs that would outlive this process."""
+    for result in list(_running):
+        with contextlib.suppress(Exception):
+            result.cancel()
+
+
+@contextlib.contextmanager
+def watched(options: Options, meter: Meter) -> Iterator[None]:
+    """Show the progress of the pipelines that run inside."""
+    import apache_beam
+    from apache_beam.runners.worker.bundle_processor import BundleProcessor
+
+    watch = _Watch(meter, is_remote_runner(runner_name(options) or "direct"))
+    finish, run, process = apache_beam.Pipeline.__exit__, apache_beam.Pipeline.run, BundleProcessor.process_bundle
+
+    def finish_watched(pipeline: Any, *error: Any) -> Any:
+        with watch.running():
+            return finish(pipeline, *error)
+
+    def run_noted(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
+        _running[:] = [run(pipeline, *args, **kwargs)]
+        return _running[0]
+
+    def process_noted(processor: Any, *args: Any, **kwargs: Any) -> Any:
+        with watch.processing(processor):
+            return process(processor, *args, **kwargs)
+
+    with replaced(apache_beam.Pipeline, __exit__=finish_watched, run=run_noted):
+        with replaced(BundleProcessor, process_bundle=process_noted), tfds_internals.beam_counters(watch.counted):
+            yield
+
+
+class _Watch:
+    """Reads element counts from the workers in this process, and metrics from the runner for those elsewhere."""
+
+    def __init__(self, meter: Meter, remote: bool) -> None:
+        self._meter = meter
+        self._remote = remote
+        self._count: Count = meter.count("generate", "examples")
+        self._count.remote = remote
+        self._processors: list[Any] = []
+
+    def counted(self, name: str, amount: int) -> None:
+        if name == _EXAMPLES:
+            self._count.add(amount)
+        else:
+            self._meter.touch()
+
+    @contextlib.contextmanager
+    def processing(self, processor: Any) -> Iterator[None]:
+        self._meter.touch()
+        self._processors.append(processor)
+        try:
+            yield
+        finally:
+            self._processors.remove(processor)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        ended = threading.Event()
+        with self._count:
+            self._meter.excuse(float("inf"))  # Some runners tell nothing until they end.
+            if self._remote:
+                self._meter.note("handing the pipeline to its runner; the stall deadline starts with its first metrics")
+            threading.Thread(target=self._poll, args=(ended,), name="robust_tpu beam", daemon=True).start()
+            try:
+                yield
+            finally:
+                ended.set()
+                _running.clear()
+
+    def _poll(self, ended: threading.Event) -> None:
+        before: dict[Any, Any] = {}
+        while not ended.wait(_REMOTE_POLL_SECONDS if self._remote else _LOCAL_POLL_SECONDS):
+            try:
+                now = {**self._element_counts(), **self._metrics()}
+            except Exception as error:
+                log.debug("Could not read Beam's metrics: %s", error)
+                continue
+            if any(before.get(key) != value for key, value in now.items()):
+                self._meter.touch()
+            before = now
+
+    def _element_counts(self) -> dict[Any, Any]:
+        infos = (info for processor in list(self._processors) for info in processor.monitoring_infos())
+        return {str(sorted(info.labels.items())): info.payload for info in infos if "element_count" in info.urn}
+
+    def _metrics(self) -> dict[Any, Any]:
+        if not _running:
+            return {}
+        metrics = _running[0].metrics()
+        # Dataflow keeps its element counts apart from the pipeline's own counters, and among timers that never rest.
+        results = metrics.all_metrics() if hasattr(metrics, "all_metrics") else metrics.query()["counters"]
+        counts = [(result.key, result.result) for result in results if isinstance(result.result, int)]
+        examples = sum(value for key, value in counts if key.metric.name == _EXAMPLES)
+        self._count.add(max(examples - self._count.done, 0))
+        return {
+            str(key): value
+            for key, value in counts
+            if value and (key.metric.name == "ElementCount" or not key.metric.namespace.startswith("dataflow"))
+        }

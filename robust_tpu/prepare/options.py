@@ -1,0 +1,100 @@
+"""What the user asked for, checked."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any, Mapping
+
+from .. import arguments
+from ..storage import PathLike, is_remote
+
+BUILDING = "ROBUST_TPU_BUILDING"  # In a build process and its descendants, the folder that is being built.
+STALL_TIMEOUT = 1800.0
+LOOKUP_TIMEOUT = 10.0
+RETRIES = 5
+VERIFY = ("sizes", "records")
+
+
+def is_building() -> bool:
+    return BUILDING in os.environ
+
+
+@dataclass
+class Options:
+    """The arguments of `prepare_tfds`, which describes them."""
+
+    data_dir: PathLike | None = None
+    scratch_dir: PathLike | None = None
+    manual_dir: PathLike | None = None
+    stall_timeout: float = STALL_TIMEOUT
+    retries: int = RETRIES
+    offline: bool = False
+    lookup_timeout: float = LOOKUP_TIMEOUT
+    direct: bool | None = None
+    check_space: bool = True
+    verify: str = "sizes"
+    beam_runner: Any = None
+    beam_options: Any = None
+    download_config: Any = None
+    file_format: Any = None
+    builder_kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.stall_timeout = arguments.seconds("stall_timeout", self.stall_timeout)
+        self.retries = arguments.integer("retries", self.retries, minimum=0)
+        if self.lookup_timeout != 0:
+            self.lookup_timeout = arguments.seconds("lookup_timeout", self.lookup_timeout)
+        if self.verify not in VERIFY:
+            arguments.refuse("verify", self.verify, "not a way to verify", f"Use one of {', '.join(VERIFY)}.")
+        self._read_download_config()
+        self.data_dir = self.folder("data_dir", self.data_dir)
+        self.manual_dir = self.folder("manual_dir", self.manual_dir)
+        self.scratch_dir = self.folder("scratch_dir", self.scratch_dir)
+        if self.scratch_dir and is_remote(self.scratch_dir):
+            arguments.refuse("scratch_dir", self.scratch_dir, "must be on a local disk", "Pass a local folder.")
+
+    @property
+    def rebuild(self) -> bool:
+        """Whether the download mode asks to replace even a ready dataset."""
+        return self.download_config is not None and self.download_config.download_mode.name in (
+            "REUSE_CACHE_IF_EXISTS",
+            "FORCE_REDOWNLOAD",
+        )
+
+    def folder(self, field: str, value: Any) -> str | None:
+        """`value` as an absolute path or a bucket's URL."""
+        if value is None:
+            return None
+        if not isinstance(value, (str, os.PathLike)) or not os.fspath(value).strip():
+            arguments.refuse(field, value, "must be a folder's path", "Pass, say, '/data/tfds' or 'gs://bucket/tfds'.")
+        path = os.fspath(value)
+        if path.startswith("gs:") and not path.startswith("gs://"):
+            arguments.refuse(field, path, "a bucket's URL starts with gs://", "Pass a str: pathlib drops a slash.")
+        if is_remote(path):
+            return self._remote_folder(field, path)
+        path = os.path.abspath(os.path.expanduser(path[len("file://") :] if path.startswith("file://") else path))
+        if os.path.exists(path) and not os.path.isdir(path):
+            arguments.refuse(field, path, "is a file", "Pass a folder.")
+        return path
+
+    def _remote_folder(self, field: str, url: str) -> str:
+        if not url.startswith(("gs://", "s3://", "az://")) or not url[len("gs://") :].strip("/"):
+            arguments.refuse(field, url, "is no bucket that TFDS can use", "Pass, say, 'gs://bucket/tfds'.")
+        if self.offline:
+            fix = "To skip only the look-up in TFDS's public bucket, pass lookup_timeout=0 instead."
+            arguments.refuse(field, url, "cannot be reached with offline=True", fix)
+        return url.rstrip("/")
+
+    def _read_download_config(self) -> None:
+        config = self.download_config
+        if config is None:
+            return
+        if not hasattr(getattr(config, "download_mode", None), "name"):
+            arguments.refuse("download_config", config, "has no GenerateMode", "Pass a tfds.download.DownloadConfig.")
+        if config.download_mode.name == "UPDATE_DATASET_INFO":
+            fix = "Call the builder's download_and_prepare for that."
+            arguments.refuse("download_config.download_mode", config.download_mode, "prepares nothing", fix)
+        self.manual_dir = self.manual_dir or config.manual_dir
+        self.beam_runner = self.beam_runner or config.beam_runner
+        self.beam_options = self.beam_options or config.beam_options

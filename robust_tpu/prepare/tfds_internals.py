@@ -1,0 +1,414 @@
+"""Everything that depends on a private name of TFDS or etils. It suits TFDS 4.9.3 to 4.9.10."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import posixpath
+import re
+import threading
+import urllib.parse
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Callable, Iterator
+
+from ..errors import MissingExtraError, PrepareError
+from ..extras import require
+from ..storage import is_remote
+from . import files
+from .files import Path
+from .meter import Meter
+from .patching import replaced
+
+if TYPE_CHECKING:
+    from .download import Downloads
+    from .extract import Extractions
+
+_SIMULTANEOUS_DOWNLOADS = 50  # As in TFDS.
+
+
+def require_tfds() -> None:
+    version = require("tensorflow_datasets", extra="tfds", feature="prepare_tfds").__version__
+    if [int(part) for part in re.findall(r"\d+", version)[:3]] < [4, 9, 3]:
+        raise MissingExtraError(
+            f"prepare_tfds needs TFDS 4.9.3 or later, not {version}. Run it in another environment."
+        )
+
+
+def _core(name: str) -> Any:
+    return importlib.import_module(f"tensorflow_datasets.core.{name}")
+
+
+# The public bucket
+
+_lock = threading.Lock()
+_settings: list[bool] = []  # While we have the bucket turned off: the user's setting, once for each of our callers.
+
+
+def public_bucket() -> str | None:
+    """TFDS's public bucket, unless TFDS is set not to use it, as 4.9.10 is."""
+    gcs = _core("utils.gcs_utils")
+    with _lock:
+        return None if (_settings[0] if _settings else gcs._is_gcs_disabled) else str(gcs.GCS_ROOT_DIR)
+
+
+@contextlib.contextmanager
+def without_public_bucket() -> Iterator[None]:
+    """Keep a builder's constructor from asking the bucket, with no deadline."""
+    gcs = _core("utils.gcs_utils")
+    with _lock:
+        _settings.append(_settings[0] if _settings else gcs._is_gcs_disabled)
+        gcs._is_gcs_disabled = True
+    try:
+        yield
+    finally:
+        with _lock:
+            setting = _settings.pop()
+            gcs._is_gcs_disabled = setting or bool(_settings)
+
+
+# Finding and copying builders
+
+
+def parse_name(text: str, kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    name, kwargs = _core("naming").parse_builder_name_kwargs(text, **kwargs)
+    return str(name), kwargs
+
+
+def builder_class(name: str) -> Any:
+    """The class of that name, or None. Unlike `tfds.builder_cls`, this never lists community datasets."""
+    registered = _core("registered")
+    try:
+        return registered.imported_builder_cls(name)
+    except registered.DatasetNotFoundError:
+        return None
+
+
+def data_dirs() -> list[str]:
+    """TFDS's default data_dir, and then those added with `tfds.core.add_data_dir`."""
+    file_utils = _core("utils.file_utils")
+    default = os.path.expanduser(file_utils.get_default_data_dir())
+    return [default, *(str(root) for root in file_utils.list_data_dirs() if str(root) != default)]
+
+
+def find_stored(name: str, kwargs: dict[str, Any], data_dir: Any) -> str | None:
+    """The full name of the files that stock `tfds.load` would read without the builder's code."""
+    if set(kwargs) - {"config", "version"} or kwargs.get("version") == "experimental_latest":
+        return None
+    with files.if_present(), contextlib.suppress(ValueError):
+        folder = _core("read_only_builder")._find_builder_dir(name, data_dir=data_dir, **kwargs)
+        if folder:
+            parts = str(folder).split("/")
+            return "/".join(parts[-2:] if parts[-2] == name and "config" not in kwargs else parts[-3:])
+    return None
+
+
+def is_read_only(builder: Any) -> bool:
+    return isinstance(builder, _core("read_only_builder").ReadOnlyBuilder)
+
+
+def obstacle(builder: Any) -> str:
+    """Why TFDS would refuse to generate this version, or ""."""
+    try:
+        getattr(builder, "assert_is_not_blocked", lambda: None)()
+    except ValueError as blocked:
+        return str(blocked).rstrip(".")
+    current = {str(builder.canonical_version), str(max(builder.versions))}
+    if builder.version.tfds_version_to_prepare or str(builder.version) not in current:
+        return too_old(str(builder.version), str(builder.canonical_version))
+    return ""
+
+
+def too_old(version: str, current: str) -> str:
+    return (
+        f"this TFDS generates version {current}, not {version}. Ask for {current}, or use the TFDS that made {version}"
+    )
+
+
+def copier(builder: Any, file_format: Any) -> Callable[..., Any]:
+    """A function that makes the builder anew in another `data_dir`. TFDS's own pickling drops a subclass's state."""
+    info_class = _core("dataset_info").DatasetInfo
+    state = {name: value for name, value in vars(builder).items() if not isinstance(value, info_class)}
+    config = next((at for at, known in enumerate(builder.BUILDER_CONFIGS) if known is builder.builder_config), None)
+    file_format = file_format or builder.info.file_format
+    return functools.partial(_copy, type(builder), state, config, builder.info.full_name, file_format)
+
+
+def _copy(cls: Any, state: dict[str, Any], config: int | None, name: str, file_format: Any, data_dir: str) -> Any:
+    builder = cls.__new__(cls)
+    vars(builder).update(state, _data_dir_root=data_dir, _data_dir=f"{data_dir}/{name}")
+    builder._original_state = {**state["_original_state"], "data_dir": data_dir}
+    if config is not None:  # TFDS tells its own configs by identity.
+        builder._builder_config = cls.BUILDER_CONFIGS[config]
+        builder._original_state.update(config=builder._builder_config.name, version=str(builder.version))
+    if file_format:
+        builder.info.set_file_format(file_format, override=True)
+    return builder
+
+
+def set_root(builder: Any, root: Path) -> None:
+    """Let a builder that writes elsewhere find the other datasets of the user's data_dir."""
+    builder._data_dir_root = str(root)
+
+
+def reload_info(builder: Any) -> None:
+    builder.info.as_proto.ClearField("file_format")  # Or the constructor's default would hide the stored one.
+    builder.info.read_from_directory(builder.data_dir)
+    builder.info.set_file_format(None)
+
+
+def checksums_of(cls: Any) -> tuple[Any, ...]:
+    """What a class finds beside its source file, which the build process may not know."""
+    return cls.url_infos, cls._checksums_path, list(_core("download.checksums")._CUSTOM_CHECKSUM_DIRS)
+
+
+@contextlib.contextmanager
+def with_checksums(cls: Any, checksums: tuple[Any, ...]) -> Iterator[None]:
+    url_infos, path, folders = checksums
+    with replaced(_core("download.checksums"), _CUSTOM_CHECKSUM_DIRS=folders):
+        cls.url_infos, cls._checksums_path = url_infos, path
+        yield
+
+
+@contextlib.contextmanager
+def as_in_caller() -> Iterator[None]:
+    """Let unpickling define a builder's name again, as a notebook may, and keep all builders off the public bucket."""
+    with replaced(_core("utils.py_utils"), is_notebook=lambda: True), without_public_bucket():
+        yield
+
+
+# Reading a dataset's folder
+
+
+class CorruptShard(Exception):
+    pass
+
+
+def forget_listings(path: Path) -> None:
+    """Make the next look at a bucket see what others have written. Only fsspec keeps listings."""
+    backend = path._backend if is_remote(path) else None
+    if backend is not None and hasattr(backend, "fs"):
+        backend.fs(path).invalidate_cache()
+
+
+def parse_info(document: Any) -> Any:
+    """A dataset_info.json as a proto, or None if it is none."""
+    from google.protobuf import json_format
+
+    try:
+        proto = _core("proto").dataset_info_pb2.DatasetInfo()
+        return json_format.ParseDict(dict(document), proto, ignore_unknown_fields=True)
+    except (json_format.ParseError, TypeError, ValueError):
+        return None
+
+
+def splits(info: Any, folder: Path) -> list[Any]:
+    suffix = info.file_format or "tfrecord"
+    template = _core("naming").ShardedFileTemplate(data_dir=folder, dataset_name=info.name, filetype_suffix=suffix)
+    return list(_core("splits").SplitDict.from_proto(info.splits, template).values())
+
+
+def count_records(shard: Path, file_format: str, advance: Callable[[], None]) -> int | None:
+    """The number of records in a shard, or None for a format that we cannot read. Raises CorruptShard."""
+    if file_format == "tfrecord":
+        import tensorflow as tf
+
+        count = 0
+        try:
+            for _ in tf.compat.v1.io.tf_record_iterator(os.fspath(shard)):
+                count += 1
+                advance()
+        except tf.errors.DataLossError as error:
+            raise CorruptShard(error.message) from None
+        return count
+    try:
+        if file_format == "array_record" and not is_remote(shard):
+            reader = importlib.import_module("array_record.python.array_record_module").ArrayRecordReader
+            return reader(os.fspath(shard)).num_records()
+        if file_format == "parquet":
+            with shard.open("rb") as file:
+                return importlib.import_module("pyarrow.parquet").read_metadata(file).num_rows
+    except (RuntimeError, ValueError) as error:
+        raise CorruptShard(error) from None
+    finally:
+        advance()
+    return None
+
+
+# Downloads and archives
+
+
+def download_error() -> Any:
+    return importlib.import_module("tensorflow_datasets").download.DownloadError
+
+
+def is_checksum_error(error: Exception) -> bool:
+    return isinstance(error, _core("download.download_manager").NonMatchingChecksumError)
+
+
+def url_filename(url: str) -> str:
+    return posixpath.basename(urllib.parse.urlparse(url).path).replace("%2F", "_") or "unknown_name"
+
+
+def response_filename(response: Any) -> str:
+    return _core("download.downloader")._get_filename(response)
+
+
+def needs_own_opener(url: str) -> bool:
+    """TFDS knows how to open FTP, and how to get past Google Drive's confirmation page."""
+    return url.startswith("ftp") or _core("download.downloader")._DRIVE_URL.match(url) is not None
+
+
+def open_url(url: str, verify: bool) -> Any:
+    return _core("download.downloader")._open_url(url, verify=verify)
+
+
+def cached_name(url: str, checksum: str) -> str:
+    return _core("download.resource").get_dl_fname(url, checksum)
+
+
+def evict(download: Path) -> None:
+    files.remove_file(download)
+    files.remove_file(download.parent / f"{download.name}.INFO")
+
+
+def members(archive: Any, method: Any) -> Iterator[tuple[str, Any]]:
+    """The names and contents in an open archive, without those that would land outside its folder."""
+    return _core("download.extractor").iter_archive(archive, method)
+
+
+class _Fetcher:
+    """Stands in for both TFDS's downloader and its extractor."""
+
+    def __init__(self, downloads: Downloads, extractions: Extractions, manager: Any) -> None:
+        self._downloads, self._extractions, self._manager = downloads, extractions, manager
+        self._downloaders = ThreadPoolExecutor(manager._max_simultaneous_downloads or _SIMULTANEOUS_DOWNLOADS)
+        self._extractors = ThreadPoolExecutor(os.cpu_count())
+
+    def tqdm(self) -> Any:
+        return contextlib.nullcontext()
+
+    def increase_tqdm(self, _: Any) -> None:
+        pass
+
+    def download(self, url: str, folder: Any, verify: bool = True) -> Any:
+        from .download import Content
+
+        known = None if self._manager.register_checksums else self._manager._url_infos.get(url)
+        expected = known and Content(int(known.size), known.checksum, known.filename)
+        self._downloads.expect(url, expected)
+        return _promise(self._downloaders.submit(self._download, url, files.path(folder), expected, verify))
+
+    def _download(self, url: str, folder: Path, expected: Any, verify: bool) -> Any:
+        try:
+            file, content = self._downloads.fetch(url, folder, expected, verify)
+        except PrepareError as error:  # A builder may catch TFDS's error, to skip a file.
+            raise type("DownloadError", (PrepareError, download_error()), {})(str(error)) from None
+        return _core("download.downloader").DownloadResult(path=file, url_info=_url_info(content))
+
+    def extract(self, archive: Any, method: Any, target: Any) -> Any:
+        return _promise(self._extractors.submit(self._extractions.extract, files.path(archive), method, target))
+
+
+def _promise(future: Any) -> Any:
+    return importlib.import_module("promise").Promise.resolve(future)
+
+
+def _url_info(content: Any) -> Any:
+    return _core("download.checksums").UrlInfo(_core("utils").Size(content.size), content.checksum, content.filename)
+
+
+@contextlib.contextmanager
+def fetching_through(
+    downloads: Downloads, extractions: Extractions, on_unverified: Callable[[str, Path], None]
+) -> Iterator[None]:
+    """Have download managers use our downloads and extractions, and tell of each file that has no checksum."""
+    manager_class, flatten = _core("download.download_manager").DownloadManager, importlib.import_module("tree").flatten
+    fetcher = property(functools.lru_cache(maxsize=None)(lambda manager: _Fetcher(downloads, extractions, manager)))
+
+    def telling(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def tell(manager: Any, url_or_urls: Any) -> Any:
+            paths = method(manager, url_or_urls)
+            for resource, path in zip(flatten(url_or_urls), flatten(paths)):
+                url = getattr(resource, "url", resource)
+                if url not in manager._url_infos:
+                    on_unverified(url, files.path(path))
+            return paths
+
+        return tell
+
+    methods = {name: telling(getattr(manager_class, name)) for name in ("download", "download_and_extract")}
+    with replaced(manager_class, _downloader=fetcher, _extractor=fetcher, **methods):
+        with replaced(
+            _core("download.checksums"), compute_url_info=lambda file, **_: _url_info(downloads.checksum(file))
+        ):
+            yield
+
+
+# Generating
+
+
+@contextlib.contextmanager
+def building_in_place(builder: Any, ready_made: Path | None, copy: Callable[[Path, Path], None]) -> Iterator[None]:
+    """Have `download_and_prepare` write straight into the builder's folder, and leave checks and messages to us."""
+    utils, folder, name = _core("utils"), files.path(builder.data_dir), builder.info.full_name
+    stock_incomplete_dir = utils.incomplete_dir
+
+    def incomplete_dir(dirname: Any, *args: Any, **kwargs: Any) -> Any:
+        if files.path(dirname) != folder:  # Another dataset, which this one is made from.
+            return stock_incomplete_dir(dirname, *args, **kwargs)
+        folder.mkdir(parents=True, exist_ok=True)
+        return contextlib.nullcontext(str(folder))
+
+    def quiet(_: Any) -> None:
+        pass
+
+    with replaced(utils, incomplete_dir=incomplete_dir, has_sufficient_disk_space=lambda *_, **__: True):
+        with replaced(_core("dataset_builder").DatasetBuilder, _log_download_bytes=quiet, _log_download_done=quiet):
+            with replaced(
+                _core("utils.gcs_utils"),
+                is_dataset_on_gcs=lambda dataset_name: ready_made is not None and dataset_name == name,
+                download_gcs_dataset=lambda *_, **__: copy(ready_made, folder),
+            ):
+                yield
+
+
+@contextlib.contextmanager
+def counting_examples(meter: Meter) -> Iterator[None]:
+    """Count what TFDS's progress bars would have shown."""
+    utils = _core("utils")
+    stock_tqdm = utils.tqdm
+
+    def tqdm(items: Any = None, *args: Any, desc: str = "", total: int | None = None, **kwargs: Any) -> Any:
+        if items is None or kwargs.get("unit") != " examples":
+            return stock_tqdm(items, *args, desc=desc, total=total, **{**kwargs, "disable": True})
+        return meter.count("write" if desc.startswith("Shuffling") else "generate", "examples", total).each(items)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(utils, tqdm=tqdm))
+        shard_writer = getattr(_core("writer"), "ShardWriter", None)  # For ShardBasedBuilder, which shows no bar.
+        if shard_writer is not None:
+            write, count = shard_writer.write, meter.count("generate", "examples")
+            stack.enter_context(
+                replaced(shard_writer, write=lambda self, examples, path: write(self, count.each(examples), path))
+            )
+        yield
+
+
+@contextlib.contextmanager
+def beam_counters(counted: Callable[[str, int], None]) -> Iterator[None]:
+    """Tell of each count that TFDS's Beam writers make in this process."""
+
+    def telling(stock: Callable[..., None]) -> Callable[..., None]:
+        def inc_counter(writer: Any, name: str, value: int = 1) -> None:
+            counted(name, value)
+            stock(writer, name, value)
+
+        return inc_counter
+
+    with contextlib.ExitStack() as stack:
+        module = _core("writer")
+        for writer in filter(None, [module.BeamWriter, getattr(module, "NoShuffleBeamWriter", None)]):
+            stack.enter_context(replaced(writer, inc_counter=telling(writer.inc_counter)))
+        yield

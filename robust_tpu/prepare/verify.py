@@ -1,0 +1,111 @@
+"""Whether a dataset's folder is whole."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any, NamedTuple
+
+from ..storage import is_remote
+from . import files, tfds_internals
+from .files import Path
+from .meter import Count, Meter
+
+INFO = "dataset_info.json"
+_FEATURES = "features.json"
+_RECORD_FRAME = 16  # The bytes that a TFRecord file adds to each record.
+_SUSPECT_BYTES = 2**28
+
+
+class Condition(NamedTuple):
+    state: str  # "ready", "missing" or "damaged"
+    reason: str = ""
+
+    @property
+    def ready(self) -> bool:
+        return self.state == "ready"
+
+
+class _Damage(Exception):
+    pass
+
+
+class _Shard(NamedTuple):
+    path: Path
+    examples: int
+    size: int
+
+
+def inspect(folder: Path, meter: Meter, verify: str = "sizes") -> Condition:
+    """Check the metadata and every shard. A failure to reach the folder is raised: it is no damage."""
+    with meter.otherwise("verify", "files"):
+        tfds_internals.forget_listings(folder)
+        present = set(files.names(folder))
+    if not present:
+        return Condition("missing")
+    with meter.count("verify", "files") as count:
+        try:
+            info = _read_metadata(folder, present, count)
+            for split in tfds_internals.splits(info, folder):
+                shards = _find_shards(split, present, count)
+                for shard in shards if verify == "records" else _doubtful(shards, split.num_bytes, folder):
+                    _read_records(shard, info.file_format or "tfrecord", meter)
+        except _Damage as damage:
+            return Condition("damaged", str(damage))
+    return Condition("ready")
+
+
+def _read_metadata(folder: Path, present: set[str], count: Count) -> Any:
+    if INFO not in present:
+        raise _Damage(f"{INFO} is missing")
+    documents = {}
+    for name in sorted(present & {INFO, _FEATURES, "metadata.json"}):
+        content = (folder / name).read_bytes()
+        try:
+            documents[name] = json.loads(content)
+        except ValueError:
+            raise _Damage(f"{name} is not JSON") from None
+        count.add()
+    info = tfds_internals.parse_info(documents[INFO])
+    if info is None or not info.name or not info.splits:
+        raise _Damage(f"{INFO} lists no splits")
+    if info.file_format and _FEATURES not in present:  # A TFDS too old to record the format wrote no features either.
+        raise _Damage(f"{_FEATURES} is missing")
+    return info
+
+
+def _find_shards(split: Any, present: set[str], count: Count) -> list[_Shard]:
+    paths = [files.path(path) for path in split.filepaths] if split.shard_lengths else []
+    missing = [path.name for path in paths if path.name not in present]
+    if missing:
+        raise _Damage(f"{len(missing)} of {len(paths)} shards of '{split.name}' are missing, first {missing[0]}")
+
+    def measure(number: int) -> _Shard:
+        shard = _Shard(paths[number], split.shard_lengths[number], paths[number].stat().length)
+        if shard.examples and not shard.size:
+            raise _Damage(f"{shard.path.name} is empty")
+        count.add()
+        return shard
+
+    return files.in_parallel(measure, range(len(paths)))
+
+
+def _doubtful(shards: list[_Shard], recorded_bytes: int, folder: Path) -> list[_Shard]:
+    """The shards whose sizes do not vouch for them, the likeliest to be cut short first."""
+    size, frames = sum(shard.size for shard in shards), _RECORD_FRAME * sum(shard.examples for shard in shards)
+    if recorded_bytes and recorded_bytes not in (size, size - frames):
+        return sorted(shards, key=lambda shard: shard.size / max(shard.examples, 1))
+    if is_remote(folder):
+        return []
+    finished = os.stat(folder / INFO).st_mtime_ns
+    changed = [shard for shard in shards if os.stat(shard.path).st_mtime_ns > finished]
+    return changed if sum(shard.size for shard in changed) <= _SUSPECT_BYTES else []  # A copy changes them all.
+
+
+def _read_records(shard: _Shard, file_format: str, meter: Meter) -> None:
+    try:
+        found = tfds_internals.count_records(shard.path, file_format, meter.touch)
+    except tfds_internals.CorruptShard as error:
+        raise _Damage(f"{shard.path.name} is cut short or corrupt ({error})") from None
+    if found not in (None, shard.examples):
+        raise _Damage(f"{shard.path.name} holds {found:,} examples, not {shard.examples:,}")
