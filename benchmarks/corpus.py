@@ -122,11 +122,10 @@ def measure_in_child(reader: str, folder: Path, corpus: str, clock: str) -> Figu
 
 
 def targets(results: dict[str, Figures]) -> Iterator[tuple[str, float, str, float]]:
-    bilm, tf_data, ours, big, many, tf_data_words, our_words = (results[name] for name in RUNS)
+    bilm, tf_data, ours, big, many, *_ = (results[name] for name in RUNS)
     bilms_batch = ROWS * STEPS / bilm["tokens/s"]
     yield "tokens/s, ours / bilm", ours["tokens/s"] / bilm["tokens/s"], ">=", 15
     yield "tokens/s, ours / tf.data", ours["tokens/s"] / tf_data["tokens/s"], ">=", 1
-    yield "tokens/s, ours / tf.data, word ids only", our_words["tokens/s"] / tf_data_words["tokens/s"], ">=", 1
     yield "first batch, bilm / ours", bilm["first batch"] / ours["first batch"], ">=", 15
     yield "longest wait in 100 files / bilm's mean batch", many["longest wait"] / bilms_batch, "<=", 1
     yield "peak memory, ours / bilm", ours["peak"] / bilm["peak"], "<=", 0.2

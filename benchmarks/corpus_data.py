@@ -14,13 +14,13 @@ SPECIAL = ["<S>", "</S>", "<UNK>"]
 _DISTINCT_WORDS = 900_000  # The rarest are unknown: about 1% of the text.
 
 
-def write(folder: Path, scale: float = 1.0) -> None:
+def write(folder: Path) -> None:
     """Write vocab.txt, the corpus (one/), and ten times the corpus as one file (big/) and as 100 (many/)."""
     random = np.random.RandomState(0)
-    words = _spellings(random, int(_DISTINCT_WORDS * scale))
-    entries = [*SPECIAL, *words][: int(VOCABULARY * scale)]
+    words = _spellings(random, _DISTINCT_WORDS)
+    entries = [*SPECIAL, *words][:VOCABULARY]
     (folder / "vocab.txt").write_text("\n".join(entries) + "\n", "utf-8")
-    lines = _sentences(random, words, int(SENTENCES * scale), int(WORDS * scale))
+    lines = _sentences(random, words, SENTENCES, WORDS)
     for name in ("one", "big", "many"):
         (folder / name).mkdir()
     (folder / "one/0").write_text("".join(lines), "utf-8")
