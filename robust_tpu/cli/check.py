@@ -128,8 +128,10 @@ def _settings(args: argparse.Namespace, is_mesh: bool) -> Settings:
 
 
 def _mesh_settings(args: argparse.Namespace) -> MeshSettings:
-    if args.tokens_per_batch is not None and args.batch_size is not None:
-        arguments.refuse("--tokens-per-batch", args.tokens_per_batch, "--batch-size is set as well", "Pass only one.")
+    sizes = _given(args, "batch_size", "tokens_per_batch", "eval_batch_size", "predict_batch_size")
+    if set(sizes) not in (set(), {"batch_size"}, {"tokens_per_batch"}):
+        rule = "a mesh has one batch size for all modes"
+        arguments.refuse("batch sizes", sizes, rule, "Pass either --batch-size or --tokens-per-batch.")
     return MeshSettings(
         **{name: getattr(args, name) for name in (*_MESH_FLAGS, "tpu_type", "logical_cores_per_chip")},
         batch_size=args.batch_size if args.tokens_per_batch is None else ("tokens_per_batch", args.tokens_per_batch),

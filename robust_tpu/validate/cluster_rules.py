@@ -55,7 +55,7 @@ def job_name(settings: Settings, mode: str) -> Iterator[Problem]:
     name, master = settings.tpu_job_name, settings.master_for(mode)[1]
     if name and not (isinstance(name, str) and NAME.fullmatch(name)):
         yield error("bad-job-name", "tpu_job_name", name, f"a job name {NAME_RULE}", _job_fix(settings, master))
-    elif name and master is not UNKNOWN:
+    elif name and (master is not UNKNOWN or settings.cluster):
         yield from _job_presence(settings, master)
     elif master and settings.cluster and not name and not _inferred_job(settings):
         rule = f"TensorFlow cannot choose the TPU's job from {sorted(settings.cluster)}"

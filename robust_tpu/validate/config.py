@@ -88,7 +88,7 @@ def config_problems(settings: Settings, modes: Sequence[str], silenced: frozense
     named = [mode for mode in modes if mode != ANY_MODE]
     chosen = named or [mode for mode in MODES if mode in settings.batch_sizes] or ["train"]
     problems = [problem for mode in chosen for problem in _mode_problems(settings, mode)]
-    if ANY_MODE in modes or (settings.is_estimator and not modes):
+    if ANY_MODE in modes:
         usable = [mode for mode in MODES if not has_error(remaining(_mode_problems(settings, mode), silenced))]
         if usable:
             return [softened(problem, f"no fault if only {' or '.join(usable)} runs") for problem in problems]

@@ -75,7 +75,9 @@ def checkpoints(settings: Settings, mode: str) -> Iterator[Problem]:
     loop = _ITERATIONS.fullmatch(str(settings.iterations_per_loop))
     if mode != "train":
         return
-    if not every and not settings.save_checkpoints_secs:
+    if isinstance(every, int) and every < 0:
+        yield error("bad-setting", field, every, "must not be negative", "Use, say, 1000.")
+    elif not every and not settings.save_checkpoints_secs:
         rule = "with save_checkpoints_secs off as well, nothing is saved unless the model has a saver hook of its own"
         yield warning("no-checkpoints", field, every, rule, "Set one of the two.")
     elif is_count(every) and loop and not loop["unit"] and every % int(loop["count"]):

@@ -14,6 +14,7 @@ from .settings import BROADCAST, INPUT_MODES, PER_HOST_V1, PER_HOST_V2, PER_SHAR
 
 # The rows and columns of chips that a replica takes, by its cores. From 2 cores on it takes both devices of each chip.
 _REPLICA_GRIDS = {1: (1, 1), 2: (1, 1), 4: (1, 2), 8: (2, 2), 16: (4, 2), 32: (4, 4), 64: (8, 4), 128: (8, 8)}
+_MOST_DEVICES_A_HOST = 8
 
 
 def against_hardware(settings: Settings, mode: str) -> list[Problem]:
@@ -189,6 +190,8 @@ def _multi_host(settings: Settings, mode: str, hosts: int, replicas: int | None)
     cure = "PER_HOST_V2" if per_host_v2_works else "eval_training_input_configuration=SLICED"
     rule = f"{mode} cannot run on {hosts} hosts with this input mode"
     fix = f"Use {cure}, or run {mode} on a TPU with one host."
+    if not per_host_v2_works and (_cores(settings) or 1) > _MOST_DEVICES_A_HOST:
+        fix = f"Run {mode} with PER_HOST_V2 on a TPU of {_cores(settings)} devices, which is one replica."
     yield error("multi-host-mode", "per_host_input_for_training", name, rule, fix)
 
 

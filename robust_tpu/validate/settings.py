@@ -56,7 +56,6 @@ class Settings:
     save_checkpoints_steps: Any = UNKNOWN
     save_checkpoints_secs: Any = UNKNOWN
     # TPUEstimator, and the call
-    is_estimator: bool = False
     use_tpu: Any = UNKNOWN  # None for a plain Estimator, which has no such choice.
     eval_on_tpu: Any = True
     batch_sizes: Mapping[str, Any] = field(default_factory=dict)  # By mode; only those that are set.

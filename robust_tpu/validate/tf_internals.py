@@ -65,7 +65,6 @@ def _read_estimator(estimator: Any) -> dict[str, Any]:
     warm_start = getattr(estimator._warm_start_settings, "ckpt_to_initialize_from", None)
     given = _enclosed(estimator._model_fn)
     return {
-        "is_estimator": True,
         "use_tpu": context._use_tpu or False,
         "eval_on_tpu": context._eval_on_tpu,
         "batch_sizes": {mode: size for mode, size in sizes.items() if size is not None},

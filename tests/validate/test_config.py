@@ -171,13 +171,25 @@ def test_rules_for_the_environment(monkeypatch, name, bad, good, expected):
 def test_one_error_lists_every_problem_with_a_fix():
     subject = estimator(tpu_job_name="my tpu job ", num_shards=6, train_batch_size=100, eval_batch_size=6)
     with pytest.raises(ConfigError) as caught:
-        validate_tpu_config(subject, tpu_type="v3-8", mode=["train", "eval"])
+        validate_tpu_config(subject, tpu_type="v3-8")
     assert [(problem.field, problem.value, problem.fix) for problem in caught.value.problems] == [
         ("tpu_job_name", "my tpu job ", "Pass None to use the cluster's job, 'worker'."),
         ("num_shards", 6, "Pass None or 8."),
         ("train_batch_size", 100, "Use 96 or 104."),
         ("eval_batch_size", 6, "Use 8."),
     ]
+
+
+def test_every_mode_with_a_batch_size_is_checked_unless_modes_are_named():
+    assert summary(check(mode=None, eval_batch_size=6)) == ["indivisible-batch eval_batch_size"]
+    assert check(mode=["train", "predict"], eval_batch_size=6, predict_batch_size=8) == []
+
+
+def test_a_replica_that_spans_hosts_is_not_told_to_use_sliced():
+    options = {**PREDICT, **V2, "num_cores_per_replica": 32}
+    [problem] = check(**options, tpu_type="v3-128", cluster=cluster(worker=16))
+    assert "on a TPU of 32 devices" in problem.fix
+    assert check(**options, **POD) == []
 
 
 def test_a_tpu_config_or_a_run_config_is_enough():

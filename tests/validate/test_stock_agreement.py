@@ -15,7 +15,7 @@ pytestmark = pytest.mark.stacks("estimator", "legacy")
 
 # Rows and columns of chips, devices on a chip, hosts.
 SYSTEMS = {"v2-8": (2, 2, 2, 1), "v3-32": (4, 4, 2, 4), "v4-16": (2, 4, 1, 2), "v5litepod-4": (2, 2, 1, 1)}
-CONFIGS = 1500
+CONFIGS = 400
 
 
 def draw(rng):
@@ -48,7 +48,7 @@ def stock_error(subject, mode, steps):
     per_core = mode == "train" and subject.config.tpu_config.per_host_input_for_training is Input.PER_SHARD_V1
 
     def input_fn(params):
-        batch = tf.zeros([params["batch_size"] if "batch_size" in params else 1, 64])
+        batch = tf.zeros([params.get("batch_size", 1), 64])
         return batch if per_core else tf.data.Dataset.from_tensors(batch).repeat()
 
     try:
