@@ -37,7 +37,8 @@ def state_field(state: bytes, field: str) -> list[str]:
     >>> state_field(b'paths: "caf\\303\\251-1"\npaths: "b-2"\n', "paths")
     ['café-1', 'b-2']
     """
-    values = re.findall(rb'^%s: *"(.+)"' % field.encode(), state, re.MULTILINE)
+    line = rb"""^[ \t]*%s *: *(["'])((?:\\.|[^\\\n])*?)\1""" % field.encode()
+    values = [value for _, value in re.findall(line, state, re.MULTILINE) if value]
     return [os.fsdecode(codecs.decode(value, "unicode_escape").encode("latin-1")) for value in values]
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .. import storage
 from ..clock import AwakeClock
 from ..errors import EXIT_BAD_CONFIG, EXIT_STALLED
+from ..tree import ProcessTree, is_alive
 from ..watch.causes import WORKER_NOT_ANSWERING
 from . import model_dir, policy
 from .channel import Channel
@@ -21,7 +22,6 @@ from .poller import Poller
 from .settings import Settings
 from .signals import Signals
 from .timeline import Timeline
-from .tree import ProcessTree, is_alive
 
 _TICK_SECONDS = 0.1
 _LOCAL_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.25, 10.0
@@ -105,6 +105,9 @@ class Watch:
             return
         self._deadlines.see_checkpoint(now)
         self.timeline.see_checkpoint(self.saved, now)
+        self._warn_if_unchecked()
+
+    def _warn_if_unchecked(self) -> None:
         if self._settings.asks_for_checks and not self._deadlines.has_heartbeats:
             self._say_once("--require-device and --tpu-type were not checked: the command runs no guarded Estimator.")
 
@@ -179,6 +182,7 @@ class Watch:
         cause = self._failed and self._failed.error
         if code == 0:
             cause = ""
+            self._warn_if_unchecked()
         elif not cause:
             cause = f"killed by {_signal_name(-code)}" if code < 0 else f"exit code {code}"
         return self._reported_error() or Ending(policy.outcome_of(_shell_code(code)), cause, _shell_code(code))

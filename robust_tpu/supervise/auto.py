@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -57,17 +58,17 @@ def guard_all(
 
 def _guard_when_imported(module_name: str, class_name: str, options: dict[str, Any]) -> None:
     """The guard needs both modules whole, and either may be imported in the middle of the other."""
-    awaited = ["tensorflow", module_name]
+    awaited = {"tensorflow", module_name}
 
-    def arrive(_: ModuleType) -> None:
-        awaited.pop()
+    def arrive(name: str, _: ModuleType) -> None:
+        awaited.remove(name)
         if not awaited:
             from ..watch.guard import guard_class
 
             guard_class(getattr(sys.modules[module_name], class_name), **options)
 
     for name in tuple(awaited):
-        after_import(name, arrive)
+        after_import(name, functools.partial(arrive, name))
 
 
 def our_error(error: BaseException | None) -> tuple[int, BaseException] | None:

@@ -137,14 +137,11 @@ class CloudTpu:
             return None
 
         content = bounded(read)
-        if content is None:
-            return None
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            record = json.loads(content)
-            if record["version"] == FORMAT_VERSION:
-                return record["settings"]
-        rule = f"its saved settings in {self._file} are damaged, or from a later release"
-        self._refuse(rule, "Create the TPU yourself if it is gone, and move that file away.")
+        try:
+            return None if content is None else _settings_in(content)
+        except (ValueError, KeyError, TypeError) as error:
+            rule = f"its saved settings in {self._file} cannot be read ({error})"
+            self._refuse(rule, "Create the TPU yourself if it is gone, and move that file away.")
 
     def _save(self, settings: dict[str, Any] | None) -> None:
         record = json.dumps({"version": FORMAT_VERSION, "name": self._api.name, "settings": settings}, indent=2)
@@ -152,3 +149,10 @@ class CloudTpu:
 
     def _refuse(self, rule: str, fix: str) -> NoReturn:
         arguments.refuse("--cloud-tpu", self._api.name, rule, fix)
+
+
+def _settings_in(content: bytes) -> dict[str, Any] | None:
+    record = json.loads(content)
+    if record["version"] != FORMAT_VERSION:
+        raise ValueError(f"format version {record['version']} needs a later release")
+    return record["settings"]

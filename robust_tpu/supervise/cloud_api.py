@@ -17,12 +17,9 @@ from .cloud_states import Action
 T = TypeVar("T")
 CALL_SECONDS = 60.0
 _NAME = re.compile(r"(projects/[\w.:-]+/locations/[\w-]+)/(nodes|queuedResources)/(\w[\w-]*)", re.ASCII)
-# Only these fields of a reply are settings. The rest is output.
-_NODE_SETTINGS = (
-    "description accelerator_type accelerator_config runtime_version network_config network_configs cidr_block "
-    "service_account scheduling_config labels metadata tags data_disks shielded_instance_config"
-).split()
-_QUEUED_SETTINGS = "tpu spot guaranteed queueing_policy reservation_name".split()
+# The fields that the service fills in. All others are settings, including any that a later client adds.
+_OUTPUT = {"name", "id", "state", "create_time", "api_version", "queued_resource", "multislice_node"}
+_OUTPUT |= {"health", "health_description", "symptoms", "network_endpoints", "upcoming_maintenance"}
 _REFUSALS = (400, 401, 403)
 _RPC_REFUSALS = (3, 7, 16)  # The same in an operation: invalid argument, permission denied, unauthenticated.
 
@@ -129,7 +126,7 @@ def _queued_reading(resource: Any) -> Reading:
         state += f" ({resource.state.failed_data.error.message})"
     if action is not Action.RECREATE:
         return Reading(state, action)
-    settings = {key: value for key, value in _as_json(resource).items() if key in _QUEUED_SETTINGS}
+    settings = {key: value for key, value in _as_json(resource).items() if key not in _OUTPUT}
     specs = settings.get("tpu", {}).get("node_spec", [])
     for spec in specs:
         spec["node"] = _node_settings(spec.get("node", {}))
@@ -145,7 +142,7 @@ def _recreatable(state: str, settings: dict[str, Any], nodes: list[dict[str, Any
 
 def _node_settings(node: dict[str, Any]) -> dict[str, Any]:
     """A reply describes some things twice, and a request may give only one of each pair."""
-    settings = {key: value for key, value in node.items() if key in _NODE_SETTINGS}
+    settings = {key: value for key, value in node.items() if key not in _OUTPUT}
     if "accelerator_type" in settings:
         # A type names the chips, but only a topology says how they are laid out in three dimensions.
         has_shape = settings.get("accelerator_config", {}).get("topology", "").count("x") == 2

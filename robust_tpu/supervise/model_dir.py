@@ -14,7 +14,7 @@ from . import bundle
 # Checkpoints of Keras, Orbax, Flax and PyTorch, which keep no `checkpoint` file.
 _OTHER_CHECKPOINT = re.compile(r"^(step[-_]?)?[0-9]+$|checkpoint|ckpt|\.(keras|h5|hdf5|pt|pth|safetensors)$")
 _NO_CHECKPOINT = re.compile(r"(?<![a-z])te?mp|^checkpoint(\.before-|$)|\.(log|txt|lock|meta|data-.*)$")
-_STATE_LINE = re.compile(rb'\s*(\w+: *(".*"|[0-9.e+-]+))?\s*(#.*)?')
+_STATE_LINE = re.compile(rb"""\s*(\w+ *: *(".*"|'.*'|[0-9.e+-]+))?\s*(#.*)?""")
 _ONE_NUMBER = re.compile(r"[^0-9]*([0-9]+)(\.[a-z][a-z0-9.]*)?")
 
 log = logging.getLogger("robust_tpu")
@@ -65,9 +65,12 @@ def repair(model_dir: str) -> None:
         fault, listed = "the file 'checkpoint' is cut short", []
     if fault is None:
         return
-    names = _up_to_last_whole(model_dir, listed) or _up_to_last_whole(model_dir, _saved_names(model_dir))
+    names = _up_to_last_whole(model_dir, listed)
+    timestamps = _timestamps(state, len(names)) if names else []
+    names = names or _up_to_last_whole(model_dir, _saved_names(model_dir))
     if names:
-        _resume_from(model_dir, names, state, fault)
+        _resume_from(model_dir, names, timestamps, state)
+        log.warning("The newest checkpoint is damaged: %s. Resuming from %s.", fault, _basename(names[-1]))
     elif latest:  # The command has the last word: its files may be of another kind, or on other hosts.
         log.warning(
             "The newest checkpoint looks damaged (%s), and there is no whole one before it. If the command cannot "
@@ -82,13 +85,20 @@ def _up_to_last_whole(model_dir: str, names: list[str]) -> list[str]:
     return names
 
 
-def _resume_from(model_dir: str, names: list[str], state: bytes, fault: str) -> None:
+def _resume_from(model_dir: str, names: list[str], timestamps: list[str], state: bytes) -> None:
     backup = time.strftime(f"{checkpoints.STATE_FILE}.before-%Y%m%dT%H%M%SZ", time.gmtime())
     storage.write_bytes(storage.join(model_dir, backup), state)
     lines = [f"model_checkpoint_path: {_quoted(names[-1])}"]
     lines += [f"all_model_checkpoint_paths: {_quoted(name)}" for name in names]
+    lines += timestamps
     storage.write_bytes(storage.join(model_dir, checkpoints.STATE_FILE), "\n".join([*lines, ""]).encode())
-    log.warning("The newest checkpoint is damaged: %s. Resuming from %s.", fault, _basename(names[-1]))
+
+
+def _timestamps(state: bytes, count: int) -> list[str]:
+    """The lines without which a CheckpointManager would forget the first `count` checkpoints."""
+    text = state.decode(errors="replace")
+    saved_at = re.findall(r"all_model_checkpoint_timestamps: \S+", text)
+    return saved_at[:count] + re.findall(r"last_preserved_timestamp: \S+", text)
 
 
 def _quoted(name: str) -> str:

@@ -13,6 +13,7 @@ from .. import arguments
 from ..blocking import call_with_deadline
 from ..clock import AwakeClock, format_seconds
 from ..errors import RobustTPUError, StallError
+from ..tree import ProcessTree
 from . import ledger, model_dir, policy
 from .attempt import Watch
 from .cloud import CloudTpu
@@ -20,7 +21,6 @@ from .model_dir import Saved
 from .policy import Attempt
 from .settings import Settings
 from .signals import Interrupted, Signals
-from .tree import ProcessTree
 
 T = TypeVar("T")
 _STORAGE_SECONDS = 120.0

@@ -16,8 +16,8 @@ from typing import Any, Callable, Mapping, Sequence
 
 import psutil
 
-from .. import arguments
-from ..clock import AwakeClock, format_seconds
+from . import arguments
+from .clock import AwakeClock, format_seconds
 
 _KEEPER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "keeper.py")
 

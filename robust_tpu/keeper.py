@@ -1,7 +1,7 @@
-"""The process between the supervisor and a command, which sees to it that the command leaves no orphan.
+"""The process between a ProcessTree's owner and its command, which sees to it that the command leaves no orphan.
 
 It adopts every descendant whose parent ends, and kills them all when its socket closes, as it does however the
-supervisor ends. It is run by its path, and imports nothing of the package. Messages are lines of JSON.
+owner ends. It is run by its path, and imports nothing of the package. Messages are lines of JSON.
 """
 
 from __future__ import annotations
@@ -24,20 +24,20 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _KILL_SECONDS = 10.0
 
 
-def main(supervisor: socket.socket) -> None:
-    supervisor.set_inheritable(False)
-    messages = supervisor.makefile("rb")
+def main(owner: socket.socket) -> None:
+    owner.set_inheritable(False)
+    messages = owner.makefile("rb")
     order = json.loads(messages.readline())
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:
         command = subprocess.Popen(order["command"], env=order["env"], close_fds=False, preexec_fn=_prepare_command)
     except OSError as error:
-        _tell(supervisor, error=error.strerror)
+        _tell(owner, error=error.strerror)
         return
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # A batch system sends these to every process.
         signal.signal(number, signal.SIG_IGN)
-    _tell(supervisor, pid=command.pid)
-    reaper = threading.Thread(target=_reap, args=(supervisor, command.pid), daemon=True)
+    _tell(owner, pid=command.pid)
+    reaper = threading.Thread(target=_reap, args=(owner, command.pid), daemon=True)
     reaper.start()
     with contextlib.suppress(OSError):
         messages.read()
@@ -48,16 +48,16 @@ def main(supervisor: socket.socket) -> None:
 
 def _prepare_command() -> None:
     os.setsid()
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # In case the keeper is killed together with the supervisor.
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # In case the keeper is killed together with the owner.
 
 
-def _reap(supervisor: socket.socket, command_pid: int) -> None:
+def _reap(owner: socket.socket, command_pid: int) -> None:
     """Collect children until there are none, and report the command's end."""
     with contextlib.suppress(ChildProcessError):
         while True:
             pid, status = os.wait()
             if pid == command_pid:
-                _tell(supervisor, code=-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
+                _tell(owner, code=-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
 
 
 def _kill_all(reaper: threading.Thread, group: int) -> None:
@@ -72,9 +72,9 @@ def _kill_all(reaper: threading.Thread, group: int) -> None:
         reaper.join(0.05)
 
 
-def _tell(supervisor: socket.socket, **message: object) -> None:
+def _tell(owner: socket.socket, **message: object) -> None:
     with contextlib.suppress(OSError):
-        supervisor.sendall(f"{json.dumps(message)}\n".encode())
+        owner.sendall(f"{json.dumps(message)}\n".encode())
 
 
 def _prctl(option: int, value: int) -> None:

@@ -1,0 +1,332 @@
+"""The real google-cloud-tpu client against a stand-in service."""
+
+import sys
+import threading
+
+import pytest
+from google.cloud import tpu_v2
+
+from robust_tpu import ConfigError, StallError, storage
+from robust_tpu.supervise import cloud, cloud_api
+from robust_tpu.supervise.cloud import CloudTpu
+from tests.support import processes
+
+from .tpu_service import PARENT, TpuService, as_json, documented, error
+
+NODE, QUEUED, OTHER = f"{PARENT}/nodes/mine", f"{PARENT}/queuedResources/mine", f"{PARENT}/nodes/mine-2"
+SETTINGS = {
+    "description": "é",
+    "accelerator_type": "v3-8",
+    "runtime_version": "tpu-vm-tf-2.15.0-se",
+    "network_config": {"network": "net", "enable_external_ips": True},
+    "service_account": {"email": "trainer@p.invalid", "scope": ["storage"]},
+    "scheduling_config": {"preemptible": True},
+    "labels": {"team_name": "lm"},
+    "metadata": {"startup-script": "pip install ."},
+    "tags": ["ssh"],
+    "data_disks": [{"source_disk": "disks/d", "mode": "READ_ONLY"}],
+    "shielded_instance_config": {"enable_secure_boot": True},
+}
+OUTPUT = {
+    "id": 7,
+    "create_time": {"seconds": 1},
+    "health": "TIMEOUT",
+    "health_description": "gone",
+    "network_endpoints": [{"port": 8470}],
+    "api_version": "V2",
+    "symptoms": [{"details": "x"}],
+    # These repeat other fields.
+    "accelerator_config": {"type_": "V3", "topology": "2x2"},
+    "network_configs": [SETTINGS["network_config"]],
+}
+WAITING = {"CREATING", "STARTING", "RESTARTING", "REIMAGING", "REPAIRING", "STOPPING", "DELETING", "HIDING", "UNHIDING"}
+
+
+def node(state, name=NODE, **fields):
+    return as_json(tpu_v2.Node(name=name, state=state, **{**SETTINGS, **OUTPUT, **fields}))
+
+
+def request(node_fields, **fields):
+    spec = {"parent": PARENT, "node_id": "n", "node": node_fields}
+    return tpu_v2.QueuedResource(tpu={"node_spec": [spec]}, spot={}, **fields)
+
+
+def queued(state, initiator="SERVICE", **fields):
+    state = {"state": state, "state_initiator": initiator}
+    return as_json(request({**SETTINGS, **OUTPUT}, name=QUEUED, state=state, create_time={"seconds": 1}, **fields))
+
+
+@pytest.fixture
+def service(monkeypatch):
+    monkeypatch.setattr(cloud, "POLL_SECONDS", 0.005)
+    with TpuService() as service:
+        monkeypatch.setattr(tpu_v2, "TpuClient", service.client)
+        service.resources[OTHER] = node("PREEMPTED", OTHER)
+        yield service
+    assert OTHER not in {name for _, name in service.requests}
+
+
+@pytest.fixture
+def bring_back(service, tmp_path):
+    def bring_back(name=NODE, timeout=60, recreate=True):
+        CloudTpu(name, str(tmp_path), recreate=recreate).bring_back(timeout)
+
+    return bring_back
+
+
+def replies(service, method, *answers):
+    """Give the next requests of that method these answers. None is the normal one."""
+    queue = list(answers)
+    service.before = lambda asked, _: queue.pop(0) if asked == method and queue else None
+
+
+@pytest.mark.parametrize("state", ["PREEMPTED", "TERMINATED"])
+def test_a_preempted_node_comes_back_with_the_same_settings(service, bring_back, state):
+    service.resources[NODE] = node(state)
+    bring_back()
+    assert service.changes == [("DELETE", NODE), ("POST", f"{PARENT}/nodes")]
+    assert service.created == [tpu_v2.Node(**SETTINGS)]
+    assert service.resources[NODE]["state"] == "READY"
+
+
+def test_a_topology_and_several_networks_are_kept(service, bring_back):
+    kept = {
+        "accelerator_config": {"type_": "V4", "topology": "2x4x4"},
+        "network_configs": [{"network": n} for n in "ab"],
+    }
+    service.resources[NODE] = node("PREEMPTED", accelerator_type="v4-64", **kept)
+    bring_back()
+    assert service.created == [tpu_v2.Node({**SETTINGS, **kept, "accelerator_type": None, "network_config": None})]
+
+
+@pytest.mark.parametrize(
+    ("policy", "kept"),
+    [({"valid_until_duration": {"seconds": 60}}, True), ({"valid_until_time": {"seconds": 60}}, False)],
+)
+def test_a_suspended_queued_resource_comes_back_with_the_same_settings(service, bring_back, policy, kept):
+    service.resources[QUEUED] = queued("SUSPENDED", queueing_policy=policy)
+    bring_back(QUEUED)
+    assert service.changes == [("DELETE", QUEUED), ("POST", f"{PARENT}/queuedResources")]
+    assert service.created == [request(SETTINGS, queueing_policy=policy if kept else None)]
+
+
+def test_every_field_that_the_client_calls_output_is_left_out():
+    output = documented(tpu_v2.Node, "Output only") | documented(tpu_v2.QueuedResource, "Output only")
+    assert {"state", "id"} <= output <= cloud_api._OUTPUT
+
+
+def outcome(service, bring_back, name):
+    """What one look at the TPU leads to."""
+    try:
+        bring_back(name, timeout=1e-9)
+    except StallError:
+        return "wait"
+    except ConfigError:
+        return "stop"
+    finally:
+        assert not service.changes
+    return "run"
+
+
+@pytest.mark.parametrize("state", sorted(set(tpu_v2.Node.State.__members__) - {"PREEMPTED", "TERMINATED"}))
+def test_a_node_is_deleted_in_no_other_state(service, bring_back, state, tmp_path):
+    service.resources[NODE] = node(state)
+    expected = "run" if state == "READY" else "wait" if state in {*WAITING, "STATE_UNSPECIFIED"} else "stop"
+    assert outcome(service, bring_back, NODE) == expected
+    assert not list(tmp_path.iterdir())  # Saving the settings is the first step to a deletion.
+
+
+@pytest.mark.parametrize("initiator", ["USER", "STATE_INITIATOR_UNSPECIFIED"])
+@pytest.mark.parametrize("state", sorted(tpu_v2.QueuedResourceState.State.__members__))
+def test_a_queued_resource_is_deleted_in_no_other_state(service, bring_back, state, initiator, tmp_path):
+    service.resources[QUEUED] = queued(state, initiator)
+    stops = state == "FAILED" or (state, initiator) == ("SUSPENDED", "USER")
+    assert outcome(service, bring_back, QUEUED) == ("run" if state == "ACTIVE" else "stop" if stops else "wait")
+    assert not list(tmp_path.iterdir())
+
+
+UNCLEAR = {
+    "500": error(500),
+    "429": error(429),
+    "no JSON": (200, b"<html>"),
+    "empty": (200, {}),
+    "a new state by name": (200, {**node("READY"), "state": "EVAPORATED"}),
+    "a new state by number": (200, {**node("READY"), "state": 99}),
+    "no settings": (200, {"name": NODE, "state": "PREEMPTED"}),
+    "another TPU": (200, node("PREEMPTED", OTHER)),
+}
+
+
+@pytest.mark.parametrize("kind", UNCLEAR)
+@pytest.mark.filterwarnings("ignore:Unrecognized")
+def test_a_failed_or_unclear_reply_only_makes_it_ask_again(service, bring_back, kind):
+    service.resources[NODE] = node("READY")
+    replies(service, "GET", *[UNCLEAR[kind]] * 5)
+    bring_back()
+    assert service.requests == [("GET", NODE)] * 6
+
+
+def test_a_tpu_that_someone_else_has_just_brought_back_is_not_deleted(service, bring_back):
+    service.resources[NODE] = node("READY")
+    replies(service, "GET", *[(200, node("PREEMPTED"))] * 2)
+    bring_back()
+    assert not service.changes
+
+
+@pytest.mark.parametrize(
+    ("resource", "recreate", "advice"),
+    [
+        (node("PREEMPTED"), False, "pass --recreate-tpu"),
+        (node("PREEMPTED", queued_resource=QUEUED), True, f"It belongs to {QUEUED}"),
+        (None, True, "is not found"),
+    ],
+    ids=["not asked to", "part of a queued resource", "missing"],
+)
+def test_it_stops_and_explains(service, bring_back, resource, recreate, advice):
+    service.resources.update({NODE: resource} if resource else {})
+    with pytest.raises(ConfigError, match=advice):
+        bring_back(recreate=recreate)
+    assert not service.changes
+
+
+def test_missing_rights_are_reported_soon(service, bring_back):
+    service.before = lambda *_: error(403)
+    with pytest.raises(ConfigError, match="Check the account's rights"):
+        bring_back()
+
+
+def test_nothing_is_deleted_unless_the_settings_were_saved(service, bring_back, monkeypatch):
+    def full(path, content):
+        raise OSError("No space left")
+
+    monkeypatch.setattr(storage, "write_bytes", full)
+    service.resources[NODE] = node("PREEMPTED")
+    with pytest.raises(StallError, match="No space left"):
+        bring_back(timeout=0.3)
+    assert not service.changes
+
+
+def test_a_lack_of_capacity_is_waited_out(service, bring_back):
+    service.resources[NODE] = node("PREEMPTED")
+    service.operation_errors = [{"code": 8, "message": "no capacity"}] * 4
+    replies(service, "POST", error(429), error(503))
+    bring_back()
+    assert [method for method, _ in service.changes] == ["DELETE", *["POST"] * 7]
+    assert service.created == [tpu_v2.Node(**SETTINGS)]
+
+
+def test_a_tpu_that_its_owner_deletes_later_stays_deleted(service, bring_back):
+    service.resources[NODE] = node("PREEMPTED")
+    bring_back()
+    del service.resources[NODE]
+    with pytest.raises(ConfigError, match="is not found"):
+        bring_back()
+
+
+@pytest.mark.parametrize("content", ['{"version": 2, "settings": {}}', '{"vers', "[]"])
+def test_saved_settings_that_cannot_be_read_are_not_overwritten(service, bring_back, tmp_path, content):
+    service.resources[NODE] = node("PREEMPTED")
+    with pytest.raises(StallError):
+        bring_back(timeout=1e-9)
+    (saved,) = tmp_path.iterdir()
+    saved.write_text(content)
+    with pytest.raises(ConfigError, match="cannot be read"):
+        bring_back()
+    assert (saved.read_text(), service.changes) == (content, [])
+
+
+@pytest.mark.parametrize("silent", [f"GET {NODE}", "DELETE", "POST", f"GET {PARENT}/operations"])
+def test_every_call_has_a_deadline(service, bring_back, monkeypatch, silent, caplog):
+    monkeypatch.setattr(cloud_api, "CALL_SECONDS", 0.5)
+    service.resources[NODE] = node("PREEMPTED")
+    held, over = [], threading.Event()
+
+    def hold_the_first(method, name):
+        if f"{method} {name}".startswith(silent) and not held:
+            held.append(name)
+            over.wait()
+            return error(503)
+        return None
+
+    service.before = hold_the_first
+    try:
+        bring_back()
+    finally:
+        over.set()
+    assert held
+    assert "a request failed" in caplog.text
+    assert service.created == [tpu_v2.Node(**SETTINGS)]
+
+
+def test_missing_credentials_are_explained(tmp_path, monkeypatch):
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "none"))  # The search for them ends here.
+    with pytest.raises(ConfigError, match="gcloud auth application-default login"):
+        CloudTpu(NODE, str(tmp_path), recreate=False)
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.cloud.tpu_v2", None)
+    with pytest.raises(ImportError, match='"cloud" extra'):
+        CloudTpu(NODE, str(tmp_path), recreate=False)
+
+
+# `robust-tpu`, with the client pointed at the stand-in.
+CLI = """
+import functools, sys
+from google.cloud import tpu_v2
+from robust_tpu import cli
+from robust_tpu.supervise import cloud
+from tests.supervise.tpu_service import client
+tpu_v2.TpuClient = functools.partial(client, sys.argv[1])
+cloud.POLL_SECONDS = 0.01
+sys.exit(cli.main(sys.argv[2:]))
+"""
+
+
+def command(service, job, *words):
+    flags = ["--model-dir", job.model_dir, "--backoff", 0, "--cloud-tpu", NODE, "--recreate-tpu"]
+    return [sys.executable, "-c", CLI, service.host, "run", *flags, *words]
+
+
+def test_a_dry_run_shows_the_plan_and_changes_nothing(service, job):
+    service.resources[NODE] = node("PREEMPTED")
+    result = processes.run(*command(service, job, "--dry-run", "--", *job.python("save(1)")))
+    plan, _, settings = result.stdout.partition("\n")
+    assert plan == "TPU mine is PREEMPTED. Would save its settings, delete it, and create it again."
+    assert tpu_v2.Node.from_json(settings) == tpu_v2.Node(**SETTINGS)
+    assert (result.returncode, service.changes, job.model_dir.exists()) == (0, [], False)
+
+
+def test_a_preemption_ends_the_attempt_and_the_users_command_finds_the_new_tpu(service, job):
+    service.resources[NODE] = node("READY")
+    words = ["--before-restart", "sh -c 'echo set up >&2'", "--", *job.python("mark('up'); attempt == 1 and hang()")]
+    with processes.started(*command(service, job, *words)) as run:
+        job.wait_for("up")
+        service.resources[NODE] = node("PREEMPTED")
+        log = run.communicate(timeout=60)[1]
+    assert run.returncode == 0
+    assert (job.logged("outcome"), job.logged("cause")) == (["preempted", "finished"], ["TPU mine is PREEMPTED", ""])
+    assert log.index("creating it") < log.index("set up")
+
+
+def test_a_crash_between_deleting_and_creating_loses_nothing(service, job):
+    service.resources[NODE] = node("PREEMPTED")
+    with processes.started(*command(service, job, "--", "true")) as run:
+
+        def crash(method, name):
+            if method == "DELETE":
+                run.kill()
+                run.wait()
+                del service.resources[NODE]
+
+        service.before = crash
+        processes.wait_until(lambda: NODE not in service.resources)
+    assert not service.created
+    assert processes.run(*command(service, job, "--", "true")).returncode == 0
+    assert service.created == [tpu_v2.Node(**SETTINGS)]
+
+
+def test_the_manual_names_every_state_that_leads_somewhere():
+    manual = (processes.ROOT / "docs/cloud-tpu.md").read_text("utf-8")
+    states = {*tpu_v2.Node.State.__members__, *tpu_v2.QueuedResourceState.State.__members__}
+    assert {state for state in states if state not in manual} == {"STATE_UNSPECIFIED"}

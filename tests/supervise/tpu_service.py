@@ -1,0 +1,150 @@
+"""A stand-in for the Cloud TPU service on loopback, for the real client.
+
+Every request body is parsed strictly as the client's own message type, and held to what that type's documentation
+says about required, output-only and exclusive fields.
+"""
+
+import functools
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import parse_qsl, urlsplit
+
+from google.auth.credentials import AnonymousCredentials
+from google.cloud import tpu_v2
+from google.cloud.tpu_v2.services.tpu.transports import TpuRestTransport
+
+from tests.support.bucket import QuietServer
+
+PARENT = "projects/p/locations/z"
+_KINDS = {"nodes": (tpu_v2.Node, "nodeId"), "queuedResources": (tpu_v2.QueuedResource, "queuedResourceId")}
+_REAL_CLIENT = tpu_v2.TpuClient
+
+
+def documented(message_type, marker):
+    """The fields whose description begins with `marker`."""
+    return set(re.findall(rf"^ *(\w+) \(.*\):\n *{marker}\.", message_type.__doc__, re.MULTILINE))
+
+
+def as_json(message):
+    return json.loads(type(message).to_json(message, use_integers_for_enums=False))
+
+
+def client(host, transport):
+    assert transport == "rest"
+    return _REAL_CLIENT(transport=TpuRestTransport(host=host, url_scheme="http", credentials=AnonymousCredentials()))
+
+
+class TpuService:
+    """`resources` maps names to JSON. `before(method, name)` may block, or return (status, body) to answer with."""
+
+    def __init__(self):
+        self.resources = {}
+        self.requests = []  # (method, name)
+        self.created = []
+        self.violations = []
+        self.before = lambda method, name: None
+        self.operation_errors = []  # Each fails one creation.
+        self._operations = {}
+        self._pending = []
+        self._server = QuietServer(("127.0.0.1", 0), _Handler)
+        self._server.service = self
+        self.host = f"127.0.0.1:{self._server.server_port}"
+        self.client = functools.partial(client, self.host)
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+        assert not self.violations
+
+    @property
+    def changes(self):
+        return [request for request in self.requests if request[0] != "GET"]
+
+    def answer(self, method, url, body):
+        name, query = urlsplit(url).path[len("/v2/") :], dict(parse_qsl(urlsplit(url).query))
+        self.requests.append((method, name))
+        if "force" in query:
+            self.violations.append("a forced deletion")
+        reply = self.before(method, name)
+        self._advance()
+        if reply:
+            return reply
+        if method == "POST":
+            return self._create(name, query, body)
+        if name in self._operations:
+            return 200, self._operations[name]
+        if name not in self.resources:
+            return error(404)
+        if method == "DELETE":
+            self._set_state(name, "DELETING")
+            return self._start(lambda: self.resources.pop(name))
+        return 200, self.resources[name]
+
+    def _create(self, collection, query, body):
+        message_type, id_field = _KINDS[collection.rpartition("/")[2]]
+        name = f"{collection}/{query[id_field]}"
+        if name in self.resources:
+            return error(409)
+        try:
+            message = message_type.from_json(body, ignore_unknown_fields=False)
+            _check(message)
+        except Exception as violation:
+            self.violations.append(violation)
+            return error(400)
+        if self.operation_errors:
+            return self._start(lambda: None, error=self.operation_errors.pop())
+        self.created.append(message)
+        self.resources[name] = {**as_json(message), "name": name}
+        self._set_state(name, "CREATING")
+        return self._start(lambda: self._set_state(name, "READY" if message_type is tpu_v2.Node else "ACTIVE"))
+
+    def _set_state(self, name, state):
+        self.resources[name]["state"] = state if "/nodes/" in name else {"state": state}
+
+    def _start(self, finish, **result):
+        name = f"{PARENT}/operations/{len(self._operations)}"
+        self._operations[name] = {"name": name}
+        self._pending += [lambda: None] * 2 + [finish, lambda: self._operations[name].update(result, done=True)]
+        return 200, {"name": name}
+
+    def _advance(self):
+        """Time passes with each request, so an operation is done a few requests later."""
+        if self._pending:
+            self._pending.pop(0)()
+
+
+def error(status):
+    return status, {"error": {"code": status, "message": "The stand-in says no."}}
+
+
+def _check(message):
+    given = {field.name for field, _ in type(message).pb(message).ListFields()}
+    assert not given & documented(type(message), "Output only"), given
+    assert documented(type(message), "Required") <= given, given
+    assert not {"network_config", "network_configs"} <= given, given
+    if isinstance(message, tpu_v2.QueuedResource):
+        for spec in message.tpu.node_spec:
+            _check(spec)
+            _check(spec.node)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def _serve(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, reply = self.server.service.answer(self.command, self.path, body)
+        content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_GET = do_POST = do_DELETE = _serve
+
+    def log_message(self, *_):
+        pass
