@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     """Work through every dataset, whatever becomes of the others. The exit code is that of the first failure."""
     if not args.datasets and not args.mixture:
         arguments.refuse("NAME", None, "no dataset is named", "Give a TFDS name, or --mixture.")
-    settings = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Options)}
+    settings: dict[str, Any] = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Options)}
     settings["beam_options"] = args.beam_option and [f"--{option.lstrip('-')}" for option in args.beam_option]
     options, codes = Options(**settings), []
     handle = _plan if args.plan else _prepare

@@ -79,7 +79,9 @@ def watched(options: Options, meter: Meter) -> Iterator[None]:
     import apache_beam
     from apache_beam.runners.worker.bundle_processor import BundleProcessor
 
-    watch = _Watch(meter, is_remote_runner(runner_name(options) or "direct"))
+    remote = is_remote_runner(runner_name(options) or "direct")
+    poll_seconds = min(_REMOTE_POLL_SECONDS if remote else _LOCAL_POLL_SECONDS, options.stall_timeout / 4)
+    watch = _Watch(meter, remote, poll_seconds)
     finish, run, process = apache_beam.Pipeline.__exit__, apache_beam.Pipeline.run, BundleProcessor.process_bundle
 
     def finish_watched(pipeline: Any, *error: Any) -> Any:
@@ -102,9 +104,9 @@ def watched(options: Options, meter: Meter) -> Iterator[None]:
 class _Watch:
     """Reads element counts from the workers in this process, and metrics from the runner for those elsewhere."""
 
-    def __init__(self, meter: Meter, remote: bool) -> None:
+    def __init__(self, meter: Meter, remote: bool, poll_seconds: float) -> None:
         self._meter = meter
-        self._remote = remote
+        self._poll_seconds = poll_seconds
         self._count: Count = meter.count("generate", "examples")
         self._count.remote = remote
         self._processors: list[Any] = []
@@ -129,26 +131,30 @@ class _Watch:
         ended = threading.Event()
         with self._count:
             self._meter.excuse(float("inf"))  # Some runners tell nothing until they end.
-            if self._remote:
+            if self._count.remote:
                 self._meter.note("handing the pipeline to its runner; the stall deadline starts with its first metrics")
             threading.Thread(target=self._poll, args=(ended,), name="robust_tpu beam", daemon=True).start()
             try:
                 yield
+                self._sample()
             finally:
                 ended.set()
                 _running.clear()
 
     def _poll(self, ended: threading.Event) -> None:
         before: dict[Any, Any] = {}
-        while not ended.wait(_REMOTE_POLL_SECONDS if self._remote else _LOCAL_POLL_SECONDS):
-            try:
-                now = {**self._element_counts(), **self._metrics()}
-            except Exception as error:
-                log.debug("Could not read Beam's metrics: %s", error)
-                continue
+        while not ended.wait(self._poll_seconds):
+            now = self._sample()
             if any(before.get(key) != value for key, value in now.items()):
                 self._meter.touch()
-            before = now
+            before = now or before
+
+    def _sample(self) -> dict[Any, Any]:
+        try:
+            return {**self._element_counts(), **self._metrics()}
+        except Exception as error:
+            log.debug("Could not read Beam's metrics: %s", error)
+            return {}
 
     def _element_counts(self) -> dict[Any, Any]:
         infos = (info for processor in list(self._processors) for info in processor.monitoring_infos())
@@ -162,7 +168,8 @@ class _Watch:
         results = metrics.all_metrics() if hasattr(metrics, "all_metrics") else metrics.query()["counters"]
         counts = [(result.key, result.result) for result in results if isinstance(result.result, int)]
         examples = sum(value for key, value in counts if key.metric.name == _EXAMPLES)
-        self._count.add(max(examples - self._count.done, 0))
+        with self._meter.lock:
+            self._count.add(max(examples - self._count.done, 0))
         return {
             str(key): value
             for key, value in counts

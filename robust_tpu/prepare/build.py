@@ -195,7 +195,7 @@ def explain_shortage(error: BaseException, plan: Plan) -> PrepareError | None:
     text = str(error)
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or re.search("No space left|quota exceeded", text):
         return PrepareError(
-            f"A disk is full: {text}\nThe build writes to {plan.places.scratch} and {plan.target.root}. Free some space, "
+            f"A disk is full: {text}\nThe build writes to {plan.places.scratch} and {plan.target.root}. Free some, "
             "or pass another scratch_dir, or direct=True to write straight to a bucket. Finished downloads are kept."
         )
     if "Too many open files" in text:

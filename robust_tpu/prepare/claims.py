@@ -94,7 +94,7 @@ class Site:
         return None
 
     def sweep(self, done_with: Path | None = None) -> list[str]:
-        """Remove what dead owners left, but no whole dataset unless it was for `done_with`. Returns the other owners."""
+        """Remove what dead owners left, but a whole dataset only if it was for `done_with`. Returns who remains."""
         others = []
         for owner in self.owners():
             if self.live_claim(owner) or whole_for(self.work_folder(owner)) not in (None, str(done_with)):

@@ -15,15 +15,13 @@ import tempfile
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from .. import arguments
 from ..errors import PrepareError
-from ..extras import require
 from ..tree import ProcessTree
-from . import claims, tfds_internals
+from . import claims, job
 from .monitor import Monitor
 from .options import BUILDING, Options
 from .plan import Plan
@@ -46,10 +44,10 @@ def run_build(plan: Plan, options: Options, monitor: Monitor) -> None:
     if os.environ.get(BUILDING) == str(plan.target.folder):
         fix = "Put the call under `if __name__ == '__main__':`."
         arguments.refuse("dataset", plan.target.name, "is prepared again by its own builder or module", fix)
-    job = pickle.dumps(options.offline) + _pickled(plan, options)
+    order = pickle.dumps(options.offline) + job.pack(plan, options)
     monitor.restart()
     folder = _new_folder()
-    (folder / JOB).write_bytes(job)
+    (folder / JOB).write_bytes(order)
     ours, theirs = socket.socketpair()
     with Connection(ours.detach()) as connection:
         with theirs:
@@ -71,33 +69,6 @@ def run_build(plan: Plan, options: Options, monitor: Monitor) -> None:
                     tree.wait(_CANCEL_SECONDS)
             finally:
                 tree.close()
-
-
-def _pickled(plan: Plan, options: Options) -> bytes:
-    """The job, with the code of a builder that the build process could not, or must not, import."""
-    cloudpickle = require("cloudpickle", extra="tfds", feature="prepare_tfds")
-    modules = {sys.modules.get(cls.__module__) for cls in plan.builder_class.__mro__}
-    registered = cloudpickle.list_registry_pickle_by_value()
-    by_value = [module for module in modules if module and module.__name__ not in registered and not _imports(module)]
-    for module in by_value:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return cloudpickle.dumps((plan, options, tfds_internals.checksums_of(plan.builder_class)))
-    except Exception as error:
-        fix = "Open files, locks and connections inside the builder's methods, or put the builder in a module."
-        arguments.refuse("dataset", plan.target.name, f"cannot be sent to the build process: {error}", fix)
-    finally:
-        for module in by_value:
-            cloudpickle.unregister_pickle_by_value(module)
-
-
-def _imports(module: Any) -> bool:
-    """Whether another process can import the module, and without coming to this very call."""
-    if getattr(module.__spec__, "_initializing", False):
-        return False
-    package = module.__name__.partition(".")[0]
-    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-    return package == "__main__" or any(finder.find_spec(package, None) for finder in finders)
 
 
 def _new_folder() -> Path:

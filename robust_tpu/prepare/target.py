@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import fnmatch
 import functools
+import inspect
+import re
 import tempfile
 from dataclasses import dataclass
 from typing import Any, Callable
@@ -39,11 +42,11 @@ def resolve(dataset: Any, options: Options) -> tuple[Target, Any]:
     with tfds_internals.without_public_bucket():
         if isinstance(dataset, tfds.core.DatasetBuilder):
             return _from_builder(dataset, options)
-        if isinstance(dataset, type) and issubclass(dataset, tfds.core.DatasetBuilder):
-            return _from_code(functools.partial(dataset, **kwargs), dataset.name, options)
-        if isinstance(dataset, str):
-            return _from_name(dataset.strip(), kwargs, options)
-    arguments.refuse("dataset", dataset, "is no TFDS name, builder class or builder", "Pass, say, 'glue/cola'.")
+        if inspect.isclass(dataset) and issubclass(dataset, tfds.core.DatasetBuilder):
+            return _from_code(functools.partial(dataset, **kwargs), dataset.__name__, options)
+        if not isinstance(dataset, str):
+            arguments.refuse("dataset", dataset, "is no TFDS name, builder class or builder", "Pass, say, 'glue/cola'.")
+        return _from_name(dataset.strip(), kwargs, options)
 
 
 def load(dataset: Any, target: Target) -> Any:
@@ -89,39 +92,40 @@ def _from_name(text: str, kwargs: dict[str, Any], options: Options) -> tuple[Tar
         if options.offline:
             arguments.refuse("dataset", text, "cannot be looked up with offline=True", "Pass its builder class.")
         return _from_code(functools.partial(tfds.builder, name, **kwargs), text, options)
-    cls, stored = tfds_internals.builder_class(name), None
-    if cls is None or "version" in kwargs:  # As in tfds.load, files that are there need no code.
-        stored = tfds_internals.find_stored(name, kwargs, options.data_dir)
-    if cls is not None:
-        return _from_class(cls, kwargs, stored, text, options)
-    if stored is None:
+    cls, config = tfds_internals.builder_class(name), kwargs.get("config")
+    if cls is None or (isinstance(config, str) and config not in [known.name for known in cls.BUILDER_CONFIGS]):
+        stored = _find_stored(f"{name}/{config}" if config else name, str(kwargs.get("version", "*.*.*")), options)
+        if stored:  # As in tfds.load, files that are there need no code.
+            return Target(stored, _root(stored, options), obstacle="no imported builder makes it"), None
+    if cls is None:
         close = difflib.get_close_matches(name, tfds.list_builders(with_community_datasets=False))
         hint = f"Did you mean {' or '.join(close)}? " if close else ""
         arguments.refuse("dataset", text, "is not a known dataset", f"{hint}For your own, import its module first.")
-    return Target(stored, _root(stored, options), obstacle="its builder is not imported"), None
+    if kwargs.get("version") in (None, "experimental_latest"):
+        return _from_code(functools.partial(cls, **kwargs), text, options)
+    version = str(kwargs.pop("version"))
+    return _from_version(functools.partial(cls, **kwargs), version, text, options)
 
 
-def _from_class(
-    cls: Any, kwargs: dict[str, Any], stored: str | None, text: str, options: Options
-) -> tuple[Target, Any]:
-    version = str(kwargs.get("version", "experimental_latest"))
-    if version != "experimental_latest":
-        unpinned = {key: value for key, value in kwargs.items() if key != "version"}
-        newest, builder = _from_code(functools.partial(cls, **unpinned), text, options)
-        family, versions = newest.name.rpartition("/")[0], [str(known) for known in builder.versions]
-        version = stored.rpartition("/")[2] if stored else version
-        if not any(_matches(known, version, text) for known in builder.versions):
-            name = f"{family}/{version}"
-            return Target(name, _root(name, options), obstacle=tfds_internals.too_old(version, versions[0])), None
-        kwargs = {**kwargs, "version": version}
-    return _from_code(functools.partial(cls, **kwargs), text, options)
+def _from_version(make: Callable[..., Any], version: str, text: str, options: Options) -> tuple[Target, Any]:
+    if not re.fullmatch(r"(\d+|\*)(\.(\d+|\*)){2}", version):
+        arguments.refuse("dataset", text, f"{version} is no version", "Write one such as 1.0.0 or 1.*.*.")
+    current, builder = _from_code(make, text, options)
+    family = current.name.rpartition("/")[0]
+    name = ("*" in version and _find_stored(family, version, options)) or f"{family}/{version}"
+    version = name.rpartition("/")[2]
+    if any(known.match(version) for known in builder.versions):
+        return _from_code(functools.partial(make, version=version), text, options)
+    return Target(name, _root(name, options), obstacle=tfds_internals.too_old(version, str(builder.version))), None
 
 
-def _matches(known: Any, version: str, text: str) -> bool:
-    try:
-        return known.match(version)
-    except ValueError as error:
-        arguments.refuse("dataset", text, str(error), "Write a version such as 1.0.0 or 1.*.*.")
+def _find_stored(family: str, wanted: str, options: Options) -> str | None:
+    """The full name of the newest folder below `family` whose version matches."""
+    folder = _root(family, options) / family
+    tfds_internals.forget_listings(folder)
+    versions = [name for name in files.names(folder) if re.fullmatch(r"\d+\.\d+\.\d+", name)]
+    versions = sorted(fnmatch.filter(versions, wanted), key=lambda version: [*map(int, version.split("."))])
+    return f"{family}/{versions[-1]}" if versions else None
 
 
 def _from_builder(builder: Any, options: Options) -> tuple[Target, Any]:

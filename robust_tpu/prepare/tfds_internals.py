@@ -92,18 +92,6 @@ def data_dirs() -> list[str]:
     return [default, *(str(root) for root in file_utils.list_data_dirs() if str(root) != default)]
 
 
-def find_stored(name: str, kwargs: dict[str, Any], data_dir: Any) -> str | None:
-    """The full name of the files that stock `tfds.load` would read without the builder's code."""
-    if set(kwargs) - {"config", "version"} or kwargs.get("version") == "experimental_latest":
-        return None
-    with files.if_present(), contextlib.suppress(ValueError):
-        folder = _core("read_only_builder")._find_builder_dir(name, data_dir=data_dir, **kwargs)
-        if folder:
-            parts = str(folder).split("/")
-            return "/".join(parts[-2:] if parts[-2] == name and "config" not in kwargs else parts[-3:])
-    return None
-
-
 def is_read_only(builder: Any) -> bool:
     return isinstance(builder, _core("read_only_builder").ReadOnlyBuilder)
 

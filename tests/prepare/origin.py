@@ -92,7 +92,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(200, b"", {"ETag": tag, "Content-Length": size})
             return self.content
         first = int(wanted[1])
-        headers = {"ETag": tag, "Content-Length": size - first, "Content-Range": f"bytes {first}-{size - 1}/{size}"}
+        part = f"{first}-{size - 1}" if first < size else "*"
+        headers = {"ETag": tag, "Content-Length": max(size - first, 0), "Content-Range": f"bytes {part}/{size}"}
         self.reply(206 if first < size else 416, b"", headers)
         return self.content[first:]
 

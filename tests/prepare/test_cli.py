@@ -1,0 +1,85 @@
+"""`robust-tpu prepare`, the manual and the example."""
+
+import json
+import sys
+import types
+
+import pytest
+
+from robust_tpu.cli import main
+from tests.support.docs import run_page
+from tests.support.processes import ROOT, python
+
+from .builders import DATASET, Toy
+
+pytestmark = pytest.mark.stacks("estimator", "current")
+
+
+@pytest.fixture
+def command(prepare, data_dir, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*words):
+        code = main(["prepare", "--data-dir", str(data_dir), *words])
+        return (code, *capsys.readouterr())
+
+    return run
+
+
+def test_a_plan_gates_on_readiness_and_builds_nothing(command, data_dir):
+    code, out, _ = command("toy", "--plan")
+    assert (code, data_dir.exists()) == (1, False)
+    assert f"toy/1.0.0: missing\n  destination: {data_dir / DATASET}\n  download: unknown" in out
+    assert command("toy")[:2] == (0, f"toy/1.0.0: ready in {data_dir / DATASET}\n")
+    assert command("toy", "--plan")[0] == 0
+    (data_dir / DATASET / "features.json").unlink()
+    code, out, _ = command("toy", "--plan")
+    assert (code, out.splitlines()[0]) == (1, "toy/1.0.0: damaged (features.json is missing)")
+
+
+def test_a_plan_shows_what_real_datasets_need(command, data_dir):
+    code, out, _ = command("--plan", "--offline", "movie_rationales", "glue/cola:1.0.0", "wikipedia", "imagenet2012")
+    assert code == 65
+    assert "download: 3.7 MiB" in out
+    assert "blocked: it cannot be generated: this TFDS generates version 2.0.0, not 1.0.0" in out
+    assert "needs: Beam" in out
+    assert f"needs: a manual download, into {data_dir}/downloads/manual" in out
+
+
+def test_json_lines_are_all_that_stdout_gets(command):
+    plan = json.loads(command("toy", "--plan", "--progress", "json")[1].splitlines()[-1])
+    assert (plan["dataset"], plan["state"], plan["download_size"]) == (DATASET, "missing", None)
+    events = [json.loads(line) for line in command("toy", "--progress", "json")[1].splitlines()]
+    assert {"generate", "write", "publish", "verify"} <= {event["phase"] for event in events}
+
+
+def test_one_failure_does_not_stop_the_others(command, data_dir):
+    code, _, err = command("nonesuch", "toy")
+    assert (code, (data_dir / DATASET).exists()) == (78, True)
+    assert "ConfigError" in err
+
+
+def test_modules_are_imported_from_the_current_folder(command, tmp_path, monkeypatch):
+    (tmp_path / "my_data.py").write_text(f"from {Toy.__module__} import Toy\nclass MyData(Toy): pass")
+    monkeypatch.chdir(tmp_path)
+    assert command("my_data", "--module-import", "my_data")[0] == 0
+    assert command("toy", "--module-import", "no_module")[0] == 78
+    assert command()[0] == 78
+
+
+def test_a_mixtures_datasets_go_to_their_own_folders(command, data_dir, tmp_path, monkeypatch):
+    sources = types.SimpleNamespace(datasets=[("toy", None), ("toy", str(tmp_path / "own"))], uninspectable=["lines"])
+    monkeypatch.setattr("robust_tpu.t5.mixtures.mixture_sources", lambda name, modules: sources)
+    code, _, err = command("--mixture", "mix")
+    assert (code, (data_dir / DATASET).exists(), (tmp_path / "own" / DATASET).exists()) == (0, True, True)
+    assert "mix: cannot inspect lines" in err
+
+
+def test_the_manual_runs(prepare, data_dir):
+    assert run_page("docs/prepare.md", {"DATA_DIR": data_dir})["builder"].info.splits["train"].num_examples == 100
+
+
+@pytest.mark.stacks("estimator")
+def test_the_example_shows_the_failures_and_their_cures():
+    result = python(ROOT / "examples/wt5_silent_start.py")
+    assert result.returncode == 0, result.stdout + result.stderr
