@@ -52,9 +52,9 @@ def cured(movies, data_dir):
 def main():
     loopback.confine()
     with Bucket(latency=0.03) as bucket, prepare_movies.served(50) as source, tempfile.TemporaryDirectory() as cache:
-        env = dict(bucket.tensorflow_env(), ROBUST_TPU_CACHE=cache, TF_CPP_MIN_LOG_LEVEL="3", PYTHONUNBUFFERED="1")
+        env = dict(bucket.tensorflow_env(), ROBUST_TPU_CACHE=cache, TF_CPP_MIN_LOG_LEVEL="3", PYTHONWARNINGS="ignore")
         # TensorFlow chooses its gs:// client at import, so the rest runs in a process that knows the emulator.
-        subprocess.run([sys.executable, __file__, bucket.url(), *map(str, source)], env=env, check=True)
+        subprocess.run([sys.executable, "-u", __file__, bucket.url(), *map(str, source)], env=env, check=True)
     before, after = (sum(r.name.startswith(folder) for r in bucket.requests) for folder in ("stock", "cured"))
     print(f"\nRequests to the bucket: {before} by stock TFDS, {after} by prepare_tfds.")
     return before > 5 * after

@@ -11,12 +11,11 @@ from ..errors import PrepareError, RobustTPUError
 from ..progress import ProgressEvent, Reporter
 from ..storage import PathLike, is_remote
 from . import process
+from .files import outlast_stat_cache
 from .monitor import Monitor
 from .options import LOOKUP_TIMEOUT, RETRIES, STALL_TIMEOUT, Options
 from .plan import Plan, make_plan, sweep
 from .target import load
-
-_STAT_CACHE_SECONDS = 5.0  # For how long TensorFlow remembers the size of an object in a bucket.
 
 
 def prepare_tfds(
@@ -123,12 +122,12 @@ def _build(plan: Plan, options: Options, monitor: Monitor) -> None:
         monitor.reporter.note(f"{plan.target.folder} is damaged and will be rebuilt: {plan.condition.reason}")
     for need in plan.needs:
         monitor.reporter.note(f"needs {need}")
-    fresh_at = time.monotonic() + _STAT_CACHE_SECONDS
+    inspected_at = time.monotonic()
     try:
         process.run_build(plan, options, monitor)
     except RobustTPUError:
         sweep(plan, local_only=True)
         raise
     if is_remote(plan.target.root) and plan.condition.state != "missing":
-        time.sleep(max(fresh_at - time.monotonic(), 0))
+        outlast_stat_cache(inspected_at)
         monitor.reporter.touch()

@@ -17,7 +17,7 @@ from .files import Path
 from .meter import Meter
 from .options import Options
 from .plan import Plan, manual_instructions
-from .publish import publish
+from .publish import publish, transfer
 
 _LARGEST_EVICTION = 2**30
 _FRAMES_SHOWN = 6
@@ -91,7 +91,7 @@ class _Build:
         plan, options, meter = self._plan, self._options, self._meter
         config, builder = self._download_config(), self._builder()
         files.make_folder(self._scratch)
-        extract.remove_unfinished(files.path(config.extract_dir))
+        extract.remove_unfinished(files.path(config.extract_dir), meter)
         self._remove_unfinished_downloads()
         downloads = Downloads(plan.places, options, meter)
         extractions = extract.Extractions(self._scratch, meter, options.check_space)
@@ -141,7 +141,7 @@ class _Build:
         content = [name for name in files.names(source) if name != "diffs"]
         with self._meter.count("download", "bytes", sum(files.sizes([source / name for name in content]))) as count:
             self._meter.note(f"copying the ready-made dataset from {source}")
-            files.in_parallel(lambda name: files.copy(source / name, target / name, count), content)
+            transfer(source, target, content, count, files.copy)
 
     def _note_unverified(self, url: str, file: Path) -> None:
         if self._plan.places.downloads in file.parents:

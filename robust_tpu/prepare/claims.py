@@ -22,7 +22,7 @@ from typing import Any
 
 import psutil
 
-from . import files, tfds_internals
+from . import files, resources, tfds_internals
 from .files import Path
 from .meter import Meter
 
@@ -169,7 +169,8 @@ class Claim:
                 before = now
 
     def _write(self) -> None:
-        claim = {"version": FORMAT_VERSION, "time": time.time(), "advances": self._meter.advances}
+        advances = self._meter.advances + resources.bytes_read(psutil.Process()) // files.CHUNK
+        claim = {"version": FORMAT_VERSION, "time": time.time(), "advances": advances}
         self._file.write_text(json.dumps(claim))
 
     def _renew(self) -> None:

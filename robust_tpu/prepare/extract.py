@@ -22,6 +22,7 @@ from .meter import Count, Meter
 
 _UNFINISHED = ".incomplete.robust_tpu"  # Stands beside a tree while it is copied to another disk or a bucket.
 _SUMMARY_SECONDS = 10.0
+_REMOVAL_GRACE = 3600.0  # Removing a tree from a bucket is one long call that tells nothing.
 _BAD_ARCHIVE = (EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
@@ -97,12 +98,17 @@ class Extractions:
         _remove(unpacked)
 
 
-def remove_unfinished(folder: Path) -> None:
+def remove_unfinished(folder: Path, meter: Meter) -> None:
     """Remove the trees that a killed build had half copied into `folder`."""
-    for name in files.names(folder):
-        if name.endswith(_UNFINISHED):
+    markers = [name for name in files.names(folder) if name.endswith(_UNFINISHED)]
+    if not markers:
+        return
+    with meter.count("extract", "leftovers", len(markers), grace=_REMOVAL_GRACE) as count:
+        for name in count.each(markers):
             _remove(folder / name[: -len(_UNFINISHED)])
             files.remove_file(folder / name)
+        if is_remote(folder):
+            files.outlast_stat_cache(time.monotonic())
 
 
 def _remove(path: Path) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import time
 from multiprocessing.pool import ThreadPool
 from typing import Any, Callable, Iterator, Sequence, TypeVar
 
@@ -16,6 +17,7 @@ R = TypeVar("R")
 Path = Any  # An etils.epath.Path
 CHUNK = 2**20
 _THREADS = 16
+_STAT_CACHE_SECONDS = 6.0  # TensorFlow keeps an entry for 5 whole seconds.
 
 
 def path(*parts: Any) -> Path:
@@ -101,6 +103,11 @@ def remove_folder(folder: Path) -> None:
         return
     with if_present():
         folder.rmtree()
+
+
+def outlast_stat_cache(since: float) -> None:
+    """Wait until TensorFlow has forgotten what it saw in a bucket at `since`, a time.monotonic()."""
+    time.sleep(max(since + _STAT_CACHE_SECONDS - time.monotonic(), 0))
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:

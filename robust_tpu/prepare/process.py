@@ -16,12 +16,10 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import psutil
-
 from .. import arguments
 from ..errors import PrepareError
 from ..tree import ProcessTree
-from . import claims, job
+from . import claims, job, resources
 from .monitor import Monitor
 from .options import BUILDING, Options
 from .plan import Plan
@@ -113,10 +111,8 @@ class _Reads:
     def have_grown(self) -> bool:
         if time.monotonic() - self._sampled_at < _SAMPLE_SECONDS:
             return False
-        before, self._read, self._sampled_at = self._read, 0, time.monotonic()
-        for process in self._tree.members():
-            with contextlib.suppress(psutil.Error, AttributeError):  # Only Linux has this count.
-                self._read += process.io_counters().read_chars
+        before, self._sampled_at = self._read, time.monotonic()
+        self._read = sum(map(resources.bytes_read, self._tree.members()))
         return self._read - before >= _SAMPLE_BYTES
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Callable
 
 from ..storage import is_remote
 from . import claims, files
@@ -32,17 +33,20 @@ def publish(work_folder: Path, name: str, destination: Path, nearby: Path, meter
             count.add(size)
             return
         if upload and present.intersection(content):  # Replace nothing until the whole dataset is in the bucket.
-            _transfer(source, nearby / name, content, count)
+            transfer(source, nearby / name, content, count)
             claims.mark_whole(nearby, destination)
             source, count = nearby / name, meter.count("publish", "bytes")
         if INFO in present:
             files.remove_file(destination / INFO)
-        _transfer(source, destination, content, count)
+        transfer(source, destination, content, count)
 
 
-def _transfer(source: Path, target: Path, content: list[str], count: Count) -> None:
-    files.in_parallel(lambda file: files.send(source / file, target / file, count), sorted(set(content) - {INFO}))
-    files.send(source / INFO, target / INFO, count)
+def transfer(
+    source: Path, target: Path, content: list[str], count: Count, send: Callable[[Path, Path, Count], None] = files.send
+) -> None:
+    """Send a dataset's files in parallel, and `dataset_info.json` when all others have arrived."""
+    files.in_parallel(lambda file: send(source / file, target / file, count), sorted(set(content) - {INFO}))
+    send(source / INFO, target / INFO, count)
 
 
 def _publish_default_config(source: Path, name: str, destination: Path, meter: Meter) -> None:

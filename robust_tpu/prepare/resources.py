@@ -8,6 +8,8 @@ import resource
 import shutil
 from typing import Iterable, NamedTuple
 
+import psutil
+
 from ..progress import format_amount
 from ..storage import PathLike, is_remote
 
@@ -74,6 +76,13 @@ def _nearest_existing(folder: PathLike) -> str:
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return path
+
+
+def bytes_read(process: psutil.Process) -> int:
+    """All that a process has read. Only Linux tells."""
+    with contextlib.suppress(psutil.Error, AttributeError):
+        return process.io_counters().read_chars
+    return 0
 
 
 def open_files_warning(dataset_size: int | None) -> str | None:

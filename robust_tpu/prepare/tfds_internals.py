@@ -88,7 +88,8 @@ def builder_class(name: str) -> Any:
 def data_dirs() -> list[str]:
     """TFDS's default data_dir, and then those added with `tfds.core.add_data_dir`."""
     file_utils = _core("utils.file_utils")
-    default = os.path.expanduser(file_utils.get_default_data_dir())
+    home = file_utils if hasattr(file_utils, "get_default_data_dir") else _core("constants")
+    default = os.path.expanduser(home.get_default_data_dir())
     return [default, *(str(root) for root in file_utils.list_data_dirs() if str(root) != default)]
 
 

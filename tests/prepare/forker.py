@@ -40,7 +40,7 @@ def _prepare(cache, data_dir, url, die_in=None, die_at_move=None, cluster=False,
     from .builders import build_here, unpacking
 
     os.environ["ROBUST_TPU_CACHE"] = cache
-    process.run_build, api._STAT_CACHE_SECONDS = build_here, 0
+    process.run_build, api.outlast_stat_cache = build_here, lambda _: None  # One process sees its own writes.
     add, moves = meter.Count.add, []
 
     def add_or_die(count, amount=1):

@@ -1,6 +1,5 @@
 """Beam builders, on Beam's real local runner."""
 
-
 import pytest
 import tensorflow_datasets as tfds
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
@@ -44,7 +43,7 @@ def test_a_clusters_workers_get_shared_downloads_and_report_by_metrics(prepare, 
 @pytest.mark.stacks("estimator")
 def test_a_clusters_job_is_cancelled_when_its_metrics_stand_still(prepare_apart, tmp_path):
     with pytest.raises(StallError, match="phase 'generate'"):
-        prepare_apart(beamed(lambda _: "abc"), beam_runner=Cluster(600, tmp_path / "cancelled"), stall_timeout=5)
+        prepare_apart(beamed(lambda _: ["a"]), beam_runner=Cluster(600, tmp_path / "cancelled"), stall_timeout=5)
     assert (tmp_path / "cancelled").exists()
 
 

@@ -49,8 +49,8 @@ def test_a_claim_is_renewed_with_its_progress(site, monkeypatch):
     monkeypatch.setattr(claims, "_RENEW_SECONDS", 0.01)
     meter = Meter()
     with claims.Claim(site, meter):
-        meter.touch()
-        wait_until(lambda: site.live_claim(site.owners()[0]).get("advances") == 1)
+        meter.advances += 10**9
+        wait_until(lambda: site.live_claim(site.owners()[0]).get("advances", 0) > 10**9)
     assert not site.owners()
 
 

@@ -3,6 +3,7 @@
 import gzip
 import io
 import itertools
+import re
 import zipfile
 
 import pytest
@@ -154,6 +155,15 @@ def test_the_servers_file_name_decides_how_to_unpack(prepare, origin):
             zipped.writestr(name, name)
     answer = body(content.getvalue(), Content_Disposition='attachment; filename="a.zip"')
     assert size(prepare(unpacking(origin.serve("get", b"", [answer])))) == 2
+
+
+def test_google_drive_is_opened_by_tfds_and_retried_by_us(prepare, origin, monkeypatch):
+    monkeypatch.setattr("tensorflow_datasets.core.download.downloader._DRIVE_URL", re.compile("http://127"))
+    answers = [body(TAR[:300], Content_Length=len(TAR), Content_Disposition="filename=a.tar.gz")]
+    answers.append(body(TAR, Content_Disposition="filename=a.tar.gz"))
+    origin.serve("uc?id=7&confirm=t", b"", answers)  # As TFDS 4.9.7 asks.
+    assert size(prepare(unpacking(origin.serve("uc?id=7", b"", answers)))) == 20
+    assert len(origin.requests) == 2
 
 
 def test_a_gzip_is_unpacked_to_one_file(prepare, origin, data_dir):

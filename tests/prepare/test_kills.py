@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import threading
 
 import pytest
 
@@ -88,7 +89,8 @@ def test_on_disk_at_each_step_of_a_repair(forks, url, data_dir, tmp_path):
     assert (outcome, step > 8) == ("ready", True)
 
 
-@pytest.mark.parametrize("direct", [False, True])
+# The current TensorFlow has no gs:// client that the emulator can serve, and TFDS writes shards with that.
+@pytest.mark.parametrize("direct", [False, pytest.param(True, marks=pytest.mark.stacks("estimator"))])
 def test_a_bucket_gets_what_a_disk_gets(forks, bucket, url, data_dir, direct):
     on_disk = forks.run(data_dir=str(data_dir), url=url)
     assert (on_disk, forks.run(data_dir=bucket.url(), url=url, direct=direct)) == ("ready", "ready")
@@ -139,6 +141,18 @@ def test_a_clusters_inputs_are_unpacked_into_the_bucket_whole(forks, bucket, url
     assert forks.run(data_dir=bucket.url(), url=url, cluster=True) == "ready"
     assert sum(bucket.objects[name].count(bucket.url("downloads").encode()) for name in SHARDS) == 20
     assert not [name for name in bucket.objects if "incomplete" in name or ".tmp" in name]
+
+
+def test_shards_are_uploaded_in_parallel(forks, bucket, url):
+    together = threading.Barrier(len(SHARDS), timeout=20)
+
+    def before(request):
+        if request.operation == "write" and request.name in SHARDS:
+            together.wait()
+
+    bucket.before = before
+    assert forks.run(data_dir=bucket.url(), url=url) == "ready"
+    assert not together.broken
 
 
 def test_a_bucket_that_refuses_is_named_before_downloading(forks, bucket, url, origin):

@@ -33,7 +33,8 @@ SCRIPT = """
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):
-            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict({"text": tfds.features.Text()}))
+            features = tfds.features.FeaturesDict({"text": tfds.features.Text()})
+            return tfds.core.DatasetInfo(builder=self, features=features)
 
         def _split_generators(self, manager):
             return {"train": self._generate_examples(manager.download(URL))}
@@ -154,10 +155,16 @@ def test_a_scripts_builder_survives_a_rival_and_kill_9(script, prepare_apart, or
     assert not leftovers(data_dir)
 
 
-def test_two_prepares_at_once_both_succeed(script, prepare, origin, data_dir):
-    """The first is a module that defines its builder and prepares it while it is imported."""
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param("import script", id="while its module is imported", marks=pytest.mark.stacks("estimator")),
+        pytest.param(textwrap.dedent(SCRIPT), id="with no file, as in a notebook", marks=pytest.mark.stacks("current")),
+    ],
+)
+def test_two_prepares_at_once_both_succeed(script, prepare, origin, data_dir, code):
     url = origin.serve("a.txt", b"text", [hang(2)])
-    with started(sys.executable, "-c", "import script", url, data_dir, cwd=script.parent) as process:
+    with started(sys.executable, "-c", code, url, data_dir, cwd=script.parent) as process:
         wait_until(lambda: origin.requests or process.poll() is not None)
         prepare(unpacking(url), on_progress=lambda event: event.phase == "wait" and origin.released.set())
         assert process.wait() == 0, process.stderr.read()
