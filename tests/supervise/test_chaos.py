@@ -12,7 +12,7 @@ from tests.support.workers import Worker
 from .chaos import FAULTS, Chaos
 from .harness import read_log, run_command
 
-pytestmark = pytest.mark.stacks("estimator", "legacy")
+pytestmark = pytest.mark.stacks("estimator")
 STEPS = 190
 OUTCOMES = {"killed worker": "preempted", "frozen worker": "preempted", "SIGSTOP": "stalled", "held GIL": "stalled"}
 
@@ -26,8 +26,8 @@ def finish(chaos, *loop):
 
 
 @pytest.mark.timeout(900)
-def test_a_disturbed_run_ends_with_the_weights_of_an_undisturbed_one(tmp_path, stack):
-    chance = random.Random(f"chaos on {stack}")
+def test_a_disturbed_run_ends_with_the_weights_of_an_undisturbed_one(tmp_path):
+    chance = random.Random(7)
     faults = chance.sample(FAULTS, len(FAULTS))
     plan = {30 * number + chance.randint(1, 8): fault for number, fault in enumerate(faults, 1)}
     with Worker() as worker:

@@ -65,8 +65,12 @@ def test_a_corpus_that_goes_bad_inside_the_input_pipeline_is_not_retried(job):
 
 @pytest.mark.stacks("legacy")
 def test_t2t_trainer_is_refused_on_the_cpu_when_a_gpu_is_required(job):
-    trainer = [Path(sys.executable).with_name("t2t-trainer"), "--problem=tiny_algo", "--hparams=num_hidden_layers=1"]
-    trainer += ["--model=transformer", "--hparams_set=transformer_tiny", "--schedule=train", "--train_steps=1"]
+    trainer = [
+        Path(sys.executable).with_name("t2t-trainer"),
+        "--problem=tiny_algo",
+        "--hparams=num_hidden_layers=1,optimizer=SGD",
+    ]
+    trainer += ["--model=lstm_encoder", "--hparams_set=lstm_seq2seq", "--schedule=train", "--train_steps=1"]
     folders = [f"--data_dir={job.folder}", f"--output_dir={job.model_dir}"]
     (job.folder / "tiny_algo-train-00000-of-00001").touch()  # It is refused before it reads any data.
     result = job.run([*trainer, "--worker_gpu=1", *folders], "--require-device", "GPU")

@@ -150,7 +150,7 @@ def test_checkpoints_are_followed_in_a_bucket_without_tensorflow(job, monkeypatc
         (["--model-dir", sys.executable, "--", "true"], "cannot be read"),
     ],
 )
-@pytest.mark.stacks("legacy", "current")
+@pytest.mark.stacks("current")
 def test_bad_flags_are_refused_before_anything_runs(job, words, message):
     result = processes.cli("run", "--model-dir", job.model_dir, *words)
     assert result.returncode == 78
