@@ -6,8 +6,11 @@ itself cannot be killed, so work that must really end goes in a child process in
 
 from __future__ import annotations
 
+import atexit
 import queue
 import threading
+import time
+import weakref
 from typing import Any, Callable, TypeVar
 
 from .clock import AwakeClock
@@ -16,6 +19,9 @@ from .report import StallReport, thread_stacks
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1
+EXIT_PATIENCE_SECONDS = 2.0
+
+_abandoned: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class _Call:
@@ -56,11 +62,12 @@ class CallThread:
             raise call.error
         return call.result
 
-    def close(self, patience: float = 0.0) -> bool:
-        """End the thread, giving a call in progress `patience` seconds. Returns whether it ended."""
+    def close(self, patience: float = 0.0) -> None:
+        """End the thread, giving a call in progress `patience` seconds."""
         self._calls.put(None)
         self._thread.join(patience if self.busy else None)
-        return not self._thread.is_alive()
+        if self._thread.is_alive():
+            _abandoned.add(self._thread)
 
     def _serve(self) -> None:
         for call in iter(self._calls.get, None):
@@ -83,3 +90,11 @@ def call_with_deadline(
         return thread.call(function, check)
     finally:
         thread.close()
+
+
+@atexit.register
+def _wait_for_abandoned_calls() -> None:
+    """A thread that comes back from native code while Python shuts down aborts the process."""
+    deadline = time.monotonic() + EXIT_PATIENCE_SECONDS
+    for thread in list(_abandoned):
+        thread.join(max(deadline - time.monotonic(), 0))

@@ -1,10 +1,11 @@
-"""Importing the optional packages."""
+"""Importing the optional packages, and the user's modules."""
 
 from __future__ import annotations
 
 import importlib
 from typing import Any
 
+from . import arguments
 from .errors import MissingExtraError
 
 
@@ -17,3 +18,11 @@ def require(module: str, *, extra: str, feature: str) -> Any:
             f"{feature} needs {error.name or module}, which is not installed. "
             f'Install the "{extra}" extra: in a checkout of robust_tpu, pip install ".[{extra}]"'
         ) from error
+
+
+def import_user_module(module: str) -> None:
+    """Import what --module-import names."""
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        arguments.refuse("--module-import", module, f"cannot be imported: {error}", "Name a module, not a file.")

@@ -26,7 +26,8 @@ ADVICE = {
     STEP_NOT_ADVANCING: "Steps return, but the step count stands still. Make train_op increment it, as "
     "optimizer.minimize(loss, global_step) does, and check for updates skipped over NaNs.",
     RUNNING_ON_CPU: "The CPU is busy, and there is no GPU or TPU. Mend the install, and add RequireDeviceHook to "
-    "learn this at once. If the CPU is intended, raise the timeout.",
+    "learn this at once. If the CPU is intended, raise the timeout, or look for an input that spins with "
+    "robust_tpu.check_input_fn.",
     SESSION_RESETTING: "Each new session fails before it gets past the last one. See the last error, and the "
     "worker's log.",
     BLOCKED_IN_MODEL_FN: "See the stack. If building the graph really takes this long, raise startup_timeout.",
@@ -42,7 +43,10 @@ STEPS_STANDING_STILL = 10_000  # So many in a row are a stall even before the de
 _FRAME_CAUSES = [
     (re.compile(r" in (\w*input_fn|generator_py_func):|/data/ops/iterator_ops\.py:"), WAITING_FOR_INPUT),
     (re.compile(r" in \w*model_fn:"), BLOCKED_IN_MODEL_FN),
-    (re.compile(r"monitored_session\.py:.*\.(begin|after_create_session|before_run|after_run|end)\("), BLOCKED_IN_HOOK),
+    (
+        re.compile(r" in (after_create_session|before_run|after_run):|monitored_session.*\.(begin|end)\("),
+        BLOCKED_IN_HOOK,
+    ),
 ]
 
 
@@ -66,7 +70,7 @@ def explain(report: StallReport, seen: Evidence) -> None:
     report.details.update(seen.details)
     if seen.unmoved_steps:
         report.details["steps since the count moved"] = seen.unmoved_steps
-    feeder = _input_thread(seen.stacks)
+    feeder = input_thread(seen.stacks)
     if feeder and report.cause == WAITING_FOR_INPUT:
         report.stacks = {feeder: seen.stacks[feeder], **seen.stacks}
 
@@ -79,14 +83,16 @@ def likely_cause(seen: Evidence) -> str:
         (seen.phase == "checkpoint", CHECKPOINT_STUCK),
         (seen.unmoved_steps > 0, STEP_NOT_ADVANCING),
         (in_python, in_python),
-        (seen.blocked_on_input or seen.phase == "input" or _input_thread(seen.stacks), WAITING_FOR_INPUT),
+        (seen.blocked_on_input or seen.phase == "input" or input_thread(seen.stacks), WAITING_FOR_INPUT),
         (seen.busy_without_accelerator, RUNNING_ON_CPU),
     ]
     return next((cause for applies, cause in candidates if applies and cause), UNKNOWN)
 
 
-def _input_thread(stacks: dict[str, list[str]]) -> str | None:
-    """The thread on which tf.data is running Python code, if there is one."""
+def input_thread(stacks: dict[str, list[str]]) -> str | None:
+    """If the stalled thread is in TensorFlow, the thread on which tf.data is running Python code."""
+    if not any("tensorflow" in frame.partition(":")[0] for frame in next(iter(stacks.values()), [])):
+        return None
     return next((name for name, stack in stacks.items() if stack and "ops/script_ops.py:" in stack[0]), None)
 
 

@@ -168,10 +168,12 @@ class _Call:
         self._validate()
         options = self._settings.options
         monitor = Monitor(dataclasses.replace(options, model_dir=options.model_dir or self._estimator.model_dir))
+        restore_ctrl_c = thread_state.remember_ctrl_c()
         try:
             yield monitor
         finally:
             monitor.stop()
+            restore_ctrl_c()
 
     def _begin(self, monitor: Monitor) -> Any:
         config = self._estimator.config

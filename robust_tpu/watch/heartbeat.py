@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Callable, NamedTuple
+
+_EXACT_CHANGES = 6  # Between two regular heartbeats.
 
 
 class Heartbeat(NamedTuple):
@@ -15,5 +18,32 @@ class Heartbeat(NamedTuple):
     seconds_left: float  # Until the deadline: negative past it, and infinite while time does not count.
 
 
-# Each is called on the watchdog's own thread.
+# Each is called on the watchdog's thread or on the one that it watches, and must not block.
 subscribers: list[Callable[[Heartbeat], None]] = []
+
+
+class DeadlineNews:
+    """Decides when a change of deadline cannot wait for the next heartbeat, which a held GIL would prevent.
+
+    A fast loop may go to and fro between deadlines, too often to tell each time. Observers then get the longest
+    finite one.
+    """
+
+    def __init__(self, deadline: float) -> None:
+        self._current = self._told = deadline
+        self._seen = {deadline}
+        self._changes = 0
+
+    def to_tell(self, deadline: float) -> float | None:
+        if deadline == self._current:
+            return None
+        self._current = deadline
+        self._changes += 1
+        if deadline not in self._seen:
+            self._seen.add(deadline)
+        elif self._changes > _EXACT_CHANGES:
+            deadline = max(filter(math.isfinite, self._seen))
+        if deadline == self._told:
+            return None
+        self._told = deadline
+        return deadline

@@ -7,21 +7,24 @@ import sys
 from types import FrameType
 from typing import Any, Callable
 
+from ..errors import StallError
 from ..extras import require
 from . import thread_state
 from .monitor import Monitor
 from .options import STARTUP_TIMEOUT, STEP_TIMEOUT, Options
 from .patches import Patches
+from .timers import FIRST_STEP, STEP
 
 keras = require("keras", extra="tensorflow", feature="StallCallback")
 _ENTRY_POINTS = ("fit", "evaluate", "predict")
+_NEXT_METHODS = ("_next_internal", "get_next")  # Under `next` of a plain and of a distributed iterator.
 
 
 class StallCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
     """Makes fit, evaluate or predict raise a StallError instead of hanging, even in a step blocked in native code.
 
     The arguments are those of `Watchdog`. The first batch of each epoch or evaluation, which may compile or refill a
-    shuffle buffer, and the callbacks at an epoch's end get `startup_timeout`.
+    shuffle buffer, gets `startup_timeout`. So does the time between steps, in which callbacks save and evaluate.
     """
 
     def __init__(
@@ -42,15 +45,11 @@ class StallCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._run is not None:
-            self._run.expect("first step")
+            self._run.last_function = None
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._run is not None and batch + 1 == self.params.get("steps"):
-            self._run.expect("epoch end")  # Now, since other callbacks' on_epoch_end may come before ours.
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self._run is not None:
-            self._run.expect("epoch end")
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._run is not None and batch == 0:
+            self._run.watch_input()
 
     def on_train_end(self, logs: Any = None) -> None:
         self._end("train_function")
@@ -72,8 +71,6 @@ class StallCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
         if self._run is not None and self._run.function == function:
             self._run.stop()
             self._run = None
-        elif self._run is not None:
-            self._run.expect("epoch end")
 
 
 class _Run:
@@ -81,6 +78,7 @@ class _Run:
 
     def __init__(self, options: Options, function: str) -> None:
         self.function = function
+        self.last_function: str | None = None  # The next step is a first one, unless it calls this again.
         self._frame = _find_frame(inspect.currentframe(), lambda frame: frame.f_code.co_name in _ENTRY_POINTS)
         self._patches = Patches()
         self._steps = 0
@@ -94,13 +92,16 @@ class _Run:
         return in_call and not self._monitor.stopped
 
     def watch(self, model: Any, function: str) -> None:
-        self.expect("first step")
         if function not in self._watched:
             self._watched.add(function)
             self._patches.wrap(model, function, lambda *call: self._step(function, *call))
 
-    def expect(self, phase: str) -> None:
-        self._monitor.timers.expect(phase, self._monitor.options.slow_timeout)
+    def watch_input(self) -> None:
+        """On TensorFlow, predict takes its batches outside the step function."""
+        iterator = self._frame.f_locals.get("iterator") if self._frame else None
+        method = next((name for name in _NEXT_METHODS if hasattr(iterator, name)), None)
+        if method is not None:
+            self._patches.wrap(iterator, method, lambda *call: self._call(self.function, *call))
 
     def stop(self) -> None:
         self._monitor.stop()
@@ -108,22 +109,27 @@ class _Run:
         self._frame = None
 
     def _step(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
-        if not self.is_going():
-            return function(*args)
-        try:
-            result = self._monitor.call(thread_state.carry(lambda: function(*args)))
-        except _end_of_data_errors():
-            self.expect("epoch end")
-            raise
-        if name == self.function:
-            self._steps += 1
+        result = self._call(name, function, *args)
+        self.last_function = name
+        self._steps += name == self.function
         self._monitor.beat(self._steps if name == self.function else None)
+        self._monitor.expect("callbacks", self._monitor.options.slow_timeout)
         return result
 
-
-def _end_of_data_errors() -> tuple[type[Exception], ...]:
-    tf = sys.modules.get("tensorflow")
-    return (StopIteration,) if tf is None else (StopIteration, tf.errors.OutOfRangeError)
+    def _call(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        monitor, slow = self._monitor, self._monitor.options.slow_timeout
+        if not self.is_going():
+            return function(*args)
+        monitor.touch()
+        monitor.expect(*((STEP, None) if name == self.last_function else (FIRST_STEP, slow)))
+        try:
+            return monitor.call(thread_state.carry(lambda: function(*args)))
+        except StallError:
+            self.stop()
+            raise
+        except Exception:  # Perhaps only the end of an epoch's data.
+            monitor.expect("callbacks", slow)
+            raise
 
 
 def _find_frame(frame: FrameType | None, wanted: Callable[[FrameType], bool]) -> FrameType | None:

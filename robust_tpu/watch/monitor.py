@@ -112,6 +112,7 @@ class Monitor:
             self.step = self.step if step is None else step
             self.unmoved_steps = 0
             self._stepped_at, self._moved_at = time.time(), now
+            self._tell_new_deadline()
 
     def touch(self) -> None:
         """Something short of a step advanced."""
@@ -122,13 +123,20 @@ class Monitor:
         """Declare a stall that the timers cannot see."""
         self._given_up = (phase, idle, deadline)
 
+    def expect(self, phase: str, timeout: float | None) -> None:
+        with self._lock:
+            self.timers.expect(phase, timeout)
+            self._tell_new_deadline()
+
     def enter(self, phase: str, timeout: float | None) -> None:
         with self._lock:
             self.timers.enter(phase, timeout, self.clock())
+            self._tell_new_deadline()
 
     def leave(self) -> None:
         with self._lock:
             self.timers.leave(self.clock())
+            self._tell_new_deadline()
 
     @contextlib.contextmanager
     def phase(self, name: str, timeout: float | None) -> Iterator[None]:
@@ -198,11 +206,23 @@ class Monitor:
             return self.timers.phase, self.timers.idle(self.clock()), self.timers.deadline
 
     def _send_heartbeat(self) -> None:
-        phase, idle, deadline = self._read_timer()
+        with self._lock:
+            self._news = heartbeat.DeadlineNews(self.timers.deadline)
+            self._tell(self.timers.deadline)
+
+    def _tell_new_deadline(self) -> None:
+        deadline = self._news.to_tell(self.timers.deadline)
+        if deadline is not None and not self.stopped:
+            self._tell(deadline)
+
+    def _tell(self, deadline: float) -> None:
+        phase, idle, _ = self._read_timer()
         beat = heartbeat.Heartbeat(self._id, not self.stopped, phase, self.step, deadline - idle)
         for send in [lambda beat: last_resort.update(beat, deadline, self.options), *heartbeat.subscribers]:
             try:
                 send(beat)
+            except StallError:  # It arrived on the owner's thread just now.
+                raise
             except Exception as error:
                 log.warning("robust_tpu could not pass on a heartbeat: %r", error)
 

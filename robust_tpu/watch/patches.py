@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable
 
 
 class Patches:
-    """Methods replaced on single objects, never on classes, until `undo`."""
+    """Functions replaced on objects, classes or modules, until `undo`."""
 
     def __init__(self) -> None:
         self._replaced: list[tuple[Any, str, Any]] = []
@@ -15,7 +16,12 @@ class Patches:
         """Make `target.name(...)` call `wrapper(the original, ...)`."""
         original = getattr(target, name)
         self._replaced.append((target, name, vars(target).get(name)))
-        setattr(target, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+        @functools.wraps(original, updated=())
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(target, name, wrapped)
 
     def undo(self) -> None:
         while self._replaced:

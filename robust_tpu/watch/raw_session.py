@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-import time
 from typing import Any, Callable
 
 import psutil
@@ -13,13 +12,16 @@ import psutil
 from ..blocking import call_with_deadline
 from ..errors import StallError
 from . import tf_internals, workers
-from .causes import Evidence
+from .causes import Evidence, input_thread
 from .input_wait import InputSampler, input_op_names
 from .monitor import Monitor
 from .patches import Patches
 from .tf_internals import INFEED_THREAD, OUTFEED_THREAD, tf
 
-PROBE_SECONDS = 0.35  # For each question asked at a stall.
+# What a stall's diagnosis may take. The error is due within 2 s.
+PING_SECONDS = 0.35
+CANCEL_SECONDS = 0.15
+ANSWER_SECONDS = 0.9  # For a cancelled run to say where it was.
 
 log = logging.getLogger("robust_tpu")
 
@@ -34,7 +36,8 @@ class RawSession:
         self._devices = session.list_devices()
         self._input_ops = input_op_names(session.graph)
         self._sampler = InputSampler(self._input_ops, monitor.pace)
-        self._has_infeed = self._cancelled = self._in_call = self._blocked_on_input = False
+        self._has_infeed = self._cancelled = self._in_call = False
+        self._blocked_on_input = threading.Event()
         self._patches = Patches()
         self._patches.wrap(session, "run", self._run)
         self._patches.wrap(session, "close", self._close_bounded)
@@ -43,9 +46,10 @@ class RawSession:
 
     def cancel(self) -> None:
         """Close the session from outside, which ends the runs that can be ended."""
-        self._cancelled = True
-        with contextlib.suppress(StallError, tf.errors.OpError):
-            call_with_deadline(self._close, PROBE_SECONDS, phase="cancel")
+        if not self._cancelled:
+            self._cancelled = True
+            with contextlib.suppress(StallError, tf.errors.OpError):
+                call_with_deadline(self._close, CANCEL_SECONDS, phase="cancel")
 
     def gather_evidence(self, evidence: Evidence) -> None:
         """This cancels the session: the error of a cancelled run names the op that it was blocked in."""
@@ -55,17 +59,15 @@ class RawSession:
             evidence.worker_silent = not self._master_answers()
         if evidence.worker_silent:
             evidence.details["master"] = self._master
-            self._cancelled = True
-            return
-        busy = not workers.has_accelerator(self._devices) and psutil.Process().cpu_percent(0.1) > 10
-        evidence.busy_without_accelerator = busy and self._in_call
+        elif self._in_call and not workers.has_accelerator(self._devices):
+            evidence.busy_without_accelerator = psutil.Process().cpu_percent(0.1) > 10
         self.cancel()
-        time.sleep(0.1)  # For the cancelled runs to return.
-        evidence.blocked_on_input = self._blocked_on_input
+        if self._in_call and not evidence.worker_silent and not input_thread(evidence.stacks):
+            evidence.blocked_on_input = self._blocked_on_input.wait(ANSWER_SECONDS)
 
     def _master_answers(self) -> bool:
         try:
-            call_with_deadline(lambda: workers.ping(self._master, self._config), PROBE_SECONDS, phase="ping")
+            call_with_deadline(lambda: workers.ping(self._master, self._config), PING_SECONDS, phase="ping")
         except (StallError, tf.errors.OpError):
             return False
         return True
@@ -108,7 +110,7 @@ class RawSession:
         if not self._cancelled:
             self.last_error = error
         elif getattr(getattr(error, "node_def", None), "name", None) in self._input_ops:
-            self._blocked_on_input = True
+            self._blocked_on_input.set()
 
     def _run_elsewhere(self, run: Callable[..., Any], request: tuple[Any, ...]) -> Any:
         """On a TPU one run is many steps, and each batch that the feed threads move shows that it advances."""
@@ -125,6 +127,8 @@ class RawSession:
             raise
         if not self._monitor.unmoved_steps:
             self._monitor.touch()
+        if thread == OUTFEED_THREAD and tf.nest.flatten(request[0]):  # With nothing to fetch, it waits for no step.
+            self._monitor.timers.warmed_up()
         return result
 
     def _close_bounded(self, close: Callable[[], None]) -> None:

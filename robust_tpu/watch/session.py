@@ -18,6 +18,7 @@ from .patches import Patches
 from .raw_session import RawSession
 from .steps import StepTracker
 from .tf_internals import tf
+from .timers import FIRST_STEP, RECOVERY
 
 CLOSE_AFTER_ERROR_SECONDS = 5.0
 _SAME_PHASE = contextlib.nullcontext()
@@ -42,6 +43,7 @@ class SessionWatch:
         self._last_error: BaseException | None = None
         self._board = Board(self._options.model_dir)
         self._inside = threading.Lock()
+        self._restore_ctrl_c = thread_state.remember_ctrl_c()
         self._patches = Patches()
         tf_internals.wrap_life_cycle(
             self._patches, origin, start=self._start, connect=self._connect, save=self._save, close=self._close
@@ -57,7 +59,7 @@ class SessionWatch:
         self.monitor.adopt(self._options)
         self.monitor.gather_evidence = self._gather_evidence
         self.monitor.cancel = self._cancel
-        self.monitor.timers.expect("session creation", self._options.startup_timeout)
+        self.monitor.expect("session creation", self._options.startup_timeout)
         if not self._borrowed:
             self.monitor.enter(OUTSIDE, math.inf)
         self._patches.wrap(self._session, "run", lambda run, *args, **kwargs: self._enter(self._run, run, args, kwargs))
@@ -71,6 +73,7 @@ class SessionWatch:
 
     def _disarm(self) -> None:
         self._patches.undo()
+        self._restore_ctrl_c()
         if not self._borrowed:
             self.monitor.stop()
 
@@ -144,20 +147,20 @@ class SessionWatch:
         if workers.is_remote(master):
             workers.wait_for(master, config, monitor)
         if self._made:  # The worker is back, and restoring and compiling take as long as at the start.
-            monitor.timers.expect("recovery", self._options.slow_timeout)
+            monitor.expect(RECOVERY, self._options.slow_timeout)
             self._end_reset_loop()
         session = self._call(connect)
         self._raw = self._call(RawSession, session, master, config, monitor)
         self._raw.watched_thread = threading.get_ident()
         if not self._made:
-            monitor.timers.expect("first step", self._options.startup_timeout)
+            monitor.expect(FIRST_STEP, self._options.startup_timeout)
         return session
 
     def _end_reset_loop(self) -> None:
         """Redoing lost steps is progress, so a loop is judged here: a session that goes on working is left alone."""
         idle, deadline = self.monitor.clock() - self._steps.best_at, self.monitor.timers.step_deadline
         if self._steps.resets >= RESETS_IN_A_LOOP and idle > deadline:
-            self.monitor.give_up("recovery", idle, deadline)
+            self.monitor.give_up(RECOVERY, idle, deadline)
 
     def _drop_old_session(self) -> None:
         if self._raw is not None:
@@ -213,7 +216,7 @@ class SessionWatch:
             deadline = self.monitor.timers.step_deadline
             self._raw.close_within = min(deadline, CLOSE_AFTER_ERROR_SECONDS) if exception_type else deadline
         self.monitor.touch()
-        self.monitor.timers.expect("end", self._options.slow_timeout)
+        self.monitor.expect("end", self._options.slow_timeout)
         try:
             self._enter(close, exception_type)
             if exception_type is None:

@@ -50,7 +50,9 @@ def find_origin() -> Origin:
 
 
 def _model_dir(makers: list[FrameType], hooks: list[Any]) -> str | None:
-    folders = [getattr(frame.f_locals.get("self"), "_model_dir", None) for frame in makers]
+    # Only TensorFlow's frames: reading the locals of the user's would keep their values alive.
+    estimators = [frame.f_locals.get("self") for frame in makers if "tensorflow_estimator" in frame.f_code.co_filename]
+    folders = [getattr(estimator, "_model_dir", None) for estimator in estimators]
     folders += [hook._checkpoint_dir for hook in checkpoint_hooks(hooks)]
     return next(filter(None, folders), None)
 

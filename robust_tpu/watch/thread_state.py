@@ -98,6 +98,18 @@ def signal_handlers_settable() -> Iterator[None]:
         signal.signal = stock
 
 
+def remember_ctrl_c() -> Callable[[], None]:
+    """TPUEstimator makes Ctrl-C kill the process, and undoes that only on success. The function returned undoes it."""
+    handler = signal.getsignal(signal.SIGINT)
+
+    def restore() -> None:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if on_main_thread and callable(handler) and signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
+            signal.signal(signal.SIGINT, handler)
+
+    return restore
+
+
 def _on_main_thread(function: Callable[[], object]) -> None:
     outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 GROWTH = 3.0  # The step deadline is at least this many times the longest step seen.
-STEP = "step"
+STEP, FIRST_STEP, RECOVERY = "step", "first step", "recovery"
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Timers:
     def __init__(self, step_timeout: float, startup_timeout: float, now: float) -> None:
         self.step_timeout = step_timeout
         self._longest_step = 0.0
+        self._step_so_far = 0.0  # The part of this step's time that came before a restart.
         self._stack = [_Timer("startup", startup_timeout, now)]
 
     @property
@@ -58,16 +59,24 @@ class Timers:
 
     def restart(self, now: float) -> None:
         """Something advanced, so every timer starts again."""
+        self._step_so_far += self._waited_for_step(now)
         for timer in self._stack:
             timer.since, timer.held_idle = now, 0.0
 
+    def warmed_up(self) -> None:
+        """A TPU has made a step, so the rest of its first run needs no time for compiling."""
+        if self._stack[0].phase in (FIRST_STEP, RECOVERY):
+            self.expect("first run", None)
+
     def step_done(self, now: float) -> float | None:
         """Restart, and wait for the next step. Returns this one's duration, unless it included a start-up."""
-        base = self._stack[0]
-        took = None
-        if base.phase == STEP:
-            took = self.idle(now) if len(self._stack) == 1 else base.held_idle
-            self._longest_step = max(self._longest_step, took)
+        timed = self._stack[0].phase == STEP
+        if timed:
+            self._longest_step = max(self._longest_step, self._waited_for_step(now))
         self.expect(STEP, None)
         self.restart(now)
-        return took
+        took, self._step_so_far = self._step_so_far, 0.0
+        return took if timed else None
+
+    def _waited_for_step(self, now: float) -> float:
+        return self.idle(now) if len(self._stack) == 1 else self._stack[0].held_idle
