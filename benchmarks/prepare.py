@@ -48,7 +48,8 @@ def build(route, data_dir, *source):
     for split, examples in sorted(tfds.load(movies.name, data_dir=data_dir, download=False).items()):
         for example in tfds.as_numpy(examples):
             digest.update(repr((str(split), example["review"], example["label"], list(example["evidences"]))).encode())
-    start_up = sum(event.elapsed for event in events if event.phase == "start" and event.finished)
+    starts = [event.elapsed for event in events if event.phase == "start" and event.finished]
+    start_up = starts[-1] if starts else 0.0  # The last is that of the build process.
     print("\n" + json.dumps([began, ended, start_up, digest.hexdigest()]))
 
 

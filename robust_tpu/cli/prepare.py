@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import importlib
 import json
 import os
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 
 from .. import arguments
 from ..errors import EXIT_BAD_DATA, RobustTPUError
+from ..extras import import_user_module
 from ..prepare import options as defaults
 from ..prepare.api import monitored, prepare
 from ..prepare.options import Options
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("datasets", nargs="*", metavar="NAME", help="a TFDS name, such as glue/cola:2.0.0")
     add("--mixture", action="append", default=[], metavar="NAME", help="the datasets of a seqio mixture or task")
     add("--module-import", action="append", default=[], metavar="MODULE", help="defines builders or mixtures")
-    add("--data-dir", metavar="DIR", help="a folder or a bucket (default: TFDS's own)")
+    add("--data-dir", metavar="DIR", help="a folder or a bucket (default: a task's own, or TFDS's)")
     add(
         "--plan",
         action="store_true",
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     handle = _plan if args.plan else _prepare
     for name, data_dir in _datasets(args):
         try:
-            codes.append(handle(name, dataclasses.replace(options, data_dir=data_dir or options.data_dir), args))
+            codes.append(handle(name, dataclasses.replace(options, data_dir=options.data_dir or data_dir), args))
         except RobustTPUError as error:
             print(f"{type(error).__name__}: {error}", file=sys.stderr)
             codes.append(error.exit_code)
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _datasets(args: argparse.Namespace) -> list[tuple[str, str | None]]:
-    """Each dataset's name, with the data_dir that its mixture insists on."""
+    """Each dataset's name, with the data_dir that its task names, if any."""
     if args.module_import and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # As `python -m` does.
     found: list[tuple[str, str | None]] = [(name, None) for name in args.datasets]
@@ -86,10 +86,7 @@ def _datasets(args: argparse.Namespace) -> list[tuple[str, str | None]]:
         for source in sources.uninspectable:
             print(f"{mixture}: cannot inspect {source}, so its data is neither checked nor prepared", file=sys.stderr)
     for module in args.module_import:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            arguments.refuse("--module-import", module, f"cannot be imported: {error}", "Name a module, not a file.")
+        import_user_module(module)
     return list(dict.fromkeys(found))
 
 

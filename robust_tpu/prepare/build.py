@@ -143,14 +143,22 @@ class _Build:
             self._meter.note(f"copying the ready-made dataset from {source}")
             transfer(source, target, content, count, files.copy)
 
-    def _note_unverified(self, url: str, file: Path) -> None:
-        if self._plan.places.downloads in file.parents:
-            self._unverified[file] = url
+    def _note_unverified(self, url: str, path: Path) -> None:
+        """Remember the download that `path` is, or was unpacked from: TFDS names a tree METHOD.ARCHIVE."""
+        places = self._plan.places
+        if path.parent == places.extracted:
+            self._unverified.update({folder / path.name.partition(".")[2]: url for folder in self._download_folders()})
+        elif places.downloads in path.parents:
+            self._unverified[path] = url
+
+    def _download_folders(self) -> list[Path]:
+        """Older releases of TFDS download into the first, and newer ones into the second."""
+        places = self._plan.places
+        return [places.downloads, places.downloads / places.scratch.name]
 
     def _remove_unfinished_downloads(self) -> None:
         """TFDS makes a folder for each download, and removes it only on success."""
-        downloads = self._plan.places.downloads
-        for folder in (downloads, downloads / self._plan.places.scratch.name):
+        for folder in self._download_folders():
             for name in files.names(folder):
                 if re.search(r"\.tmp\.[0-9a-f]{32}$", name):
                     files.remove_folder(folder / name)
@@ -183,9 +191,10 @@ class _Build:
             with files.if_present():
                 doubt = f"{url} {'is a web page' if is_web_page(file) else 'has no checksum, and may be cut short'}"
                 if self._options.offline or file.stat().length > _LARGEST_EVICTION:
-                    lines.append(f"{doubt}. To fetch it again, delete {file}.")
+                    lines.append(f"{doubt}. To fetch it again, delete {self._plan.places.cache}.")
                 else:
                     tfds_internals.evict(file)
+                    extract.remove_unpacked(file, self._plan.places.extracted)
                     lines.append(f"{doubt}. It was removed from the cache.")
         return lines if len(lines) <= 5 else [*lines[:4], f"So it is with {len(lines) - 4:,} more downloads."]
 

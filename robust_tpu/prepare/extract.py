@@ -111,6 +111,12 @@ def remove_unfinished(folder: Path, meter: Meter) -> None:
             files.outlast_stat_cache(time.monotonic())
 
 
+def remove_unpacked(archive: Path, folder: Path) -> None:
+    for name in files.names(folder):
+        if name.partition(".")[2] == archive.name:
+            _remove(folder / name)
+
+
 def _remove(path: Path) -> None:
     if path.is_dir():
         files.remove_folder(path)

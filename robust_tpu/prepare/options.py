@@ -16,10 +16,6 @@ RETRIES = 5
 VERIFY = ("sizes", "records")
 
 
-def is_building() -> bool:
-    return BUILDING in os.environ
-
-
 @dataclass
 class Options:
     """The arguments of `prepare_tfds`, which describes them."""

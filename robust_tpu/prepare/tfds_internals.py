@@ -149,15 +149,16 @@ def reload_info(builder: Any) -> None:
 
 def checksums_of(cls: Any) -> tuple[Any, ...]:
     """What a class finds beside its source file, which the build process may not know."""
-    return cls.url_infos, cls._checksums_path, list(_core("download.checksums")._CUSTOM_CHECKSUM_DIRS)
+    return cls.url_infos, cls._checksums_path, list(_checksum_folders())
 
 
-@contextlib.contextmanager
-def with_checksums(cls: Any, checksums: tuple[Any, ...]) -> Iterator[None]:
-    url_infos, path, folders = checksums
-    with replaced(_core("download.checksums"), _CUSTOM_CHECKSUM_DIRS=folders):
-        cls.url_infos, cls._checksums_path = url_infos, path
-        yield
+def set_checksums(cls: Any, checksums: tuple[Any, ...]) -> None:
+    cls.url_infos, cls._checksums_path, _checksum_folders()[:] = checksums
+
+
+def _checksum_folders() -> list[Any]:
+    module = _core("download.checksums")
+    return module._CHECKSUM_DIRS if hasattr(module, "_CHECKSUM_DIRS") else module._CUSTOM_CHECKSUM_DIRS
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..storage import is_remote
 from . import files, tfds_internals
 from .files import Path
-from .meter import Count, Meter
+from .meter import START_GRACE, Count, Meter
 
 INFO = "dataset_info.json"
 _FEATURES = "features.json"
@@ -103,6 +103,7 @@ def _doubtful(shards: list[_Shard], recorded_bytes: int, folder: Path) -> list[_
 
 
 def _read_records(shard: _Shard, file_format: str, meter: Meter) -> None:
+    meter.excuse(START_GRACE)  # The reader may have to be imported.
     try:
         found = tfds_internals.count_records(shard.path, file_format, meter.touch)
     except tfds_internals.CorruptShard as error:

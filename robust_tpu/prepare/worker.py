@@ -54,7 +54,7 @@ def _run(folder: str, meter: Meter) -> RobustTPUError | None:
                 importlib.import_module("tensorflow")  # Now, or TFDS would import it under a short deadline.
                 stack.enter_context(tfds_internals.as_in_caller())
                 plan, options, checksums = pickle.load(job)
-                stack.enter_context(tfds_internals.with_checksums(plan.builder_class, checksums))
+                tfds_internals.set_checksums(plan.builder_class, checksums)
                 if plan.uses_beam and beam.is_installed():
                     importlib.import_module("apache_beam")
             build(plan, options, meter)

@@ -67,12 +67,14 @@ def test_modules_are_imported_from_the_current_folder(command, tmp_path, monkeyp
     assert command()[0] == 78
 
 
-def test_a_mixtures_datasets_go_to_their_own_folders(command, data_dir, tmp_path, monkeypatch):
-    sources = types.SimpleNamespace(datasets=[("toy", None), ("toy", str(tmp_path / "own"))], uninspectable=["lines"])
+def test_a_mixtures_datasets_go_to_the_data_dir_or_else_to_their_own(command, data_dir, tmp_path, monkeypatch):
+    sources = types.SimpleNamespace(datasets=[("toy", str(tmp_path / "own"))], uninspectable=["lines"])
     monkeypatch.setattr("robust_tpu.t5.mixtures.mixture_sources", lambda name, modules: sources)
     code, _, err = command("--mixture", "mix")
-    assert (code, (data_dir / DATASET).exists(), (tmp_path / "own" / DATASET).exists()) == (0, True, True)
+    assert (code, (data_dir / DATASET).exists(), (tmp_path / "own").exists()) == (0, True, False)
     assert "mix: cannot inspect lines" in err
+    assert main(["prepare", "--mixture", "mix"]) == 0
+    assert (tmp_path / "own" / DATASET).exists()
 
 
 def test_the_manual_runs(prepare, data_dir):

@@ -139,6 +139,14 @@ def test_an_unchecked_file_that_breaks_the_builder_is_fetched_again(prepare, ori
     assert size(prepare(toy(texts))) == 20
 
 
+def test_an_archive_that_lacks_files_is_fetched_and_unpacked_again(prepare, origin):
+    url = origin.serve("a.tar.gz", TAR, [body(archive(3))])
+    builder = toy(lambda manager: [(manager.download_and_extract(url) / "019.txt").read_text()])
+    with pytest.raises(PrepareError, match=r"(?s)FileNotFoundError.*removed from the cache"):
+        prepare(builder)
+    assert size(prepare(builder)) == 1
+
+
 def test_a_builder_may_want_a_web_page(prepare, origin):
     assert size(prepare(unpacking(origin.serve("index.html", PAGE)))) == 1
 

@@ -69,7 +69,7 @@ def test_on_disk_in_each_phase(forks, url, data_dir):
     assert not leftovers(data_dir)
 
 
-@pytest.mark.stacks("estimator")
+@pytest.mark.stacks("current")
 def test_on_disk_at_each_step_of_a_repair(forks, url, data_dir, tmp_path):
     order = {"data_dir": str(data_dir), "url": url}
     assert forks.run(**order) == "ready"

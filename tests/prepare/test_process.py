@@ -60,6 +60,7 @@ def read_until(process, **wanted):
     raise AssertionError(process.stderr.read())
 
 
+@pytest.mark.stacks("estimator")
 def test_a_blocked_builder_is_a_stall_and_slow_work_is_not(prepare_apart, origin, events, data_dir, tmp_path):
     url = origin.serve("a.txt", b"x" * 100, [trickle(pieces=10, pause=0.4)])
 
@@ -95,6 +96,7 @@ def test_a_blocked_builder_is_a_stall_and_slow_work_is_not(prepare_apart, origin
     assert not leftovers(data_dir)
 
 
+@pytest.mark.stacks("current")
 def test_a_stalled_server_is_a_stall_with_the_downloads_stack(prepare_apart, origin):
     with pytest.raises(StallError, match="phase 'download'") as caught:
         prepare_apart(unpacking(origin.serve("a.tar.gz", archive(), [hang(100)])), stall_timeout=2)
