@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -q -n 3
 
-.PHONY: demo test lint pins clean
+.PHONY: demo test check-install lint pins clean
 .PRECIOUS: .venvs/%/.ready
 
 demo: .venvs/estimator/.ready
@@ -13,6 +13,10 @@ test: test-estimator
 # test-estimator, test-legacy, test-current
 test-%: .venvs/%/.ready
 	.venvs/$*/bin/python -m pytest --stack $* $(PYTEST_ARGS)
+
+# The wheel, a git URL, and the TFDS that pip gives T5.
+check-install: .venvs/estimator/.ready
+	$(PYTHON) tools/check_install.py
 
 lint: .venvs/lint/.ready
 	.venvs/lint/bin/ruff check .

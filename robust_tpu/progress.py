@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
+import os
 import sys
 import threading
 import time
@@ -223,4 +224,10 @@ class Reporter:
 
 
 def _is_interactive(stream: TextIO) -> bool:
-    return stream.isatty() or "ipykernel" in type(stream).__module__
+    """A terminal with no width, as `docker -t` gives in a script, would show no bar at all."""
+    if "ipykernel" in type(stream).__module__:
+        return True
+    try:
+        return os.get_terminal_size(stream.fileno()).columns > 0
+    except (AttributeError, OSError, ValueError):
+        return False

@@ -14,9 +14,10 @@ from .tf_internals import tf
 
 DEVICE_TYPES = ("GPU", "TPU")
 _HEAVY_OPS = ("MatMul", "BatchMatMul", "Conv", "Einsum")
+_Hook: Any = tf.train.SessionRunHook
 
 
-class StallHook(tf.train.SessionRunHook):
+class StallHook(_Hook):
     """Makes train, evaluate or predict raise a StallError instead of hanging.
 
     It watches a session from its creation to its close, and can be used again. What comes before the session, such
@@ -48,7 +49,7 @@ class GuardHook(StallHook):
         self._options = monitor.options
 
 
-class RequireDeviceHook(tf.train.SessionRunHook):
+class RequireDeviceHook(_Hook):
     """Raises a ConfigError before the first step if the job would run on the CPU instead of a "GPU" or "TPU"."""
 
     def __init__(self, device_type: str) -> None:

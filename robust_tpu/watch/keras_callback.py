@@ -15,12 +15,12 @@ from .options import STARTUP_TIMEOUT, STEP_TIMEOUT, Options
 from .patches import Patches
 from .timers import FIRST_STEP, STEP
 
-keras = require("keras", extra="tensorflow", feature="StallCallback")
+_Callback: Any = require("keras", extra="tensorflow", feature="StallCallback").callbacks.Callback
 _ENTRY_POINTS = ("fit", "evaluate", "predict")
 _NEXT_METHODS = ("_next_internal", "get_next")  # Under `next` of a plain and of a distributed iterator.
 
 
-class StallCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
+class StallCallback(_Callback):
     """Makes fit, evaluate or predict raise a StallError instead of hanging, even in a step blocked in native code.
 
     The arguments are those of `Watchdog`. The first batch of each epoch or evaluation, which may compile or refill a

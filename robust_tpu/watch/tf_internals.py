@@ -126,7 +126,7 @@ def is_saver_run(fetches: Any) -> bool:
 
 
 def uses_tpu(estimator: Any) -> bool:
-    return bool(getattr(getattr(estimator, "_ctx", None), "use_tpu", False))
+    return bool(getattr(getattr(estimator, "_ctx", None), "_use_tpu", False))
 
 
 def evaluates_off_tpu(estimator: Any) -> bool:

@@ -1,5 +1,6 @@
 """StallHook and guard on Estimator and TPUEstimator, the latter also on a stood-in TPU."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -28,8 +29,9 @@ NO_TPU = ("no-tpu",)
 
 @pytest.fixture(autouse=True)
 def tpu():
-    with fake_tpu():
-        yield
+    with contextlib.ExitStack() as stand_ins:
+        stand_ins.enter_context(fake_tpu())
+        yield stand_ins
 
 
 @pytest.fixture(params=["hook", "guard"])
@@ -172,7 +174,8 @@ def test_guard_covers_a_hook_that_is_blocked_in_native_code(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["TPUEstimator", "use_tpu"])
-def test_guard_names_a_master_that_never_answers(tmp_path, kind):
+def test_guard_names_a_master_that_never_answers(tmp_path, tpu, kind):
+    tpu.close()  # The real search for the TPU, which holds the GIL.
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         listener.listen()

@@ -1,0 +1,108 @@
+"""The package as a whole: its names, its imports and its docstring examples."""
+
+import ast
+import doctest
+import importlib
+import pickle
+import re
+
+import pytest
+
+import robust_tpu
+from robust_tpu.errors import Problem
+from robust_tpu.report import StallReport
+from tests.support import processes
+
+PACKAGE = processes.ROOT / "robust_tpu"
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+PUBLIC = """
+    ConfigError CorpusError PrepareError ProgressEvent RequireDeviceHook RobustTPUError ShardedLMDataset StallCallback
+    StallError StallHook UnicodeCharsVocabulary Vocabulary Watchdog check_input_fn guard guard_all prepare_tfds
+    validate_device_spec validate_mesh validate_tpu_config write_vocabulary
+""".split()  # noqa: SIM905
+PARTS = {"corpus", "prepare", "validate", "watch"}
+MAY_IMPORT = {
+    "cli": {*PARTS, "supervise", "t5"},
+    "supervise": {*PARTS, "t5"},
+    "t5": PARTS,
+    "watch": {"validate"},
+}
+WITHOUT_EXTRAS = """
+import sys
+for name in ("tensorflow", "tensorflow_datasets", "keras", "gcsfs", "seqio"):
+    sys.modules[name] = None
+import robust_tpu
+"""
+
+
+def module_name(path):
+    return ".".join(path.relative_to(processes.ROOT).with_suffix("").parts)
+
+
+def test_the_public_names_are_these():
+    assert robust_tpu.__all__ == PUBLIC
+
+
+@pytest.mark.stacks("current")
+def test_every_public_name_loads_and_is_documented():
+    manual = "".join(page.read_text("utf-8") for page in (processes.ROOT / "docs").glob("*.md"))
+    for name in PUBLIC:
+        assert getattr(robust_tpu, name).__doc__, name
+        assert re.search(rf"\b{name}\b", manual), name
+
+
+def test_what_needs_no_tensorflow_loads_none():
+    script = """
+import sys, robust_tpu
+robust_tpu.Watchdog, robust_tpu.ShardedLMDataset, robust_tpu.validate_mesh, robust_tpu.guard_all()
+print([name for name in sys.modules if name.startswith(("tensorflow", "keras"))])
+"""
+    assert processes.python("-c", script).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("use", "extra"),
+    [
+        ("robust_tpu.StallHook()", "tensorflow"),
+        ("robust_tpu.StallCallback()", "tensorflow"),
+        ("robust_tpu.check_input_fn(print, batch_size=1)", "tensorflow"),
+        ("robust_tpu.prepare_tfds('mnist', offline=True)", "tfds"),
+        ("from robust_tpu.t5.mixtures import mixture_sources; mixture_sources('any')", "t5"),
+    ],
+)
+def test_a_feature_without_its_extra_says_what_to_install(use, extra):
+    assert f'pip install ".[{extra}]"' in processes.python("-c", WITHOUT_EXTRAS + use).stderr
+
+
+def test_imports_point_one_way():
+    packages = {path.name for path in PACKAGE.iterdir() if (path / "__init__.py").exists()}
+    for path in set(SOURCES) - {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}:
+        home, *inner = path.relative_to(PACKAGE).parts
+        imports = (node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom))
+        reached = {(node.module or "").partition(".")[0] for node in imports if node.level == len(inner) + 1}
+        assert reached & packages <= MAY_IMPORT.get(home, set()), path
+
+
+@pytest.mark.stacks("estimator")
+@pytest.mark.parametrize("name", [module_name(path) for path in SOURCES if ">>>" in path.read_text("utf-8")])
+def test_docstring_examples(name):
+    failed, attempted = doctest.testmod(importlib.import_module(name))
+    assert attempted
+    assert not failed
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        robust_tpu.ConfigError([Problem("bad-argument", "field", 1, "a rule", "A fix.")]),
+        robust_tpu.StallError(StallReport("step", 2, 1, last_step=3)),
+    ],
+)
+def test_errors_cross_process_boundaries_whole(error):
+    assert str(pickle.loads(pickle.dumps(error))) == str(error)
+
+
+def test_the_command_lists_its_subcommands():
+    result = processes.cli("--help")
+    assert result.returncode == 0
+    assert all(name in result.stdout for name in ("prepare", "check", "corpus", "run"))

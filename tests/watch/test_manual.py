@@ -1,0 +1,63 @@
+"""The README's code, the manual's, and the examples of this part."""
+
+import pytest
+
+from tests.support import docs, processes
+
+from . import jobs
+
+
+def run_blocks(page, namespace, keep):
+    blocks = [block for block in docs.code_blocks(page) if keep(block)]
+    assert blocks
+    for block in blocks:
+        exec(block, namespace)
+
+
+@pytest.mark.stacks("estimator", "legacy")
+def test_the_readme_and_the_manuals_estimator_code(tmp_path, monkeypatch):
+    import robust_tpu
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus/a.txt").write_text("the cat sat\n" * 20)
+    robust_tpu.write_vocabulary("corpus/*.txt", "vocab.txt")
+    estimator = jobs.make_estimator("TPUEstimator", tmp_path / "model")
+    names = {"estimator": estimator, "input_fn": lambda params: jobs.ones(), "train_steps": 5}
+    run_blocks("README.md", names, keep=bool)
+    assert estimator.get_variable_value("global_step") == 5
+    assert names["data"].num_tokens == 80
+
+    names["estimator"] = jobs.make_estimator("TPUEstimator", tmp_path / "other")
+    with pytest.raises(robust_tpu.ConfigError, match="no TPU"):
+        run_blocks("docs/watch.md", names, keep=lambda block: "RequireDeviceHook" in block)
+    run_blocks("docs/watch.md", names, keep=lambda block: "guard(" in block)
+    assert names["estimator"].get_variable_value("global_step") == 5
+
+
+@pytest.mark.stacks("current")
+def test_the_manuals_loop_and_keras_code(tmp_path):
+    import robust_tpu
+
+    from .test_keras import batches, make_model
+
+    trained, model = [], make_model()
+    names = {"robust_tpu": robust_tpu, "batches": iter(range(3)), "train_steps": 3, "train_step": trained.append}
+    names.update(save=trained.reverse, model=model, dataset=batches(3))
+    run_blocks("docs/watch.md", names, keep=lambda block: "estimator" not in block)
+    assert trained == [2, 1, 0]
+    assert model.optimizer.iterations >= 3
+
+
+@pytest.mark.parametrize(
+    ("example", "ending"),
+    [
+        pytest.param("demo.py", "All four happened.", marks=pytest.mark.stacks("estimator")),
+        pytest.param("t2t_silent_cpu.py", "exited 78 before the first step", marks=pytest.mark.stacks("legacy")),
+        pytest.param("keras_stall.py", "in <lambda>", marks=pytest.mark.stacks("current")),
+    ],
+)
+def test_example(example, ending):
+    result = processes.python(processes.ROOT / "examples" / example, timeout=280)
+    assert result.returncode == 0, result.stderr
+    assert ending in result.stdout
