@@ -110,7 +110,8 @@ def _plan_space(plan: Plan, builder: Any, options: Options, strict: bool) -> Non
     size = None if is_sample else plan.dataset_size
     manual = [places.manual / url.filename for url in (builder.url_infos or {}).values() if url.filename]
     cached = _local_bytes([places.downloads, places.partial, *manual])
-    inputs = [Use("download", places.cache, plan.download_size, cached), Use("extraction", places.scratch, None)]
+    download = None if builder.MANUAL_DOWNLOAD_INSTRUCTIONS else plan.download_size  # That may count manual files.
+    inputs = [Use("download", places.cache, download, cached), Use("extraction", places.scratch, None)]
     on_scratch = resources.volumes([*inputs, Use("output", places.scratch, size)])
     too_large = options.direct is None and size is not None and not all(volume.fits for volume in on_scratch)
     plan.direct = plan.direct or bool(options.direct) or too_large or not is_remote(places.destination)

@@ -1,4 +1,4 @@
-"""Everything that depends on a private name of TFDS or etils. It suits TFDS 4.9.3 to 4.9.10."""
+"""Everything that depends on a private name of TFDS or etils. It suits TFDS 4.9.2 to 4.9.10."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _SIMULTANEOUS_DOWNLOADS = 50  # As in TFDS.
 
 def require_tfds() -> None:
     version = require("tensorflow_datasets", extra="tfds", feature="prepare_tfds").__version__
-    if [int(part) for part in re.findall(r"\d+", version)[:3]] < [4, 9, 3]:
+    if [int(part) for part in re.findall(r"\d+", version)[:3]] < [4, 9, 2]:  # seqio pins a 4.9.2 nightly.
         raise MissingExtraError(
             f"prepare_tfds needs TFDS 4.9.3 or later, not {version}. Run it in another environment."
         )

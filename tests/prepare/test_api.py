@@ -13,7 +13,7 @@ from benchmarks import prepare_movies
 from robust_tpu import ConfigError, PrepareError
 from robust_tpu.prepare import resources
 
-from .builders import DATASET, Toy, archive, examples, files_in, leftovers, toy, unpacking
+from .builders import DATASET, Toy, archive, examples, files_in, leftovers, toy, unpacking, url_infos
 
 pytestmark = pytest.mark.stacks("estimator", "current")
 
@@ -234,6 +234,12 @@ def test_too_little_space_is_refused_before_downloading_and_cached_bytes_count_o
     assert not origin.requests
     prepare(builder, check_space=False)
     prepare(toy(url_infos=builder.url_infos, VERSION=tfds.core.Version("2.0.0")))
+
+
+def test_manual_files_take_no_scratch_space(prepare, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: Usage(free=70))
+    builder = toy(url_infos=url_infos("by-hand/a.txt", b"text" * 25), MANUAL_DOWNLOAD_INSTRUCTIONS="Ask for it.")
+    assert prepare(builder).info.splits["test"].num_examples == 10
 
 
 def test_a_size_that_only_the_server_knows_is_checked_too(prepare, origin, monkeypatch):
