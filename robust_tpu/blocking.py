@@ -24,43 +24,34 @@ EXIT_PATIENCE_SECONDS = 2.0
 _abandoned: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
-class _Call:
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self.function = function
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self.running = threading.Lock()  # A bare lock wakes the caller faster than an Event.
-        self.running.acquire()
-
-    def run(self) -> None:
-        try:
-            self.result = self.function()
-        except BaseException as error:
-            self.error = error
-        self.running.release()
-
-
 class CallThread:
     """A kept daemon thread that makes calls for one waiting caller."""
 
     def __init__(self, name: str) -> None:
-        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...]] | None] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=f"robust_tpu {name}", daemon=True)
         self._thread.start()
         self.ident = self._thread.ident
         self.busy = False
 
-    def call(self, function: Callable[[], T], check: Callable[[], None]) -> T:
-        """Return `function()`, calling `check` often meanwhile. If `check` raises, the thread stays `busy`."""
-        call = _Call(function)
+    def call(self, function: Callable[..., T], check: Callable[[], None], *args: Any) -> T:
+        """Return `function(*args)`, calling `check` often meanwhile. If that raises, the thread is `busy` for good."""
+        if self.busy:
+            raise RuntimeError("This thread's last call was given up on.")
         self.busy = True
-        self._calls.put(call)
-        while not call.running.acquire(timeout=POLL_SECONDS):
+        self._calls.put((function, args))
+        while True:
+            try:
+                result, error = self._outcomes.get(timeout=POLL_SECONDS)
+                break
+            except queue.Empty:
+                pass
             check()
         self.busy = False
-        if call.error is not None:
-            raise call.error
-        return call.result
+        if error is not None:
+            raise error
+        return result
 
     def close(self, patience: float = 0.0) -> None:
         """End the thread, giving a call in progress `patience` seconds."""
@@ -70,9 +61,12 @@ class CallThread:
             _abandoned.add(self._thread)
 
     def _serve(self) -> None:
-        for call in iter(self._calls.get, None):
-            call.run()
-            del call  # Keep no result alive between calls.
+        for function, args in iter(self._calls.get, None):
+            try:
+                self._outcomes.put((function(*args), None))
+            except BaseException as error:
+                self._outcomes.put((None, error))
+            del function, args  # Keep nothing alive between calls.
 
 
 def call_with_deadline(

@@ -10,7 +10,8 @@ from typing import Callable
 class AwakeClock:
     """Seconds for which this process has been running, so that Ctrl-Z or a paused VM uses up no deadline.
 
-    Read it often: a gap between readings counts for at most `max_gap` seconds.
+    Read it often: a gap between readings counts for at most `max_gap` seconds, and for nothing if the later one
+    finds the clock `paused`.
     """
 
     def __init__(self, max_gap: float = 1.0, source: Callable[[], float] = time.monotonic) -> None:
@@ -19,11 +20,13 @@ class AwakeClock:
         self._lock = threading.RLock()
         self._read_at = source()
         self._awake = 0.0
+        self.paused = False
 
     def __call__(self) -> float:
         with self._lock:
             now = self._source()
-            self._awake += min(now - self._read_at, self._max_gap)
+            if not self.paused:
+                self._awake += min(now - self._read_at, self._max_gap)
             self._read_at = now
             return self._awake
 

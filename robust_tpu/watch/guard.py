@@ -152,12 +152,14 @@ class _Call:
                 prediction = _wait_for(lambda: next(predictions, _END), monitor)
                 if prediction is _END:
                     return
+                monitor.pause()
                 try:
-                    with monitor.outside():
-                        yield prediction
+                    yield prediction
                 except BaseException:
+                    monitor.resume()
                     _wait_for(predictions.close, monitor)
                     raise
+                monitor.resume()
 
     def _validate(self, also_ignore: Iterable[str] = ()) -> None:
         steps = {key: self._given.get(key) for key in ("steps", "max_steps")}

@@ -33,6 +33,7 @@ class DeadlineNews:
         self._current = self._told = deadline
         self._seen = {deadline}
         self._changes = 0
+        self.settled = False  # Going to and fro has nothing more to tell.
 
     def to_tell(self, deadline: float) -> float | None:
         if deadline == self._current:
@@ -41,8 +42,9 @@ class DeadlineNews:
         self._changes += 1
         if deadline not in self._seen:
             self._seen.add(deadline)
+            self.settled = False
         elif self._changes > _EXACT_CHANGES:
-            deadline = max(filter(math.isfinite, self._seen))
+            deadline, self.settled = max(filter(math.isfinite, self._seen)), True
         if deadline == self._told:
             return None
         self._told = deadline

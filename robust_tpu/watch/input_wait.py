@@ -30,10 +30,13 @@ class InputSampler:
         self._cost = 0.0
         self._rest_until = 0.0
 
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._rest_until
+
     def run(self, run: Callable[..., Any], fetches: Any, feed_dict: Any, options: Any, run_metadata: Any) -> Any:
-        """`run(...)`, traced if a sample is due and the caller wants no options of its own."""
+        """`run(...)`, traced unless the caller wants options of its own."""
         began = time.monotonic()
-        if began < self._rest_until or not self._input_ops or (options is not None and options.ByteSize()):
+        if not self._input_ops or (options is not None and options.ByteSize()):
             return run(fetches, feed_dict, options, run_metadata)
         trace = tf.RunMetadata()
         result = run(fetches, feed_dict, tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE), trace)

@@ -25,7 +25,6 @@ from .timers import Timers
 
 T = TypeVar("T")
 TICK_SECONDS = 0.1
-OUTSIDE = "the caller's own code"  # A phase whose time does not count.
 UNWIND_SECONDS = 0.3  # What an abandoned call gets to end.
 
 log = logging.getLogger("robust_tpu")
@@ -44,6 +43,7 @@ class Monitor:
         self.owner = threading.get_ident()
         self.step: int | None = None
         self.unmoved_steps = 0
+        self.stopped = False
         self.stalling = False  # From when a deadline passes until its error is raised.
         self.error: StallError | None = None  # The latest one.
         self.period: Period | None = None  # The latest one.
@@ -70,8 +70,8 @@ class Monitor:
         _running.append(self)
 
     @property
-    def stopped(self) -> bool:
-        return self._stopped.is_set()
+    def deadline(self) -> float:
+        return math.inf if self.clock.paused else self.timers.deadline
 
     @property
     def call_thread(self) -> int | None:
@@ -81,6 +81,7 @@ class Monitor:
         with self._lock:
             if self.stopped:
                 return
+            self.stopped = True
             self._stopped.set()
             if self.stalling:
                 interrupt.withdraw(self.owner)
@@ -146,26 +147,30 @@ class Monitor:
         finally:
             self.leave()
 
-    @contextlib.contextmanager
-    def outside(self) -> Iterator[None]:
-        """Time does not count in this block, and whichever thread ends it is the owner from then on."""
-        with self.phase(OUTSIDE, math.inf):
-            try:
-                yield
-            finally:
-                self.owner = threading.get_ident()
+    def pause(self) -> None:
+        """Time does not count from now on. This and `resume` go around each `session.run`, so they do little."""
+        self.clock.paused = True
+        if not self._news.settled:
+            self._tell_new_deadline()
 
-    def call(self, function: Callable[[], T]) -> T:
-        """Return `function()`, made on another thread so that a stall raises here even if it never returns."""
+    def resume(self) -> None:
+        """The thread that calls this is the owner from now on."""
+        self.owner = threading.get_ident()
+        self.clock.paused = False
+        if not self._news.settled:
+            self._tell_new_deadline()
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Return `function(*args)`, made on another thread so that a stall raises here even if it never returns."""
         if threading.get_ident() != self.owner or self._calling or self.stopped:
-            return function()
+            return function(*args)
         if self._calls is not None and self._calls.busy:
             self._calls.close()
             self._calls = None
         self._calls = self._calls or CallThread("call")
         self._calling = True
         try:
-            return self._calls.call(function, self.check)
+            return self._calls.call(function, self.check, *args)
         finally:
             self._calling = False
             self.check()  # Gathering evidence may have cancelled the call: raise the stall, not that error.
@@ -197,23 +202,24 @@ class Monitor:
         if self._advances != progress.advances() and not self.stalling:
             self._advances = progress.advances()
             self.touch()
-        if math.isfinite(self.timers.deadline):
+        if math.isfinite(self.deadline):
             for outer in self._outer:
                 outer.touch()
 
     def _read_timer(self) -> tuple[str, float, float]:
         with self._lock:
-            return self.timers.phase, self.timers.idle(self.clock()), self.timers.deadline
+            return self.timers.phase, self.timers.idle(self.clock()), self.deadline
 
     def _send_heartbeat(self) -> None:
         with self._lock:
-            self._news = heartbeat.DeadlineNews(self.timers.deadline)
-            self._tell(self.timers.deadline)
+            self._news = heartbeat.DeadlineNews(self.deadline)
+            self._tell(self.deadline)
 
     def _tell_new_deadline(self) -> None:
-        deadline = self._news.to_tell(self.timers.deadline)
-        if deadline is not None and not self.stopped:
-            self._tell(deadline)
+        with self._lock:
+            deadline = self._news.to_tell(self.deadline)
+            if deadline is not None and not self.stopped:
+                self._tell(deadline)
 
     def _tell(self, deadline: float) -> None:
         phase, idle, _ = self._read_timer()
@@ -291,7 +297,7 @@ def _stop_all() -> None:
 def _forget_all() -> None:
     """A forked child has none of the threads."""
     while _running:
-        _running.pop()._stopped.set()
+        _running.pop().stopped = True
 
 
 os.register_at_fork(after_in_child=_forget_all)

@@ -83,28 +83,28 @@ class RawSession:
         request = (fetches, feed_dict, options, run_metadata)
         if threading.get_ident() != self.watched_thread:
             return self._run_elsewhere(run, request)
-        if tf_internals.is_hooked_run(fetches) and not self._has_infeed:
-            return self._call(lambda: self._sampler.run(run, *request))
+        if self._sampler.is_due() and not self._has_infeed and tf_internals.is_hooked_run(fetches):
+            return self._call(self._sampler.run, run, *request)
         if tf_internals.is_saver_run(fetches):
             with self._monitor.phase("checkpoint", self._monitor.options.slow_timeout):
-                return self._call(lambda: run(*request))
-        return self._call(lambda: run(*request))
+                return self._call(run, *request)
+        return self._call(run, *request)
 
-    def _call(self, function: Callable[[], Any]) -> Any:
-        def noting_errors() -> Any:
-            try:
-                return function()
-            except Exception as error:
-                self._note(error)
-                raise
-
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         if self._cancelled:
             raise self._monitor.error or tf.errors.CancelledError(None, None, "The run was interrupted.")
         self._in_call = True
         try:
-            return self._monitor.call(noting_errors)
+            return self._monitor.call(self._noting_errors, function, args)
         finally:
             self._in_call = False
+
+    def _noting_errors(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        try:
+            return function(*args)
+        except Exception as error:
+            self._note(error)
+            raise
 
     def _note(self, error: Exception) -> None:
         if not self._cancelled:
@@ -119,7 +119,8 @@ class RawSession:
             return run(*request)
         self._has_infeed = True
         try:
-            result = self._sampler.run(run, *request) if thread == INFEED_THREAD else run(*request)
+            sampled = thread == INFEED_THREAD and self._sampler.is_due()
+            result = self._sampler.run(run, *request) if sampled else run(*request)
         except Exception as error:
             self._note(error)
             if self._cancelled:  # TPUEstimator ignores this error. Any other could be raised in place of ours.

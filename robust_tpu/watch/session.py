@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
+import functools
 import threading
 from typing import Any, Callable, Hashable
 
@@ -12,7 +12,7 @@ from ..errors import StallError
 from . import tf_internals, thread_state, workers
 from .board import Board
 from .causes import RESETS_IN_A_LOOP, Evidence
-from .monitor import OUTSIDE, Monitor
+from .monitor import Monitor
 from .options import Options
 from .patches import Patches
 from .raw_session import RawSession
@@ -21,7 +21,7 @@ from .tf_internals import tf
 from .timers import FIRST_STEP, RECOVERY
 
 CLOSE_AFTER_ERROR_SECONDS = 5.0
-_SAME_PHASE = contextlib.nullcontext()
+_flatten = tf.nest.flatten  # Looking it up takes longer than calling it.
 
 
 class SessionWatch:
@@ -61,10 +61,9 @@ class SessionWatch:
         self.monitor.cancel = self._cancel
         self.monitor.expect("session creation", self._options.startup_timeout)
         if not self._borrowed:
-            self.monitor.enter(OUTSIDE, math.inf)
-        self._patches.wrap(self._session, "run", lambda run, *args, **kwargs: self._enter(self._run, run, args, kwargs))
-        self._patches.wrap(self._session, "run_step_fn", lambda run, step: self._enter(self._run, run, (step,), {}))
-        self._patches.wrap(self._session, "should_stop", self._enter)  # It may recover the session.
+            self.monitor.pause()
+        for method in ("run", "run_step_fn"):
+            self._patches.wrap(self._session, method, functools.partial(self._enter, self._run))
         for hook, method in tf_internals.calls_in_other_sessions(self._hooks):
             self._patches.wrap(hook, method, self._call)
 
@@ -77,14 +76,17 @@ class SessionWatch:
         if not self._borrowed:
             self.monitor.stop()
 
-    def _enter(self, method: Callable[..., Any], *args: Any) -> Any:
+    def _enter(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a method of the session with the clock running. One thread at a time is watched."""
         monitor = self.monitor
         if not self._inside.acquire(blocking=False):
-            return method(*args)
+            return method(*args, **kwargs)
         try:
-            self._watch_this_thread()
-            return method(*args)
+            if self._raw is not None:
+                self._raw.watched_thread = threading.get_ident()
+            if not self._borrowed:
+                monitor.resume()
+            return method(*args, **kwargs)
         except StallError as error:
             if not self._borrowed and monitor.error is not None and error.report is monitor.error.report:
                 monitor.stop()
@@ -93,15 +95,8 @@ class SessionWatch:
             if self._raw is not None:
                 self._raw.watched_thread = None
             if not self._borrowed:
-                monitor.enter(OUTSIDE, math.inf)
+                monitor.pause()
             self._inside.release()
-
-    def _watch_this_thread(self) -> None:
-        if self._raw is not None:
-            self._raw.watched_thread = threading.get_ident()
-        if not self._borrowed:
-            self.monitor.owner = threading.get_ident()
-            self.monitor.leave()
 
     def _refuse_after_stall(self) -> None:
         """TensorFlow swallows the errors of `close`, and an abandoned thread may wake: neither may train on."""
@@ -134,6 +129,7 @@ class SessionWatch:
 
     def _start_and_read_step(self, start: Callable[[], Any]) -> Any:
         session = start()
+        Patches().wrap(session, "close", self._enter)  # Even `should_stop` may close it, to recover.
         step = self._read_step()
         self._steps.session_started(step or 0)
         if self.monitor.step is None:
@@ -170,7 +166,7 @@ class SessionWatch:
             self._raw.watched_thread = None
             self._raw = None
 
-    def _run(self, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._refuse_after_stall()
         if self._global_step is None:
             result = run(*args, **kwargs)
@@ -178,9 +174,12 @@ class SessionWatch:
             self.monitor.beat()
             return result
         fetches = _identity(args[0] if args else kwargs.get("fetches"))
-        with self.monitor.phase("run", None) if self._steps.is_aside(fetches) else _SAME_PHASE:
+        if self._steps.is_aside(fetches):
+            with self.monitor.phase("run", None):
+                result = run(*args, **kwargs)
+        else:
             result = run(*args, **kwargs)
-        if self._steps.run_returned(self.monitor.clock()):
+        if self._steps.run_returned():
             self._count_steps(fetches)
         return result
 
@@ -237,4 +236,4 @@ class SessionWatch:
 
 
 def _identity(fetches: Any) -> Hashable:
-    return tuple(fetch if isinstance(fetch, str) else id(fetch) for fetch in tf.nest.flatten(fetches))
+    return tuple([fetch if isinstance(fetch, str) else id(fetch) for fetch in _flatten(fetches)])

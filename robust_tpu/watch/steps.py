@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Hashable
 
 EXACT_RUNS = 100  # The step is read after each of a session's first runs,
@@ -32,15 +33,15 @@ class StepTracker:
         if self._runs > self._best:
             self._best, self.best_at, self.resets = self._runs, now, 0
 
-    def run_returned(self, now: float) -> bool:
+    def run_returned(self) -> bool:
         """Count a run. Returns whether it is time to read the step."""
         self._runs += 1
         self.unread_runs += 1
-        return self._runs <= EXACT_RUNS or now - self._read_at >= READ_EVERY_SECONDS
+        return self._runs <= EXACT_RUNS or time.monotonic() - self._read_at >= READ_EVERY_SECONDS
 
     def step_read(self, step: int, fetches: Hashable, now: float) -> None:
         if step != self._last and self.unread_runs == 1:
             self._training_fetches.add(fetches)
         if step > self._best:
             self._best, self.best_at, self.resets = step, now, 0
-        self._last, self._read_at, self.unread_runs = step, now, 0
+        self._last, self._read_at, self.unread_runs = step, time.monotonic(), 0
