@@ -36,12 +36,21 @@ def in_session(watched, hooks):
     jobs.train_in_session(jobs.ones, [watcher, *hooks], steps=WARM_UP + RUNS)
 
 
-def under_guard(watched, hooks):
+def on_estimator(hooks, protect=lambda estimator: estimator):
     with tempfile.TemporaryDirectory() as folder:
         estimator = jobs.make_estimator("Estimator", folder, save_summary_steps=0, log_step_count_steps=None)
-        if watched:
-            robust_tpu.guard(estimator)
-        estimator.train(lambda: jobs.ones(), hooks, max_steps=WARM_UP + RUNS)
+        protect(estimator).train(lambda: jobs.ones(), hooks, max_steps=WARM_UP + RUNS)
+
+
+def in_estimator(watched, hooks):
+    on_estimator([robust_tpu.StallHook() if watched else tf.train.SessionRunHook(), *hooks])
+
+
+def under_guard(watched, hooks):
+    if watched:
+        on_estimator(hooks, protect=robust_tpu.guard)
+    else:
+        in_estimator(False, hooks)
 
 
 def measure(train, watched):
@@ -62,5 +71,5 @@ if __name__ == "__main__":
     tf.logging.set_verbosity(tf.logging.ERROR)
     results = [compare("StallHook on a MonitoredTrainingSession", in_session)]
     if hasattr(tf, "estimator"):
-        results.append(compare("guard on an Estimator", under_guard))
+        results += [compare("StallHook on an Estimator", in_estimator), compare("guard on an Estimator", under_guard)]
     sys.exit(0 if all(results) else f"Over the target of {TARGET_MICROSECONDS} µs")

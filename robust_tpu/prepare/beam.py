@@ -9,10 +9,10 @@ import logging
 import threading
 from typing import Any, Iterator
 
+from ..patches import replaced
 from . import tfds_internals
 from .meter import Count, Meter
 from .options import Options
-from .patching import replaced
 
 _LOCAL_RUNNERS = ("direct", "fnapi", "prism")
 _LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 10.0

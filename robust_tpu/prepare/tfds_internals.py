@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from ..errors import MissingExtraError, PrepareError
 from ..extras import require
+from ..patches import replaced
 from ..storage import is_remote
 from . import files
 from .files import Path
 from .meter import Meter
-from .patching import replaced
 
 if TYPE_CHECKING:
     from .download import Downloads

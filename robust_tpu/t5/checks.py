@@ -9,8 +9,8 @@ from typing import Any, Callable
 import mesh_tensorflow as mtf
 from absl import flags
 
+from ..patches import Patches
 from ..validate.mesh import validate_mesh
-from ..watch.patches import Patches
 from .auto import Expectations
 from .bindings import Call, model_dimensions
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 from typing import Any, Callable
 
-from ..watch.patches import Patches
+from ..patches import Patches
 
 _loading = contextvars.ContextVar("robust_tpu_seqio_is_loading", default=False)
 

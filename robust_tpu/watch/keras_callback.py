@@ -9,10 +9,10 @@ from typing import Any, Callable
 
 from ..errors import StallError
 from ..extras import require
+from ..patches import Patches
 from . import thread_state
 from .monitor import Monitor
 from .options import STARTUP_TIMEOUT, STEP_TIMEOUT, Options
-from .patches import Patches
 from .timers import FIRST_STEP, STEP
 
 _Callback: Any = require("keras", extra="tensorflow", feature="StallCallback").callbacks.Callback

@@ -11,11 +11,11 @@ import psutil
 
 from ..blocking import call_with_deadline
 from ..errors import StallError
+from ..patches import Patches
 from . import tf_internals, workers
 from .causes import Evidence, input_thread
 from .input_wait import InputSampler, input_op_names
 from .monitor import Monitor
-from .patches import Patches
 from .tf_internals import INFEED_THREAD, OUTFEED_THREAD, tf
 
 # What a stall's diagnosis may take. The error is due within 2 s.

@@ -9,12 +9,12 @@ import threading
 from typing import Any, Callable, Hashable
 
 from ..errors import StallError
+from ..patches import Patches
 from . import tf_internals, thread_state, workers
 from .board import Board
 from .causes import RESETS_IN_A_LOOP, Evidence
 from .monitor import Monitor
 from .options import Options
-from .patches import Patches
 from .raw_session import RawSession
 from .steps import StepTracker
 from .tf_internals import tf

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 from ..extras import require
-from .patches import Patches
+from ..patches import Patches
 
 tf = require("tensorflow", extra="tensorflow", feature="Watching a TensorFlow session").compat.v1
 

@@ -10,6 +10,7 @@ import sys
 import threading
 from typing import Any, Callable, ContextManager, Iterator, TypeVar
 
+from ..patches import replaced
 from . import interrupt
 
 T = TypeVar("T")
@@ -91,11 +92,8 @@ def signal_handlers_settable() -> Iterator[None]:
             _on_main_thread(lambda: stock(number, handler))
         return previous
 
-    signal.signal = set_handler  # type: ignore[assignment]
-    try:
+    with replaced(signal, signal=set_handler):
         yield
-    finally:
-        signal.signal = stock
 
 
 def remember_ctrl_c() -> Callable[[], None]:

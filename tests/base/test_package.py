@@ -106,3 +106,15 @@ def test_the_command_lists_its_subcommands():
     result = processes.cli("--help")
     assert result.returncode == 0
     assert all(name in result.stdout for name in ("prepare", "check", "corpus", "run"))
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [
+        processes.ROOT / "README.md",
+        *processes.ROOT.glob("docs/*.md"),
+        processes.ROOT / "examples/README.md",
+    ]:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], page

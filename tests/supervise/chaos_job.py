@@ -35,7 +35,6 @@ class MeetFaults(tf.train.SessionRunHook):
         fault = folder / f"fault-{step}"
         if fault.exists():
             kind = fault.read_text()
-            time.sleep(0.5)  # For a heartbeat to tell that the last save, which has a longer deadline, is over.
             fault.rename(folder / "waiting")
             while (folder / "waiting").exists():
                 time.sleep(0.01)
