@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 from .errors import ConfigError, Problem
 
+DEVICE_TYPES = ("GPU", "TPU")
+
 
 def refuse(field: str, value: Any, rule: str, fix: str) -> NoReturn:
     raise ConfigError([Problem("bad-argument", field, value, rule, fix)])
@@ -24,3 +26,10 @@ def integer(field: str, value: Any, *, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         refuse(field, value, f"must be an integer of at least {minimum}", f"Pass {minimum} or more.")
     return int(value)
+
+
+def device_type(field: str, value: Any) -> str:
+    """`value` as "GPU" or "TPU"."""
+    if str(value).upper() not in DEVICE_TYPES:
+        refuse(field, value, "not an accelerator", 'Pass "GPU" or "TPU".')
+    return str(value).upper()

@@ -9,7 +9,7 @@ import shlex
 import shutil
 
 from .. import arguments, storage
-from ..supervise.auto import DEVICE_TYPES
+from ..arguments import DEVICE_TYPES
 from ..supervise.cloud import CloudTpu
 from ..supervise.deadlines import Timeouts
 from ..supervise.settings import Settings

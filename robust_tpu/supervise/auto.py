@@ -15,7 +15,6 @@ from ..errors import EXIT_BAD_DATA, EXIT_STALLED, RobustTPUError
 from ..imports import after_import
 from ..t5 import auto as t5
 
-DEVICE_TYPES = ("GPU", "TPU")
 _ESTIMATORS = {
     "tensorflow_estimator.python.estimator.estimator": "Estimator",
     "tensorflow_estimator.python.estimator.tpu.tpu_estimator": "TPUEstimator",
@@ -37,14 +36,12 @@ def guard_all(
     TensorFlow, and T5's repairs must come before T5's import. From here on, an uncaught StallError ends the process
     at once with 75, a ConfigError with 78 and a CorpusError with 65. Nothing restarts it: `robust-tpu run` does.
     """
-    if require_device is not None and str(require_device).upper() not in DEVICE_TYPES:
-        arguments.refuse("require_device", require_device, "not an accelerator", 'Pass "GPU" or "TPU".')
     ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     options: dict[str, Any] = {
         "step_timeout": arguments.seconds("step_timeout", step_timeout),
         "startup_timeout": arguments.seconds("startup_timeout", startup_timeout),
         "grace": None if grace is None else arguments.seconds("grace", grace),
-        "require_device": require_device,
+        "require_device": None if require_device is None else arguments.device_type("require_device", require_device),
         "tpu_type": tpu_type,
         "ignore": ignore,
     }

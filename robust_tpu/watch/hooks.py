@@ -12,7 +12,6 @@ from .options import STARTUP_TIMEOUT, STEP_TIMEOUT, Options
 from .session import SessionWatch
 from .tf_internals import tf
 
-DEVICE_TYPES = ("GPU", "TPU")
 _HEAVY_OPS = ("MatMul", "BatchMatMul", "Conv", "Einsum")
 _Hook: Any = tf.train.SessionRunHook
 
@@ -53,9 +52,7 @@ class RequireDeviceHook(_Hook):
     """Raises a ConfigError before the first step if the job would run on the CPU instead of a "GPU" or "TPU"."""
 
     def __init__(self, device_type: str) -> None:
-        if not isinstance(device_type, str) or device_type.upper() not in DEVICE_TYPES:
-            arguments.refuse("device_type", device_type, "not an accelerator", 'Pass "GPU" or "TPU".')
-        self._type = device_type.upper()
+        self._type = arguments.device_type("device_type", device_type)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         devices = session.list_devices()

@@ -10,7 +10,7 @@ import math
 import os
 import threading
 import time
-from typing import Callable, Iterator, TypeVar
+from typing import Any, Callable, Iterator, TypeVar
 
 from .. import progress
 from ..blocking import CallThread
