@@ -62,7 +62,7 @@ class RawSession:
         elif self._in_call and not workers.has_accelerator(self._devices):
             evidence.busy_without_accelerator = psutil.Process().cpu_percent(0.1) > 10
         self.cancel()
-        if self._in_call and not evidence.worker_silent and not input_thread(evidence.stacks):
+        if evidence.in_session_call and not evidence.worker_silent and not input_thread(evidence.stacks):
             evidence.blocked_on_input = self._blocked_on_input.wait(ANSWER_SECONDS)
 
     def _master_answers(self) -> bool:
