@@ -6,13 +6,12 @@ from typing import Any
 
 from .. import arguments
 from ..errors import ConfigError, Problem
-from . import tf_internals
+from . import tf_internals, workers
 from .monitor import Monitor
 from .options import STARTUP_TIMEOUT, STEP_TIMEOUT, Options
 from .session import SessionWatch
 from .tf_internals import tf
 
-_HEAVY_OPS = ("MatMul", "BatchMatMul", "Conv", "Einsum")
 _Hook: Any = tf.train.SessionRunHook
 
 
@@ -65,7 +64,7 @@ class RequireDeviceHook(_Hook):
     def _is_used_by(self, ops: list[Any]) -> bool:
         if self._type == "TPU":  # Nothing goes there by default.
             return any(op.type.startswith("TPU") or "TPU" in op.device.upper().partition("DEVICE:")[2] for op in ops)
-        heavy = [op for op in ops if op.type.startswith(_HEAVY_OPS)]
+        heavy = workers.heavy_ops(ops)
         return not heavy or any("CPU:" not in op.device.upper() for op in heavy)
 
     def _refuse(self, rule: str, present: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import queue
 import threading
 from typing import Any, Callable
 
@@ -22,6 +23,7 @@ from .tf_internals import INFEED_THREAD, OUTFEED_THREAD, tf
 PING_SECONDS = 0.35
 CANCEL_SECONDS = 0.15
 ANSWER_SECONDS = 0.9  # For a cancelled run to say where it was.
+_RUNS_ON_A_TPU = 3  # The steps, the infeed and the outfeed.
 
 log = logging.getLogger("robust_tpu")
 
@@ -37,7 +39,8 @@ class RawSession:
         self._input_ops = input_op_names(session.graph)
         self._sampler = InputSampler(self._input_ops, monitor.pace)
         self._has_infeed = self._cancelled = self._in_call = False
-        self._blocked_on_input = threading.Event()
+        self._is_light = not workers.heavy_ops(session.graph.get_operations())
+        self._blocked_in: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # The op, for each cancelled run.
         self._patches = Patches()
         self._patches.wrap(session, "run", self._run)
         self._patches.wrap(session, "close", self._close_bounded)
@@ -63,7 +66,17 @@ class RawSession:
             evidence.busy_without_accelerator = psutil.Process().cpu_percent(0.1) > 10
         self.cancel()
         if evidence.in_session_call and not evidence.worker_silent and not input_thread(evidence.stacks):
-            evidence.blocked_on_input = self._blocked_on_input.wait(ANSWER_SECONDS)
+            evidence.blocked_on_input = self._was_in_input(evidence.busy_without_accelerator)
+
+    def _was_in_input(self, busy: bool) -> bool:
+        try:
+            for _ in range(_RUNS_ON_A_TPU if self._has_infeed else 1):
+                if self._blocked_in.get(timeout=ANSWER_SECONDS) in self._input_ops:
+                    return True
+        except queue.Empty:  # A pipeline that spins may be slow to notice. So may one huge op.
+            model_is_quick = self._is_light or self._monitor.pace.usual_step_seconds is not None
+            return busy and model_is_quick and bool(self._input_ops)
+        return False
 
     def _master_answers(self) -> bool:
         try:
@@ -109,8 +122,8 @@ class RawSession:
     def _note(self, error: Exception) -> None:
         if not self._cancelled:
             self.last_error = error
-        elif getattr(getattr(error, "node_def", None), "name", None) in self._input_ops:
-            self._blocked_on_input.set()
+        else:
+            self._blocked_in.put(getattr(getattr(error, "node_def", None), "name", None))
 
     def _run_elsewhere(self, run: Callable[..., Any], request: tuple[Any, ...]) -> Any:
         """On a TPU one run is many steps, and each batch that the feed threads move shows that it advances."""

@@ -39,3 +39,8 @@ def _ping_until_answered(master: str, config: Any, monitor: Monitor) -> None:
 
 def has_accelerator(devices: list[Any]) -> bool:
     return any("CPU" not in device.device_type for device in devices)
+
+
+def heavy_ops(ops: list[Any]) -> list[Any]:
+    """Those that an accelerator is for."""
+    return [op for op in ops if op.type.startswith(("MatMul", "BatchMatMul", "Conv", "Einsum"))]

@@ -1,11 +1,15 @@
 """The example's task, and others that go wrong or cannot be inspected."""
 
+import sys
 import time
 
 import seqio
 import tensorflow as tf
 
-from examples.tiny_t5_task import FEATURES, ReversedWords
+from tests.support.processes import ROOT
+
+sys.path.append(str(ROOT / "examples"))  # TFDS 4.9.3 takes no builder from a namespace package.
+from tiny_t5_task import FEATURES, ReversedWords
 
 
 class SlowWords(ReversedWords):

@@ -4,8 +4,6 @@ import time
 
 import tensorflow.compat.v1 as tf
 
-ESTIMATOR_STACKS = ("estimator", "legacy")
-
 
 def ones(count=None):
     return tf.data.Dataset.from_tensors([1.0]).repeat(count)
@@ -93,6 +91,8 @@ class After(tf.train.SessionRunHook):
 
 def reset_session():
     """What TPUEstimator's hooks do on a notice of preemption."""
+    if not hasattr(tf, "estimator"):  # The class left with TPUEstimator. It was this with a fixed message.
+        raise tf.errors.AbortedError(None, None, "Resetting session loop due to worker shutdown.")
     from tensorflow.python.tpu.session_support import CoordinatorResetError
 
     raise CoordinatorResetError()

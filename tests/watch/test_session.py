@@ -37,7 +37,7 @@ def test_the_report_is_short_on_screen_and_whole_in_the_model_folder(tmp_path, c
     (path,) = tmp_path.glob("stall-*.json")
     saved = json.loads(path.read_text())
     assert (saved["version"], saved["advice"], saved["stacks"]) == (1, report.advice, report.stacks)
-    assert "StallError at 1.0 s" in caplog.records[0].getMessage()
+    assert "StallError at 1.0 s" in caplog.text
 
 
 def test_a_pipeline_that_never_yields_stalls_in_the_first_step_not_the_checkpoint(tmp_path):
