@@ -23,6 +23,17 @@ def join(folder: PathLike, name: str) -> str:
     return f"{os.fspath(folder).rstrip('/')}/{name}"
 
 
+def expand(path: PathLike) -> str:
+    """A bucket's URL as it is, or a local path without "file://" and "~"."""
+    name = os.fspath(path)
+    return name if is_remote(name) else os.path.expanduser(re.sub("^file://", "", name))
+
+
+def absolute(path: PathLike) -> str:
+    """Like `expand`, and a local path no longer depends on the working folder."""
+    return os.fspath(path) if is_remote(path) else os.path.abspath(expand(path))
+
+
 def cache_dir() -> Path:
     """Where rebuildable files go: $ROBUST_TPU_CACHE, or else robust_tpu in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "robust_tpu")
@@ -38,7 +49,7 @@ def filesystem(path: PathLike) -> tuple[Any, str]:
         require("gcsfs", extra="gcs", feature=f"Reading {url}")
     if not is_remote(url):
         local = fsspec.filesystem("file")  # Directly, or "::" in a file name would be read as a chain of URLs.
-        return local, os.path.abspath(os.path.expanduser(re.sub("^file://", "", url)))
+        return local, absolute(url)
     return fsspec.core.url_to_fs(url, use_listings_cache=False)
 
 
@@ -53,6 +64,14 @@ def read_bytes(path: PathLike) -> bytes:
         with tf.io.gfile.GFile(path, "rb") as file:
             return file.read()
     return fs.cat_file(name)
+
+
+def read_if_there(path: PathLike) -> bytes | None:
+    """A small file's content, or None if it is missing."""
+    try:
+        return read_bytes(path)
+    except FileNotFoundError:
+        return None
 
 
 def write_bytes(path: PathLike, content: bytes) -> None:

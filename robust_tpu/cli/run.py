@@ -82,7 +82,7 @@ def _settings(args: argparse.Namespace) -> Settings:
     checkpoint = _CHECKPOINT_TIMEOUT_IN_STEPS * step if args.checkpoint_timeout is None else args.checkpoint_timeout
     return Settings(
         command=command,
-        model_dir=args.model_dir if storage.is_remote(args.model_dir) else storage.filesystem(args.model_dir)[1],
+        model_dir=storage.absolute(args.model_dir),
         timeouts=Timeouts(
             step=step,
             startup=arguments.seconds("--startup-timeout", args.startup_timeout),

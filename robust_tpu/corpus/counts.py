@@ -48,13 +48,10 @@ def write(corpus: Corpus, filename: storage.PathLike, max_size: int | None, min_
 
 def _write_once(filename: storage.PathLike, content: bytes) -> None:
     try:
-        try:
-            if storage.read_bytes(filename) not in (content, b""):
-                raise CorpusError(
-                    f"{filename} exists and differs, and a model may need it. Delete it, or use another name."
-                )
-        except FileNotFoundError:
-            pass
+        if storage.read_if_there(filename) not in (None, b"", content):
+            raise CorpusError(
+                f"{filename} exists and differs, and a model may need it. Delete it, or use another name."
+            )
         storage.write_bytes(filename, content)
     except OSError as error:
         raise CorpusError(f"{filename}: cannot be written ({error}). Name a file in a writable folder.") from error

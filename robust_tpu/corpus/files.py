@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import io
 import os
-import re
 import stat
 from typing import Any, Callable, Iterable, NamedTuple, TypeVar, Union
 
@@ -33,13 +32,13 @@ def find(patterns: Patterns, field: str = "filepattern") -> list[File]:
         arguments.refuse(field, patterns, "must be a path, a glob or a list of them", 'Pass, say, "data/train-*".')
     found: dict[str, File] = {}
     for pattern in given:
-        found.update((file.path, file) for file in _matches(_expand(pattern)))
+        found.update((file.path, file) for file in _matches(storage.expand(pattern)))
     return [found[path] for path in sorted(found, key=lambda path: path.encode("utf-8", "surrogateescape"))]
 
 
 def describe(path: storage.PathLike) -> File:
     """The one file at `path`."""
-    name = _expand(path)
+    name = storage.expand(path)
     if storage.is_remote(name):
         fs, inner = _guarded(name, lambda: storage.filesystem(name))
         return _remote_file(name, _guarded(name, lambda: fs.info(inner)))
@@ -77,11 +76,6 @@ class Source(io.RawIOBase):
         if self._file is not None:
             self._file.close()
         super().close()
-
-
-def _expand(path: storage.PathLike) -> str:
-    name = os.fspath(path)
-    return name if storage.is_remote(name) else os.path.expanduser(re.sub("^file://", "", name))
 
 
 def _matches(pattern: str) -> list[File]:

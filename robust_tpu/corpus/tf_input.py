@@ -93,20 +93,20 @@ def estimator_dataset(
 def _guard_resume(batches: Batches, share: Share, config: Any, step: int, first_step: int) -> None:
     """Keep the data's fingerprint in the model folder, and hold every later start to it."""
     path = storage.join(config.model_dir, FINGERPRINT_FILE)
-    current = batches.fingerprint(share)
+    current = fingerprint.extend(batches.fingerprint(share), first_step=first_step)
     if step < first_step:
         rule = f"the newest checkpoint in {config.model_dir} is at step {step}"
         arguments.refuse("first_step", first_step, rule, f"Pass {step}.")
-    saved = _read_if_there(path) if step > first_step else None
+    saved = storage.read_if_there(path) if step > first_step else None
     move_on = f"To train this checkpoint on from the start of this data, pass first_step={step} to input_fn()."
     if saved is not None:
         fix = f"Go back to the saved data and settings, or use a new model_dir. {move_on}"
-        fingerprint.require_same(saved, fingerprint.extend(current, first_step=first_step), source=path, fix=fix)
+        fingerprint.require_same(saved.decode(errors="replace"), current, source=path, fix=fix)
     if step - first_step > batches.count(share):
         rule = f"the data ends at step {first_step + batches.count(share)}, before the checkpoint's {step}"
         arguments.refuse("epochs", batches.epochs, rule, f"Raise it. {move_on}")
     if saved is None and getattr(config, "is_chief", True):
-        storage.write_bytes(path, fingerprint.extend(current, first_step=first_step).encode())
+        storage.write_bytes(path, current.encode())
 
 
 def _from(batches: Batches, feed: Feed, start_step: Any, records: storage.PathLike | None) -> Any:
@@ -168,13 +168,6 @@ def _refuse_remote(field: str, value: str) -> NoReturn:
     rule = "the input would run on a remote host, where a Python generator cannot run"
     fix = "Call export_tfrecords(folder, ...) once, with a folder that the host can read, and pass tfrecords=folder."
     raise ConfigError([Problem("remote-generator", field, value, rule, fix)])
-
-
-def _read_if_there(path: str) -> str | None:
-    try:
-        return storage.read_bytes(path).decode(errors="replace")
-    except FileNotFoundError:
-        return None
 
 
 def _param(params: Any, name: str) -> Any:

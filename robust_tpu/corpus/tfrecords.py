@@ -115,8 +115,7 @@ def _stored(key: str, dtype: str) -> str:
 
 
 def _path(folder: storage.PathLike, group: int, part: int) -> str:
-    place = folder if storage.is_remote(folder) else storage.filesystem(folder)[1]
-    return storage.join(place, f"rows-{group:04}-part-{part:06}.tfrecord.gz")
+    return storage.join(storage.absolute(folder), f"rows-{group:04}-part-{part:06}.tfrecord.gz")
 
 
 def _manifest(folder: storage.PathLike) -> dict[str, Any] | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Mapping
 
 from .. import arguments
-from ..storage import PathLike, is_remote
+from ..storage import PathLike, absolute, is_remote
 
 BUILDING = "ROBUST_TPU_BUILDING"  # In a build process and its descendants, the folder that is being built.
 STALL_TIMEOUT = 1800.0
@@ -69,7 +69,7 @@ class Options:
             arguments.refuse(field, path, "a bucket's URL starts with gs://", "Pass a str: pathlib drops a slash.")
         if is_remote(path):
             return self._remote_folder(field, path)
-        path = os.path.abspath(os.path.expanduser(path[len("file://") :] if path.startswith("file://") else path))
+        path = absolute(path)
         if os.path.exists(path) and not os.path.isdir(path):
             arguments.refuse(field, path, "is a file", "Pass a folder.")
         return path

@@ -131,12 +131,7 @@ class CloudTpu:
             log.warning("Could not clear the saved settings of %s: %s", self._label, error)
 
     def _saved_settings(self) -> dict[str, Any] | None:
-        def read() -> bytes | None:
-            with contextlib.suppress(FileNotFoundError):
-                return storage.read_bytes(self._file)
-            return None
-
-        content = bounded(read)
+        content = bounded(lambda: storage.read_if_there(self._file))
         try:
             return None if content is None else _settings_in(content)
         except (ValueError, KeyError, TypeError) as error:

@@ -19,10 +19,7 @@ _ROWS = 20
 def append(model_dir: str, run: str, attempt: Attempt) -> None:
     """Add a line to the folder's log. A bucket cannot append, so the file is written anew."""
     path = storage.join(model_dir, LOG_FILE)
-    try:
-        lines = storage.read_bytes(path).splitlines()
-    except FileNotFoundError:
-        lines = []
+    lines = (storage.read_if_there(path) or b"").splitlines()
     record = {"version": FORMAT_VERSION, "run": run, **dataclasses.asdict(attempt)}
     record.update(steps_gained=attempt.steps_gained, lost_seconds=attempt.lost_seconds)
     rounded = {name: round(value, 3) if isinstance(value, float) else value for name, value in record.items()}
