@@ -129,23 +129,17 @@ class Monitor:
             self.timers.expect(phase, timeout)
             self._tell_new_deadline()
 
-    def enter(self, phase: str, timeout: float | None) -> None:
-        with self._lock:
-            self.timers.enter(phase, timeout, self.clock())
-            self._tell_new_deadline()
-
-    def leave(self) -> None:
-        with self._lock:
-            self.timers.leave(self.clock())
-            self._tell_new_deadline()
-
     @contextlib.contextmanager
     def phase(self, name: str, timeout: float | None) -> Iterator[None]:
-        self.enter(name, timeout)
+        with self._lock:
+            self.timers.enter(name, timeout, self.clock())
+            self._tell_new_deadline()
         try:
             yield
         finally:
-            self.leave()
+            with self._lock:
+                self.timers.leave(self.clock())
+                self._tell_new_deadline()
 
     def pause(self) -> None:
         """Time does not count from now on. This and `resume` go around each `session.run`, so they do little."""
