@@ -23,13 +23,12 @@ class Origin:
         self._server.origin = self
 
     def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        self._server.start()
         return self
 
     def __exit__(self, *_):
         self.released.set()
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.stop()
 
     def url(self, name):
         return f"http://127.0.0.1:{self._server.server_port}/{name}"

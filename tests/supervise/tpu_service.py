@@ -7,7 +7,6 @@ says about required, output-only and exclusive fields.
 import functools
 import json
 import re
-import threading
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
@@ -54,12 +53,11 @@ class TpuService:
         self.client = functools.partial(client, self.host)
 
     def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        self._server.start()
         return self
 
     def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.stop()
         assert not self.violations
 
     @property

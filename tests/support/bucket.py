@@ -76,12 +76,11 @@ class Bucket:
         self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
 
     def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        self._server.start()
         return self
 
     def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.stop()
 
     def url(self, name=""):
         return f"gs://{self.name}/{name}".rstrip("/")
@@ -277,6 +276,13 @@ class QuietServer(ThreadingHTTPServer):
 
     request_queue_size = 128
     block_on_close = False
+
+    def start(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
 
     def handle_error(self, *arguments):
         if not isinstance(sys.exc_info()[1], ConnectionError):
