@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import json
 import os
-import sys
 import threading
 import time
 import traceback
@@ -14,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .clock import format_seconds
+from .frames import read_frames
 
 FORMAT_VERSION = 1
 _FRAMES_ON_SCREEN = 5
@@ -76,8 +76,10 @@ def thread_stacks(first: int | None = None, continued_on: int | None = None) -> 
     If that thread is waiting for a call that another one makes for it, `continued_on`, the two stacks are joined.
     """
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    frames = sorted(sys._current_frames().items(), key=lambda item: item[0] != first)
-    stacks = {ident: [_describe(entry) for entry in traceback.extract_stack(frame)] for ident, frame in frames}
+    stacks = {
+        ident: [_describe(entry) for entry in traceback.StackSummary.extract(reversed(frames))]
+        for ident, frames in sorted(read_frames().items(), key=lambda item: item[0] != first)
+    }
     if first in stacks and continued_on in stacks:
         stacks[first] += stacks.pop(continued_on)
     return {f"{names.get(ident, 'native thread')} ({ident:#x})": stack for ident, stack in stacks.items()}

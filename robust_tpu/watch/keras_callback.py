@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from types import FrameType
 from typing import Any, Callable
 
 from ..errors import StallError
 from ..extras import require
+from ..frames import read_frames
 from ..patches import Patches
 from . import thread_state
 from .monitor import Monitor
@@ -79,7 +79,7 @@ class _Run:
     def __init__(self, options: Options, function: str) -> None:
         self.function = function
         self.last_function: str | None = None  # The next step is a first one, unless it calls this again.
-        self._frame = _find_frame(inspect.currentframe(), lambda frame: frame.f_code.co_name in _ENTRY_POINTS)
+        self._frame = _entry_frame()
         self._patches = Patches()
         self._steps = 0
         self._watched: set[str] = set()
@@ -87,8 +87,8 @@ class _Run:
         self._monitor.before_tick = lambda: None if self.is_going() else self.stop()
 
     def is_going(self) -> bool:
-        innermost = sys._current_frames().get(self._monitor.owner)
-        in_call = self._frame is None or _find_frame(innermost, lambda frame: frame is self._frame) is not None
+        owner = self._monitor.owner
+        in_call = self._frame is None or any(frame is self._frame for frame, _ in read_frames(owner).get(owner, []))
         return in_call and not self._monitor.stopped
 
     def watch(self, model: Any, function: str) -> None:
@@ -132,7 +132,9 @@ class _Run:
             raise
 
 
-def _find_frame(frame: FrameType | None, wanted: Callable[[FrameType], bool]) -> FrameType | None:
-    while frame is not None and not wanted(frame):
+def _entry_frame() -> FrameType | None:
+    """That of the fit, evaluate or predict which this thread is in."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name not in _ENTRY_POINTS:
         frame = frame.f_back
     return frame
