@@ -29,7 +29,11 @@ class CallThread:
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...]] | None] = queue.SimpleQueue()
-        self._outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self._outcomes: list[tuple[Any, BaseException | None]] = []
+        # Released once for each outcome. SimpleQueue.get would not do: before Python 3.13, it waits for ever if its
+        # timeout passes during a signal handler.
+        self._finished = threading.Lock()
+        self._finished.acquire()
         self._thread = threading.Thread(target=self._serve, name=f"robust_tpu {name}", daemon=True)
         self._thread.start()
         self.ident = self._thread.ident
@@ -41,13 +45,9 @@ class CallThread:
             raise RuntimeError("This thread's last call was given up on.")
         self.busy = True
         self._calls.put((function, args))
-        while True:
-            try:
-                result, error = self._outcomes.get(timeout=POLL_SECONDS)
-                break
-            except queue.Empty:
-                pass
+        while not self._finished.acquire(timeout=POLL_SECONDS):
             check()
+        result, error = self._outcomes.pop()
         self.busy = False
         if error is not None:
             raise error
@@ -63,10 +63,11 @@ class CallThread:
     def _serve(self) -> None:
         for function, args in iter(self._calls.get, None):
             try:
-                self._outcomes.put((function(*args), None))
+                self._outcomes.append((function(*args), None))
             except BaseException as error:
-                self._outcomes.put((None, error))
+                self._outcomes.append((None, error))
             del function, args  # Keep nothing alive between calls.
+            self._finished.release()
 
 
 def call_with_deadline(
