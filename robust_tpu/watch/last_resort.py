@@ -122,7 +122,7 @@ def _message(beat: Heartbeat, deadline: float, options: Options) -> dict[str, An
         "idle": deadline - beat.seconds_left if math.isfinite(deadline) else 0,
         "deadline": deadline,
         "grace": float(options.grace or 0),
-        "report_path": None if folder is None or storage.is_remote(folder) else os.path.abspath(report_path(folder)),
+        "report_path": None if folder is None or storage.is_remote(folder) else storage.absolute(report_path(folder)),
     }
 
 

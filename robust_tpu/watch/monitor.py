@@ -129,6 +129,11 @@ class Monitor:
             self.timers.expect(phase, timeout)
             self._tell_new_deadline()
 
+    def warmed_up(self) -> None:
+        with self._lock:
+            self.timers.warmed_up()
+            self._tell_new_deadline()
+
     @contextlib.contextmanager
     def phase(self, name: str, timeout: float | None) -> Iterator[None]:
         with self._lock:

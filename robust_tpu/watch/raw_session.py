@@ -40,7 +40,7 @@ class RawSession:
         self._sampler = InputSampler(self._input_ops, monitor.pace)
         self._has_infeed = self._cancelled = self._in_call = False
         self._is_light = not workers.heavy_ops(session.graph.get_operations())
-        self._blocked_in: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # The op, for each cancelled run.
+        self._blocked_in: queue.Queue[str | None] = queue.Queue()  # The op, for each cancelled run.
         self._patches = Patches()
         self._patches.wrap(session, "run", self._run)
         self._patches.wrap(session, "close", self._close_bounded)
@@ -142,7 +142,7 @@ class RawSession:
         if not self._monitor.unmoved_steps:
             self._monitor.touch()
         if thread == OUTFEED_THREAD and tf.nest.flatten(request[0]):  # With nothing to fetch, it waits for no step.
-            self._monitor.timers.warmed_up()
+            self._monitor.warmed_up()
         return result
 
     def _close_bounded(self, close: Callable[[], None]) -> None:

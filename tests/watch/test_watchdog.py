@@ -12,7 +12,9 @@ import pytest
 
 from robust_tpu import ConfigError, StallError, Watchdog
 from robust_tpu.progress import Reporter
-from robust_tpu.watch import heartbeat
+from robust_tpu.watch import heartbeat, monitor
+from robust_tpu.watch.options import Options
+from robust_tpu.watch.timers import FIRST_STEP
 from tests.support import processes
 
 TIMEOUT = 0.6
@@ -122,6 +124,17 @@ def test_a_failing_subscriber_and_an_unwritable_folder_do_not_hold_back_the_erro
     assert stall.value.report.path is None
 
 
+def test_the_shorter_deadline_after_warming_up_is_told_at_once(monkeypatch):
+    beats = []
+    monkeypatch.setattr(heartbeat, "subscribers", [beats.append])
+    monkeypatch.setattr(monitor, "TICK_SECONDS", 600)
+    run = monitor.Monitor(Options(step_timeout=60, startup_timeout=600))
+    run.expect(FIRST_STEP, 600)
+    run.warmed_up()
+    assert beats[-1].seconds_left <= 60
+    run.stop()
+
+
 def test_an_advancing_preparation_is_progress():
     with Watchdog(startup_timeout=TIMEOUT) as watchdog, Reporter("task", style="none") as reporter:
         for _ in range(15):
@@ -166,11 +179,14 @@ with robust_tpu.Watchdog(0.5, grace={grace}, model_dir=sys.argv[1]) as watchdog:
 """
 
 
-def test_a_held_gil_ends_the_process_with_75_and_the_stacks(tmp_path):
-    result = processes.python("-c", HOLD_THE_GIL.format(call="sum(range(10**15))", grace=0.5), tmp_path)
+@pytest.mark.parametrize("model_dir", ["{}/run", "file://{}/run", "~/run", "run"])
+def test_a_held_gil_ends_the_process_with_75_and_the_stacks(tmp_path, monkeypatch, model_dir):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    script = HOLD_THE_GIL.format(call="sum(range(10**15))", grace=0.5)
+    result = processes.python("-c", script, model_dir.format(tmp_path), cwd=tmp_path)
     assert result.returncode == 75, result.stderr
     assert "in stuck_in_c" in result.stderr
-    (path,) = tmp_path.glob("stall-*.json")
+    (path,) = tmp_path.glob("run/stall-*.json")
     assert json.loads(path.read_text())["last_step"] == 12
 
 
