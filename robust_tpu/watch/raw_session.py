@@ -8,12 +8,10 @@ import queue
 import threading
 from typing import Any, Callable
 
-import psutil
-
 from ..blocking import call_with_deadline
 from ..errors import StallError
 from ..patches import Patches
-from . import tf_internals, workers
+from . import cpu, tf_internals, workers
 from .causes import Evidence, input_thread
 from .input_wait import InputSampler, input_op_names
 from .monitor import Monitor
@@ -63,7 +61,7 @@ class RawSession:
         if evidence.worker_silent:
             evidence.details["master"] = self._master
         elif self._in_call and not workers.has_accelerator(self._devices):
-            evidence.busy_without_accelerator = psutil.Process().cpu_percent(0.1) > 10
+            evidence.busy_without_accelerator = cpu.is_busy()
         self.cancel()
         if evidence.in_session_call and not evidence.worker_silent and not input_thread(evidence.stacks):
             evidence.blocked_on_input = self._was_in_input(evidence.busy_without_accelerator)
