@@ -97,8 +97,8 @@ def test_resuming_reads_nothing_of_the_skipped_steps(tmp_path, vocab, monkeypatc
 
 
 def test_a_shard_is_never_held_whole(tmp_path, vocab):
-    def peak(lines):
-        path = write(tmp_path / f"shard-{lines}", "a b c a b c a b c a\n" * lines)
+    def peak(name, lines):
+        path = write(tmp_path / name, "a b c a b c a b c a\n" * lines)
         tracemalloc.start()
         try:
             next(dataset(path, vocab, shuffle_on_load=True, bidirectional=True).iter_batches(8, 20))
@@ -106,7 +106,8 @@ def test_a_shard_is_never_held_whole(tmp_path, vocab):
         finally:
             tracemalloc.stop()
 
-    assert peak(1_000_000) < 1.2 * peak(100_000)
+    # Python's own table of interned strings takes megabytes when it grows, but does not grow twice in a row.
+    assert min(peak("large", 1_000_000), peak("large-again", 1_000_000)) < 1.2 * peak("small", 100_000)
 
 
 def test_splitmix64_gives_the_published_outputs():
