@@ -59,7 +59,8 @@ class Channel:
         with contextlib.suppress(OSError), open(self.folder / STACKS_FILE, errors="replace") as file:
             file.seek(0, os.SEEK_END)
             os.kill(pid, STACKS_SIGNAL)
-            os.kill(pid, signal.SIGCONT)
+            with contextlib.suppress(ProcessLookupError):  # The first signal may have woken it, and it has ended.
+                os.kill(pid, signal.SIGCONT)
             text = ""
             deadline = time.monotonic() + _STACKS_SECONDS
             while time.monotonic() < deadline:
