@@ -31,13 +31,12 @@ class RawSession:
         self.watched_thread: int | None = None  # The one inside the MonitoredSession.
         self.close_within: float | None = None  # Set for the final close, which is given up on without an error.
         self.last_error: Exception | None = None
-        self._close = session.close
+        self._close, self._graph = session.close, session.graph
         self._master, self._config, self._monitor = master, config, monitor
         self._devices = session.list_devices()
         self._input_ops = input_op_names(session.graph)
         self._sampler = InputSampler(self._input_ops, monitor.pace)
         self._has_infeed = self._cancelled = self._in_call = False
-        self._is_light = not workers.heavy_ops(session.graph.get_operations())
         self._blocked_in: queue.Queue[str | None] = queue.Queue()  # The op, for each cancelled run.
         self._patches = Patches()
         self._patches.wrap(session, "run", self._run)
@@ -72,9 +71,11 @@ class RawSession:
                 if self._blocked_in.get(timeout=ANSWER_SECONDS) in self._input_ops:
                     return True
         except queue.Empty:  # A pipeline that spins may be slow to notice. So may one huge op.
-            model_is_quick = self._is_light or self._monitor.pace.usual_step_seconds is not None
-            return busy and model_is_quick and bool(self._input_ops)
+            return busy and bool(self._input_ops) and self._model_is_quick()
         return False
+
+    def _model_is_quick(self) -> bool:
+        return self._monitor.pace.usual_step_seconds is not None or not workers.heavy_ops(self._graph.get_operations())
 
     def _master_answers(self) -> bool:
         try:
