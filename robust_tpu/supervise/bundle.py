@@ -18,9 +18,8 @@ _NUM_SHARDS, _SHARD, _OFFSET, _SIZE = 1, 3, 4, 5  # Field numbers.
 def damage(prefix: str) -> str | None:
     """What is missing from a checkpoint, or None if it is whole. Sizes are checked, contents are not."""
     name = prefix.rpartition("/")[2]
-    try:
-        index = storage.read_bytes(f"{prefix}.index")
-    except FileNotFoundError:
+    index = storage.read_if_there(f"{prefix}.index")
+    if index is None:
         in_one_file = _size(prefix) is not None  # The format before TensorFlow 1.0.
         return None if in_one_file else f"{name}.index is missing"
     if not index.endswith(_MAGIC):
