@@ -22,6 +22,7 @@ lint: .venvs/lint/.ready
 	.venvs/lint/bin/ruff check .
 	.venvs/lint/bin/ruff format --check .
 	.venvs/lint/bin/mypy
+	.venvs/lint/bin/lint-imports --no-cache
 
 # Rewrite requirements/*.txt from requirements/*.in.
 pins:

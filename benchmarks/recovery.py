@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from robust_tpu.supervise.settings import Settings
+from robust_tpu.supervise.settings import RunSettings
 from tests.supervise.chaos import FAULTS, Chaos
 from tests.supervise.harness import run_command
 from tests.support import loopback
@@ -28,7 +28,7 @@ NEVER = float("inf")
 def loop_words(supervised: bool, chaos: Chaos, step_timeout: float) -> list[object]:
     if not supervised:
         return ["sh", "-c", f'until "$@"; do {chaos.revive}; done', "sh"]
-    flags = ["--step-timeout", step_timeout, "--backoff", Settings.backoff, "--before-restart", chaos.revive]
+    flags = ["--step-timeout", step_timeout, "--backoff", RunSettings.backoff, "--before-restart", chaos.revive]
     return run_command(chaos.model_dir, *flags)
 
 

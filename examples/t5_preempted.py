@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from robust_tpu.t5 import repairs
+from robust_tpu.adapters.t5 import repairs
 from tests.support import loopback, processes
 from tests.support.workers import Worker
 

@@ -1,4 +1,4 @@
-"""What a StallError says: short on screen, whole as JSON."""
+"""What a StallError says: short on screen, complete as JSON."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ import json
 import os
 import threading
 import time
-import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
-from .clock import format_seconds
-from .frames import read_frames
+from .units import format_seconds
 
 FORMAT_VERSION = 1
 _FRAMES_ON_SCREEN = 5
+_PLUMBING = (os.path.dirname(__file__) + os.sep, f"robust_tpu{os.sep}", threading.__file__)
 
 
 @dataclass
@@ -35,6 +34,7 @@ class StallReport:
     details: dict[str, Any] = field(default_factory=dict)
     stacks: dict[str, list[str]] = field(default_factory=dict)  # By thread, the most relevant first.
     path: str | None = None  # Where the JSON was saved.
+    code: str = "unknown"  # A stable name for `cause`.
 
     @property
     def headline(self) -> str:
@@ -70,28 +70,7 @@ class StallReport:
         return text
 
 
-def thread_stacks(first: int | None = None, continued_on: int | None = None) -> dict[str, list[str]]:
-    """The stack of every Python thread, outermost frame first, starting with the thread whose id is `first`.
-
-    If that thread is waiting for a call that another one makes for it, `continued_on`, the two stacks are joined.
-    """
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    stacks = {
-        ident: [_describe(entry) for entry in traceback.StackSummary.extract(reversed(frames))]
-        for ident, frames in sorted(read_frames().items(), key=lambda item: item[0] != first)
-    }
-    if first in stacks and continued_on in stacks:
-        stacks[first] += stacks.pop(continued_on)
-    return {f"{names.get(ident, 'native thread')} ({ident:#x})": stack for ident, stack in stacks.items()}
-
-
 def _telling_frames(frames: list[str]) -> list[str]:
     """The last few, without our own plumbing, and with only the innermost of a run of frames in one file."""
-    plumbing = (os.path.dirname(__file__) + os.sep, f"robust_tpu{os.sep}", threading.__file__)
-    runs = itertools.groupby((f for f in frames if not f.startswith(plumbing)), key=lambda f: f.partition(".py:")[0])
+    runs = itertools.groupby((f for f in frames if not f.startswith(_PLUMBING)), key=lambda f: f.partition(".py:")[0])
     return [list(run)[-1] for _, run in runs][-_FRAMES_ON_SCREEN:]
-
-
-def _describe(frame: traceback.FrameSummary) -> str:
-    filename = frame.filename.rpartition(f"site-packages{os.sep}")[2]
-    return f"{filename}:{frame.lineno} in {frame.name}: {frame.line}"

@@ -8,7 +8,7 @@ import json
 import os
 from typing import Any
 
-from .. import arguments
+from ..base import arguments
 from ..errors import EXIT_BAD_CONFIG, ConfigError, Problem
 from ..validate import hardware
 from ..validate.config import config_problems

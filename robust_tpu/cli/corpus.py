@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 
-from .. import arguments
+from ..base import arguments
+from ..base.progress import STYLES
 from ..corpus import counts, files, words
 from ..corpus.dataset import warn_if_mostly_unknown
 from ..corpus.encoder import Encoder
 from ..corpus.index import Corpus
 from ..corpus.vocabulary import Vocabulary
-from ..progress import STYLES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

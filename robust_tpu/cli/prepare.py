@@ -9,15 +9,16 @@ import os
 import sys
 from typing import Any
 
-from .. import arguments
+from ..base import arguments
+from ..base.extras import import_user_module
+from ..base.progress import STYLES
 from ..errors import EXIT_BAD_DATA, RobustTPUError
-from ..extras import import_user_module
 from ..prepare import options as defaults
-from ..prepare.api import monitored, prepare
+from ..prepare import stalls
+from ..prepare.api import prepare, reporting
 from ..prepare.options import Options
 from ..prepare.plan import Plan, make_plan
 from ..prepare.resources import format_size
-from ..progress import STYLES
 
 EXIT_NOT_READY = 1
 FORMAT_VERSION = 1
@@ -79,7 +80,7 @@ def _datasets(args: argparse.Namespace) -> list[tuple[str, str | None]]:
         sys.path.insert(0, os.getcwd())  # As `python -m` does.
     found: list[tuple[str, str | None]] = [(name, None) for name in args.datasets]
     for mixture in args.mixture:
-        from ..t5.mixtures import mixture_sources
+        from ..adapters.t5.mixtures import mixture_sources
 
         sources = mixture_sources(mixture, args.module_import)
         found += sources.datasets
@@ -91,16 +92,16 @@ def _datasets(args: argparse.Namespace) -> list[tuple[str, str | None]]:
 
 
 def _prepare(name: str, options: Options, args: argparse.Namespace) -> int:
-    with monitored(name, options, args.progress, args.report_every) as monitor:
-        builder = prepare(name, options, monitor)
+    with reporting(name, options, args.progress, args.report_every) as reporter:
+        builder = prepare(name, options, reporter)
     if args.progress != "json":
         print(f"{builder.info.full_name}: ready in {builder.data_dir}", flush=True)
     return 0
 
 
 def _plan(name: str, options: Options, args: argparse.Namespace) -> int:
-    with monitored(name, options, args.progress, args.report_every) as monitor:
-        plan = monitor.call(lambda meter: make_plan(name, options, meter))
+    with reporting(name, options, args.progress, args.report_every) as reporter:
+        plan = stalls.call(reporter, lambda meter: make_plan(name, options, meter))
     print(json.dumps(_record(plan)) if args.progress == "json" else _describe(plan), flush=True)
     return EXIT_BAD_DATA if plan.obstacles else 0 if plan.condition.ready else EXIT_NOT_READY
 

@@ -8,13 +8,14 @@ import os
 import shlex
 import shutil
 
-from .. import arguments, storage
-from ..arguments import DEVICE_TYPES
+from ..base import arguments, storage
+from ..base.arguments import DEVICE_TYPES
+from ..base.output import log
 from ..supervise.cloud import CloudTpu
-from ..supervise.deadlines import Timeouts
-from ..supervise.settings import Settings
+from ..supervise.settings import RunSettings
 from ..supervise.supervisor import Supervisor
 from ..validate import hardware, problems
+from ..watch.options import STARTUP_TIMEOUT, STEP_TIMEOUT, Options
 
 _CHECKPOINT_TIMEOUT_IN_STEPS = 3
 _LONGEST_BACKOFF = 86_400
@@ -26,11 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-dir", required=True, metavar="DIR", help="where the command saves: local or gs://")
 
     group = parser.add_argument_group("deadlines")
-    timeouts = Timeouts()
-    _add_seconds(group, "--step-timeout", timeouts.step, "for one step")
-    _add_seconds(group, "--startup-timeout", timeouts.startup, "for the first step, or the first checkpoint")
+    _add_seconds(group, "--step-timeout", STEP_TIMEOUT, "for one step")
+    _add_seconds(group, "--startup-timeout", STARTUP_TIMEOUT, "for the first step, or the first checkpoint")
     _add_seconds(group, "--checkpoint-timeout", None, "between checkpoints, without heartbeats (3 step timeouts)")
-    _add_seconds(group, "--grace", timeouts.grace, "for the command to end before it is killed")
+    _add_seconds(group, "--grace", RunSettings.exit_timeout, "for the command to end before it is killed")
 
     group = parser.add_argument_group("checks")
     group.add_argument("--require-device", type=str.upper, choices=DEVICE_TYPES, help="refuse to train without one")
@@ -38,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--ignore", action="append", default=[], metavar="CODE", help="silence a problem; repeatable")
 
     group = parser.add_argument_group("restarts")
-    group.add_argument("--max-restarts", type=int, default=Settings.max_restarts, metavar="N", help="(%(default)s)")
-    _add_seconds(group, "--backoff", Settings.backoff, "before a restart; it doubles while attempts gain nothing")
+    group.add_argument("--max-restarts", type=int, default=RunSettings.max_restarts, metavar="N", help="(%(default)s)")
+    _add_seconds(group, "--backoff", RunSettings.backoff, "before a restart; it doubles while attempts gain nothing")
     group.add_argument("--before-restart", metavar="'COMMAND'", help="run this before each restart, without a shell")
-    _add_seconds(group, "--recovery-timeout", Settings.recovery_timeout, "for that command, and for the TPU")
+    _add_seconds(group, "--recovery-timeout", RunSettings.recovery_timeout, "for that command, and for the TPU")
 
     group = parser.add_argument_group("Cloud TPU")
     group.add_argument("--cloud-tpu", metavar="NAME", help="wait for projects/P/locations/Z/{nodes,queuedResources}/N")
@@ -70,7 +70,7 @@ def _add_seconds(group: argparse._ArgumentGroup, flag: str, default: float | Non
     group.add_argument(flag, type=float, default=default, metavar="S", help=text)
 
 
-def _settings(args: argparse.Namespace) -> Settings:
+def _settings(args: argparse.Namespace) -> RunSettings:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command and not args.dry_run:
         arguments.refuse("command", "", "is missing", "Put it last, as in: -- python train.py")
@@ -80,22 +80,20 @@ def _settings(args: argparse.Namespace) -> Settings:
         _check_program("command", command[0])
     step = arguments.seconds("--step-timeout", args.step_timeout)
     checkpoint = _CHECKPOINT_TIMEOUT_IN_STEPS * step if args.checkpoint_timeout is None else args.checkpoint_timeout
-    return Settings(
+    return RunSettings(
         command=command,
-        model_dir=storage.absolute(args.model_dir),
-        timeouts=Timeouts(
-            step=step,
-            startup=arguments.seconds("--startup-timeout", args.startup_timeout),
-            checkpoint=arguments.seconds("--checkpoint-timeout", checkpoint),
-            grace=arguments.seconds("--grace", args.grace),
+        options=Options(
+            step,
+            arguments.seconds("--startup-timeout", args.startup_timeout),
+            model_dir=storage.absolute(args.model_dir),
+            **{name: getattr(args, name) for name in ("require_device", "tpu_type", "ignore")},
         ),
+        checkpoint_timeout=arguments.seconds("--checkpoint-timeout", checkpoint),
+        exit_timeout=arguments.seconds("--grace", args.grace),
         max_restarts=arguments.integer("--max-restarts", args.max_restarts, minimum=0),
         backoff=_backoff(args.backoff),
         before_restart=_words("--before-restart", args.before_restart or ""),
         recovery_timeout=arguments.seconds("--recovery-timeout", args.recovery_timeout),
-        require_device=args.require_device,
-        tpu_type=args.tpu_type,
-        ignore=args.ignore,
     )
 
 
@@ -127,7 +125,6 @@ def _check_program(field: str, program: str) -> None:
 def _log_to_stderr() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s robust-tpu: %(message)s", "%Y-%m-%d %H:%M:%S"))
-    log = logging.getLogger("robust_tpu")
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass
 from typing import Any, Dict, Iterator
 
 import numpy as np
 
-from .. import arguments
+from ..base import arguments
+from ..base.output import log
 from ..errors import CorpusError
 from . import fingerprint
 from .encoder import Encoder
@@ -20,8 +20,6 @@ from .words import Array
 Batch = Dict[str, Any]
 _TOKENS_AT_ONCE = 1 << 15  # Small batches are looked up several at a time.
 _SUFFIXES = ("", "_reverse")
-
-log = logging.getLogger("robust_tpu")
 
 
 @dataclass

@@ -11,12 +11,11 @@ import hashlib
 import json
 import os
 import time
-import uuid
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO, Iterator
+from typing import Any, BinaryIO, ContextManager
 
-from .. import storage
+from ..base import storage
 
 FORMAT_VERSION = 1
 _ABANDONED_SECONDS = 3600
@@ -53,18 +52,8 @@ class Entry:
             self._index.unlink()
 
 
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    partial = path.parent / "partial" / uuid.uuid4().hex
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        raise
+def writing(path: Path) -> ContextManager[BinaryIO]:
+    return storage.writing(path, path.parent / "partial")
 
 
 def sweep() -> None:

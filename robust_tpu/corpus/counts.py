@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 
-from .. import arguments, storage
+from ..base import arguments, storage
 from ..errors import CorpusError
 from . import files
 from .entries import IGNORED, SPECIAL

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import os
 import re
 from typing import Any, Callable, Iterator, Mapping
 
-from .. import arguments, storage
+from ..base import arguments, storage
+from ..base.output import log
 from ..errors import ConfigError
 from . import files, tf_input, tfrecords, words
 from . import fingerprint as fingerprints
@@ -20,8 +20,6 @@ from .schedule import Order, Share
 from .words import Array
 
 _NO_TRAINING_TEXT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|held.?out|vocab|vocabulary)(?![a-z])")
-
-log = logging.getLogger("robust_tpu")
 
 
 class ShardedLMDataset:

@@ -6,7 +6,7 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from .. import arguments
+from ..base import arguments
 from . import characters
 from .entries import Entries
 from .vocabulary import UnicodeCharsVocabulary, Vocabulary

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 
 import numpy as np
 
+from ..base.output import log
 from ..errors import CorpusError
 from . import words
 from .table import WordTable
@@ -14,8 +14,6 @@ from .words import Array, Words
 
 SPECIAL = ("<S>", "</S>", "<UNK>")
 IGNORED = "!!!MAXTERMID"  # The one line to which bilm gives no id.
-
-log = logging.getLogger("robust_tpu")
 
 
 class Entries:

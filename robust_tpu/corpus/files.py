@@ -8,8 +8,8 @@ import os
 import stat
 from typing import Any, Callable, Iterable, NamedTuple, TypeVar, Union
 
-from .. import arguments, storage
-from ..blocking import call_with_deadline
+from ..base import arguments, causes, storage
+from ..base.blocking import call_with_deadline
 from ..errors import CorpusError, RobustTPUError
 
 T = TypeVar("T")
@@ -53,21 +53,21 @@ class Source(io.RawIOBase):
     """A file's bytes. A failure to get them is a CorpusError, so that no decompressor takes it for bad content."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self.path = path
         self._file: Any = None
         self._file = _guarded(path, self._open)
 
     def _open(self) -> Any:
-        if not storage.is_remote(self._path):
-            return open(self._path, "rb")
-        fs, inner = storage.filesystem(self._path)
+        if not storage.is_remote(self.path):
+            return open(self.path, "rb")
+        fs, inner = storage.filesystem(self.path)
         return fs.open(inner, "rb", block_size=_REMOTE_READ_BYTES, cache_type="readahead")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return _guarded(self._path, lambda: self._file.readinto(buffer))
+        return _guarded(self.path, lambda: self._file.readinto(buffer))
 
     def tell(self) -> int:
         return self._file.tell()
@@ -131,8 +131,7 @@ def _guarded(path: str, call: Callable[[], T]) -> T:
     try:
         if not storage.is_remote(path):
             return call()
-        advice = "Check the network and the credentials, or copy the files to a local disk."
-        return call_with_deadline(call, REMOTE_TIMEOUT, phase=f"reading {path}", advice=advice)
+        return call_with_deadline(call, REMOTE_TIMEOUT, phase=f"reading {path}", cause=causes.STORAGE)
     except RobustTPUError:
         raise
     except FileNotFoundError as error:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
-import logging
 from typing import Iterator, Sequence
 
 import numpy as np
 
+from ..base.meter import Count
+from ..base.output import log
+from ..base.progress import Reporter
 from ..errors import CorpusError
-from ..progress import Reporter
 from . import cache, files, shard, text, words
 from .shard import Shard
 from .words import Array
 
 _LISTED = 10
 _BLOCKS_AT_ONCE = 64
-
-log = logging.getLogger("robust_tpu")
 
 
 class Corpus:
@@ -45,18 +43,17 @@ class Corpus:
         unknown = [file for file in found if shards[file] is None]
         if unknown:
             cache.sweep()
-            with reporter:
-                reporter.start("scanning", "bytes", total=sum(file.size for file in unknown))
-                for file, end in zip(unknown, itertools.accumulate(file.size for file in unknown)):
-                    shards[file] = self._scan(file, encoding, reporter, end - file.size)
-                    reporter.update(end)
+            with reporter, reporter.meter.count("scanning", "bytes", sum(file.size for file in unknown)) as count:
+                shards.update((file, self._scan(file, encoding, count)) for file in unknown)
         return [one for one in shards.values() if one is not None]
 
-    def _scan(self, file: files.File, encoding: str | None, reporter: Reporter, done: int) -> Shard | None:
+    def _scan(self, file: files.File, encoding: str | None, count: Count) -> Shard | None:
+        start = count.done
         try:
-            return shard.scan(file, encoding, lambda read: reporter.update(done + read))
+            return shard.scan(file, encoding, lambda read: count.add(start + read - count.done))
         except text.BadText as fault:
             self.faults.append(str(fault))
+            count.add(start + file.size - count.done)
             return None
 
     def require_text(self, skip_bad_shards: bool) -> None:
@@ -86,12 +83,13 @@ class Corpus:
     def texts(self, phase: str, progress: str) -> Iterator[Array]:
         """All of the text, a piece at a time."""
         count = len(self.block_tokens)
-        with Reporter("corpus", style=progress) as reporter:
-            reporter.start(phase, "tokens", total=self.num_tokens)
+        with Reporter("corpus", style=progress) as reporter, reporter.meter.count(
+            phase, "tokens", self.num_tokens
+        ) as tokens:
             for first in range(0, count, _BLOCKS_AT_ONCE):
                 blocks = np.arange(first, min(first + _BLOCKS_AT_ONCE, count))
                 yield self.read(blocks)
-                reporter.add(int(self.block_tokens[blocks].sum()))
+                tokens.add(int(self.block_tokens[blocks].sum()))
 
     def sample(self) -> Array:
         """Text from all over the corpus."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import array
 import contextlib
-import logging
 import os
 import zlib
 from typing import Callable, Iterable, NamedTuple, NoReturn
 
 import numpy as np
 
+from ..base.output import log
 from ..errors import CorpusError
 from . import cache, files, words
 from .schedule import BLOCK_TOKENS
@@ -18,8 +18,6 @@ from .text import TextFile
 from .words import Array
 
 BLOCK = np.dtype([("offset", "<i8"), ("size", "<i8"), ("tokens", "<u4"), ("checksum", "<u4")])
-
-log = logging.getLogger("robust_tpu")
 
 
 class Shard(NamedTuple):
@@ -71,15 +69,16 @@ def scan(file: files.File, encoding: str | None, on_read: Callable[[int], None])
     """Read the whole file, index it, and cache the index. `on_read` is told the bytes read so far."""
     entry = cache.Entry(file.path, encoding)
     try:
-        with TextFile(file.path, encoding) as text, contextlib.ExitStack() as stack:
+        with files.Source(file.path) as source, contextlib.ExitStack() as stack:
+            text = TextFile(source, encoding)
             copy = stack.enter_context(cache.writing(entry.copy)) if text.offset is None else None
             indexer = _Indexer(text.offset or 0)
             for chunk in text:
                 indexer.add(chunk)
                 if copy:
                     copy.write(chunk)
-                on_read(text.bytes_read)
-            if text.bytes_read != file.size:
+                on_read(source.tell())
+            if source.tell() != file.size:
                 raise CorpusError(f"{file.path} changed while it was scanned. Wait until it is complete.")
     except OSError as error:
         raise CorpusError(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterator, NamedTuple, NoReturn
 
-from .. import arguments, storage
-from ..checkpoints import latest_checkpoint
+from ..base import arguments, storage
+from ..base.extras import tensorflow
 from ..errors import ConfigError, Problem
+from ..model_dir.checkpoints import latest_checkpoint
 from . import fingerprint, tfrecords
 from .batches import Batch, Batches
 from .schedule import Share
-from .tfrecords import tensorflow
 
 FINGERPRINT_FILE = "robust_tpu_corpus.json"
 _PREFETCH_STEPS = 2

@@ -16,10 +16,10 @@ from typing import Any, Iterable
 
 import numpy as np
 
-from .. import storage
+from ..base import storage
+from ..base.extras import tensorflow
+from ..base.progress import Reporter
 from ..errors import CorpusError
-from ..extras import require
-from ..progress import Reporter
 from . import fingerprint
 from .batches import Batch, Batches
 from .schedule import Share
@@ -41,10 +41,9 @@ def export(batches: Batches, share: Share, folder: storage.PathLike, progress: s
             return
     part_steps = max(_PART_TOKENS // (min(_GROUP_ROWS, share.batch_size) * share.num_steps), 1)
     with Reporter("corpus", style=progress) as reporter:
-        reporter.start("exporting", "batches", total=count)
-        source = batches.read(share, 0)
+        source = reporter.meter.count("exporting", "batches", count).each(batches.read(share, 0))
         for part in range(-(-count // part_steps)):
-            _write_part(itertools.islice(source, part_steps), share.batch_size, folder, part, reporter)
+            _write_part(itertools.islice(source, part_steps), share.batch_size, folder, part)
     manifest = {"version": FORMAT_VERSION, "fingerprint": current, "batches": count}
     manifest.update(group_rows=_GROUP_ROWS, part_steps=part_steps)
     storage.write_bytes(storage.join(folder, MANIFEST), json.dumps(manifest, indent=2).encode())
@@ -84,9 +83,7 @@ def read(batches: Batches, share: Share, folder: storage.PathLike, start_step: A
     return steps.take(tf.maximum(count - start_step, 0)).map(parse)
 
 
-def _write_part(
-    part_batches: Iterable[Batch], rows: int, folder: storage.PathLike, part: int, reporter: Reporter
-) -> None:
+def _write_part(part_batches: Iterable[Batch], rows: int, folder: storage.PathLike, part: int) -> None:
     tf = tensorflow()
     options = tf.io.TFRecordOptions("GZIP", compression_level=1)
     with tempfile.TemporaryDirectory() as scratch:
@@ -96,7 +93,6 @@ def _write_part(
             for batch in part_batches:
                 for group, writer in enumerate(writers):
                     writer.write(_example(batch, slice(group * _GROUP_ROWS, (group + 1) * _GROUP_ROWS)))
-                reporter.add()
         for group, path in enumerate(paths):
             storage.write_bytes(_path(folder, group, part), Path(path).read_bytes())
 
@@ -132,7 +128,3 @@ def _manifest(folder: storage.PathLike) -> dict[str, Any] | None:
     if version != FORMAT_VERSION:
         raise CorpusError(f"{path} has format version {version}, which is too new. Upgrade robust_tpu.")
     return manifest
-
-
-def tensorflow() -> Any:
-    return require("tensorflow", extra="tensorflow", feature="Feeding TensorFlow")

@@ -7,7 +7,7 @@ from typing import Any, Iterable
 
 import numpy as np
 
-from .. import arguments, storage
+from ..base import arguments, storage
 from ..errors import CorpusError
 from . import characters, files, text
 from .entries import Entries
@@ -131,8 +131,8 @@ class UnicodeCharsVocabulary(Vocabulary):
 def _read(path: str, encoding: str | None) -> list[bytes]:
     chunks, size = [], 0
     try:
-        with text.TextFile(path, encoding) as file:
-            for chunk in file:
+        with files.Source(path) as source:
+            for chunk in text.TextFile(source, encoding):
                 chunks.append(chunk)
                 size += len(chunk)
                 if size > MAX_BYTES:

@@ -7,12 +7,12 @@ import sys
 import time
 from typing import Any, Callable, Iterator, Mapping
 
+from ..base.meter import Meter
+from ..base.progress import ProgressEvent, Reporter
+from ..base.storage import PathLike, is_remote
 from ..errors import PrepareError, RobustTPUError
-from ..progress import ProgressEvent, Reporter
-from ..storage import PathLike, is_remote
-from . import process
+from . import process, stalls
 from .files import outlast_stat_cache
-from .monitor import Monitor
 from .options import LOOKUP_TIMEOUT, RETRIES, STALL_TIMEOUT, Options
 from .plan import Plan, make_plan, sweep
 from .target import load
@@ -83,51 +83,54 @@ def prepare_tfds(
         file_format=file_format,
         builder_kwargs=builder_kwargs,
     )
-    with monitored(dataset, options, progress, report_every, on_progress) as monitor:
-        return prepare(dataset, options, monitor)
+    with reporting(dataset, options, progress, report_every, on_progress) as reporter:
+        return prepare(dataset, options, reporter)
 
 
 @contextlib.contextmanager
-def monitored(
+def reporting(
     dataset: Any,
     options: Options,
     style: str,
     report_every: float,
     on_progress: Callable[[ProgressEvent], None] | None = None,
-) -> Iterator[Monitor]:
+) -> Iterator[Reporter]:
     """Show the progress of work on one dataset, and turn the errors of disks and buckets into ours."""
     task = str(getattr(dataset, "name", dataset))
     stream = sys.stdout if style == "json" else None
-    with Reporter(task, style=style, report_every=report_every, on_progress=on_progress, stream=stream) as reporter:
+    showing: Any = {"style": style, "report_every": report_every, "on_progress": on_progress, "stream": stream}
+    with Reporter(task, meter=Meter(stalls.PHASES), stall_timeout=options.stall_timeout, **showing) as reporter:
         try:
-            yield Monitor(reporter, options.stall_timeout)
+            yield reporter
         except RobustTPUError:
             raise
         except Exception as error:
-            raise PrepareError(f"{task} failed in phase '{reporter.phase}': {type(error).__name__}: {error}") from error
+            raise PrepareError(
+                f"{task} failed in phase '{reporter.reading.phase}': {type(error).__name__}: {error}"
+            ) from error
 
 
-def prepare(dataset: Any, options: Options, monitor: Monitor) -> Any:
-    plan = monitor.call(lambda meter: make_plan(dataset, options, meter, tidy=True))
+def prepare(dataset: Any, options: Options, reporter: Reporter) -> Any:
+    plan = stalls.call(reporter, lambda meter: make_plan(dataset, options, meter, tidy=True))
     if plan.obstacles:
         state = f" ({plan.condition.reason})" if plan.condition.reason else ""
         raise PrepareError(f"{plan.target.folder} is {plan.condition.state}{state}, and {'; '.join(plan.obstacles)}.")
     if options.rebuild or not plan.condition.ready:
-        _build(plan, options, monitor)
-    return monitor.call(lambda _: load(dataset, plan.target))
+        _build(plan, options, reporter)
+    return stalls.call(reporter, lambda _: load(dataset, plan.target))
 
 
-def _build(plan: Plan, options: Options, monitor: Monitor) -> None:
+def _build(plan: Plan, options: Options, reporter: Reporter) -> None:
     if plan.condition.reason:
-        monitor.reporter.note(f"{plan.target.folder} is damaged and will be rebuilt: {plan.condition.reason}")
+        reporter.meter.note(f"{plan.target.folder} is damaged and will be rebuilt: {plan.condition.reason}")
     for need in plan.needs:
-        monitor.reporter.note(f"needs {need}")
+        reporter.meter.note(f"needs {need}")
     inspected_at = time.monotonic()
     try:
-        process.run_build(plan, options, monitor)
+        process.run_build(plan, options, reporter)
     except RobustTPUError:
         sweep(plan, local_only=True)
         raise
     if is_remote(plan.target.root) and plan.condition.state != "missing":
         outlast_stat_cache(inspected_at)
-        monitor.reporter.touch()
+        reporter.touch()

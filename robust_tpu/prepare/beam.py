@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import inspect
-import logging
 import threading
 from typing import Any, Iterator
 
-from ..patches import replaced
+from ..base.meter import Count, Meter
+from ..base.output import log
+from ..base.patches import replaced
 from . import tfds_internals
-from .meter import Count, Meter
 from .options import Options
 
 _LOCAL_RUNNERS = ("direct", "fnapi", "prism")
 _LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 10.0
 _EXAMPLES = "serialized_examples"
 
-log = logging.getLogger("robust_tpu")
 _running: list[Any] = []  # The results of the pipelines that were handed to a runner and have not ended.
 
 

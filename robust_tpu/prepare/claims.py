@@ -10,7 +10,6 @@ import contextlib
 import functools
 import hashlib
 import json
-import logging
 import os
 import random
 import re
@@ -22,9 +21,10 @@ from typing import Any
 
 import psutil
 
+from ..base.meter import Meter
+from ..base.output import log
 from . import files, resources, tfds_internals
 from .files import Path
-from .meter import Meter
 
 FORMAT_VERSION = 1
 LEASE_SECONDS = 90.0  # A claim that was last written this long ago is dead.
@@ -33,8 +33,6 @@ _POLL_SECONDS = 1.0
 _PREFIX, _SUFFIX = "incomplete.robust_tpu.", ".claim"
 _OWNER = r"([0-9a-f]{8})-(\d+)-[0-9a-f]{4}"
 _WHOLE = "whole.json"
-
-log = logging.getLogger("robust_tpu")
 
 
 def new_owner() -> str:

@@ -9,8 +9,8 @@ import time
 from multiprocessing.pool import ThreadPool
 from typing import Any, Callable, Iterator, Sequence, TypeVar
 
-from ..storage import is_remote
-from .meter import Count
+from ..base.meter import Count
+from ..base.storage import is_remote
 
 T = TypeVar("T")
 R = TypeVar("R")

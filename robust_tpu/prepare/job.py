@@ -6,11 +6,13 @@ import io
 import sys
 from typing import Any
 
-from .. import arguments
-from ..extras import require
+from ..base import arguments
+from ..base.extras import require
 from . import tfds_internals
 from .options import Options
 from .plan import Plan
+
+JOB, OUTPUT, STACKS = "job.pickle", "output.log", "stacks.txt"  # In the build's temporary folder.
 
 
 def pack(plan: Plan, options: Options) -> bytes:

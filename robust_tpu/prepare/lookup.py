@@ -6,13 +6,14 @@ import importlib
 import json
 from typing import Any, Mapping, NamedTuple
 
-from ..blocking import call_with_deadline
-from ..clock import format_seconds
+from ..base.blocking import call_with_deadline
+from ..base.meter import Count, Meter
 from ..errors import StallError
+from ..units import format_seconds
 from . import files, tfds_internals
 from .files import Path
-from .meter import START_GRACE, Count, Meter
 from .options import Options
+from .stalls import START_GRACE
 from .verify import INFO
 
 _unreachable: set[str] = set()  # A process waits only once for a bucket that does not answer.

@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass
 from typing import Any, Mapping
 
-from .. import arguments
-from ..storage import PathLike, absolute, is_remote
+from ..base import arguments
+from ..base.storage import PathLike, absolute, is_remote
 
 BUILDING = "ROBUST_TPU_BUILDING"  # In a build process and its descendants, the folder that is being built.
 STALL_TIMEOUT = 1800.0

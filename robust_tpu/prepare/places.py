@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..storage import cache_dir
+from ..base.storage import cache_dir
 from . import files
 from .claims import Site
 from .files import Path

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
 
-from ..extras import require
-from ..storage import is_remote
-from . import beam, files, resources, tfds_internals, verify
+from ..base.extras import require
+from ..base.meter import Meter
+from ..base.output import log
+from ..base.storage import is_remote
+from . import beam, files, resources, stalls, tfds_internals, verify
 from .files import Path
 from .lookup import Published, look_up
-from .meter import Meter
 from .options import Options
 from .places import Places
 from .resources import Use, Volume, format_size
 from .target import Target, resolve
-
-log = logging.getLogger("robust_tpu")
 
 
 @dataclass
@@ -44,7 +42,7 @@ class Plan:
 
 def make_plan(dataset: Any, options: Options, meter: Meter, tidy: bool = False) -> Plan:
     """Plan one dataset. With `tidy`, first remove what killed prepares of it have left."""
-    with meter.starting():
+    with stalls.starting(meter):
         tfds_internals.require_tfds()
         target, builder = resolve(dataset, options)
         if is_remote(target.root):

@@ -10,8 +10,8 @@ from typing import Iterable, NamedTuple
 
 import psutil
 
-from ..progress import format_amount
-from ..storage import PathLike, is_remote
+from ..base.storage import PathLike, is_remote
+from ..units import format_amount
 
 OPEN_FILES = 1100  # TFDS shuffles a large split through 1,000 files, all open at once.
 _SHUFFLED_IN_MEMORY = 1000 * 2**20

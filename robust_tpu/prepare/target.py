@@ -11,7 +11,7 @@ import tempfile
 from dataclasses import dataclass
 from typing import Any, Callable
 
-from .. import arguments
+from ..base import arguments
 from ..errors import PrepareError, RobustTPUError
 from . import files, tfds_internals
 from .files import Path

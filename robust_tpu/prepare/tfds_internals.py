@@ -11,19 +11,16 @@ import re
 import threading
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Callable, Iterator
+from typing import Any, Callable, Iterator, NamedTuple
 
+from ..base.extras import require
+from ..base.meter import Meter
+from ..base.patches import replaced
+from ..base.storage import is_remote
 from ..errors import MissingExtraError, PrepareError
-from ..extras import require
-from ..patches import replaced
-from ..storage import is_remote
+from ..records.scan import scan
 from . import files
 from .files import Path
-from .meter import Meter
-
-if TYPE_CHECKING:
-    from .download import Downloads
-    from .extract import Extractions
 
 _SIMULTANEOUS_DOWNLOADS = 50  # As in TFDS.
 
@@ -202,15 +199,9 @@ def splits(info: Any, folder: Path) -> list[Any]:
 def count_records(shard: Path, file_format: str, advance: Callable[[], None]) -> int | None:
     """The number of records in a shard, or None for a format that we cannot read. Raises CorruptShard."""
     if file_format == "tfrecord":
-        import tensorflow as tf
-
-        count = 0
-        try:
-            for _ in tf.compat.v1.io.tf_record_iterator(os.fspath(shard)):
-                count += 1
-                advance()
-        except tf.errors.DataLossError as error:
-            raise CorruptShard(error.message) from None
+        count, _, damage = scan(os.fspath(shard), "", advance)
+        if damage:
+            raise CorruptShard(damage)
         return count
     try:
         if file_format == "array_record" and not is_remote(shard):
@@ -227,6 +218,12 @@ def count_records(shard: Path, file_format: str, advance: Callable[[], None]) ->
 
 
 # Downloads and archives
+
+
+class Content(NamedTuple):
+    size: int
+    checksum: str  # SHA-256
+    filename: str | None
 
 
 def download_error() -> Any:
@@ -271,7 +268,7 @@ def members(archive: Any, method: Any) -> Iterator[tuple[str, Any]]:
 class _Fetcher:
     """Stands in for both TFDS's downloader and its extractor."""
 
-    def __init__(self, downloads: Downloads, extractions: Extractions, manager: Any) -> None:
+    def __init__(self, downloads: Any, extractions: Any, manager: Any) -> None:
         self._downloads, self._extractions, self._manager = downloads, extractions, manager
         self._downloaders = ThreadPoolExecutor(manager._max_simultaneous_downloads or _SIMULTANEOUS_DOWNLOADS)
         self._extractors = ThreadPoolExecutor(os.cpu_count())
@@ -283,8 +280,6 @@ class _Fetcher:
         pass
 
     def download(self, url: str, folder: Any, verify: bool = True) -> Any:
-        from .download import Content
-
         known = None if self._manager.register_checksums else self._manager._url_infos.get(url)
         expected = known and Content(int(known.size), known.checksum, known.filename)
         self._downloads.expect(url, expected)
@@ -310,9 +305,7 @@ def _url_info(content: Any) -> Any:
 
 
 @contextlib.contextmanager
-def fetching_through(
-    downloads: Downloads, extractions: Extractions, on_unverified: Callable[[str, Path], None]
-) -> Iterator[None]:
+def fetching_through(downloads: Any, extractions: Any, on_unverified: Callable[[str, Path], None]) -> Iterator[None]:
     """Have download managers use our downloads and extractions, and tell of each file that has no checksum."""
     manager_class, flatten = _core("download.download_manager").DownloadManager, importlib.import_module("tree").flatten
     fetcher = property(functools.lru_cache(maxsize=None)(lambda manager: _Fetcher(downloads, extractions, manager)))

@@ -6,14 +6,15 @@ import json
 import os
 from typing import Any, NamedTuple
 
-from ..storage import is_remote
+from ..base.meter import Count, Meter
+from ..base.storage import is_remote
+from ..records.scan import FRAME_BYTES
 from . import files, tfds_internals
 from .files import Path
-from .meter import START_GRACE, Count, Meter
+from .stalls import START_GRACE
 
 INFO = "dataset_info.json"
 _FEATURES = "features.json"
-_RECORD_FRAME = 16  # The bytes that a TFRecord file adds to each record.
 _SUSPECT_BYTES = 2**28
 
 
@@ -92,7 +93,7 @@ def _find_shards(split: Any, present: set[str], count: Count) -> list[_Shard]:
 
 def _doubtful(shards: list[_Shard], recorded_bytes: int, folder: Path) -> list[_Shard]:
     """The shards whose sizes do not vouch for them, the likeliest to be cut short first."""
-    size, frames = sum(shard.size for shard in shards), _RECORD_FRAME * sum(shard.examples for shard in shards)
+    size, frames = sum(shard.size for shard in shards), FRAME_BYTES * sum(shard.examples for shard in shards)
     if recorded_bytes and recorded_bytes not in (size, size - frames):
         return sorted(shards, key=lambda shard: shard.size / max(shard.examples, 1))
     if is_remote(folder):

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import signal
 from typing import NamedTuple
 
-from .. import storage
-from ..clock import AwakeClock
+from ..base import causes, stacks, storage
+from ..base.deadline import AwakeClock
+from ..base.heartbeat import Heartbeat
+from ..base.output import log
+from ..base.process_tree import ProcessTree, is_alive
 from ..errors import EXIT_BAD_CONFIG, EXIT_STALLED
-from ..tree import ProcessTree, is_alive
-from ..watch.causes import WORKER_NOT_ANSWERING
-from . import model_dir, policy
+from ..model_dir import repair as model_dir
+from ..model_dir.repair import Saved
+from ..report import StallReport
+from . import policy
 from .channel import Channel
 from .cloud import CloudTpu
-from .deadlines import Deadlines
-from .link import Status
-from .model_dir import Saved
+from .deadlines import Deadlines, Fault
 from .poller import Poller
-from .settings import Settings
+from .settings import RunSettings
 from .signals import Signals
 from .timeline import Timeline
 
@@ -27,8 +28,6 @@ _TICK_SECONDS = 0.1
 _LOCAL_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.25, 10.0
 _CONNECT_SECONDS = 10.0  # A Python connects before its first line, so by now a command that has not is none.
 _LEFTOVER_SECONDS = 1.0  # For helpers that end by themselves with the command, such as `tee`.
-
-log = logging.getLogger("robust_tpu")
 
 
 class Ending(NamedTuple):
@@ -44,21 +43,22 @@ class Watch:
     """
 
     def __init__(
-        self, settings: Settings, resumed_from: Saved | None, signals: Signals, tpu: CloudTpu | None, said: set[str]
+        self, settings: RunSettings, resumed_from: Saved | None, signals: Signals, tpu: CloudTpu | None, said: set[str]
     ) -> None:
         self.timeline = Timeline(resumed_from)
         self.saved = resumed_from  # The newest checkpoint seen.
         self._settings, self._signals, self._tpu, self._said = settings, signals, tpu, said
         self._clock = AwakeClock()
-        self._deadlines = Deadlines(settings.timeouts)
+        self._deadlines = Deadlines(settings, self._clock)
         self._connected: set[int] = set()
-        self._failed: Status | None = None  # That of a process with an uncaught error.
+        self._failed: Heartbeat | None = None  # That of a process with an uncaught error.
         self._failed_alive_at = 0.0
         self._said_overdue = False
+        self.report: StallReport | None = None  # Of a stall that the supervisor found.
 
     def run(self) -> Ending:
         with contextlib.ExitStack() as stack:
-            self._channel = stack.enter_context(contextlib.closing(Channel(self._settings.guard_options())))
+            self._channel = stack.enter_context(contextlib.closing(Channel(self._settings.options)))
             tree = ProcessTree(self._settings.command, self._channel.environment(), str(self._channel.folder))
             self._tree = stack.enter_context(contextlib.closing(tree))
             stack.enter_context(self._signals.forwarded_to(tree))
@@ -70,7 +70,7 @@ class Watch:
                 self._listen()
                 ending = self._judge(code)
             if ending.outcome != policy.INTERRUPTED:
-                tree.end(self._settings.timeouts.grace, self._is_hurried)
+                tree.end(self._settings.exit_timeout, self._is_hurried)
             return ending
 
     def elapsed(self) -> float:
@@ -79,7 +79,7 @@ class Watch:
     def _poll_checkpoints(self) -> Poller[Saved | None]:
         folder = self._settings.model_dir
         interval = _BUCKET_POLL_SECONDS if storage.is_remote(folder) else _LOCAL_POLL_SECONDS
-        interval = min(interval, self._settings.timeouts.checkpoint / 10, self._settings.timeouts.startup / 10)
+        interval = min(interval, self._settings.checkpoint_timeout / 10, self._settings.options.startup_timeout / 10)
         return Poller(f"the checkpoints in {folder}", lambda: model_dir.newest(folder), self.saved, interval)
 
     def _listen(self) -> None:
@@ -88,13 +88,13 @@ class Watch:
             if status.error or status.pid not in self._connected:  # A new Python means that a shell went on.
                 self._failed, self._failed_alive_at = status if status.error else None, now
             self._connected.add(status.pid)
-            self._deadlines.hear(status, now)
+            self._deadlines.hear(status)
             if status.step is not None:
                 self.timeline.hear_step(status.step, now)
         self._deadlines.forget_ended(is_alive)
-        if self._failed is not None and self._failed.pid in self._deadlines.pids:
+        if self._failed is not None and self._failed.pid in self._deadlines.heard:
             self._failed_alive_at = now
-        elif now - self._failed_alive_at > self._settings.timeouts.grace:  # So does outliving the error for long.
+        elif now - self._failed_alive_at > self._settings.exit_timeout:  # So does outliving the error for long.
             self._failed = None
         if self._checkpoints.value != self.saved:
             self.saved = self._checkpoints.value
@@ -103,7 +103,7 @@ class Watch:
     def _see_checkpoint(self, now: float) -> None:
         if self.saved is None or self.saved.step == 0:  # Step 0 is saved before start-up is over.
             return
-        self._deadlines.see_checkpoint(now)
+        self._deadlines.see_checkpoint()
         self.timeline.see_checkpoint(self.saved, now)
         self._warn_if_unchecked()
 
@@ -124,12 +124,12 @@ class Watch:
         if self._preemption is not None and self._preemption.value:
             return Ending(policy.PREEMPTED, self._preemption.value, EXIT_STALLED)
         self._warn_if_quiet()
-        fault = self._deadlines.overdue(self._clock())
+        fault = self._deadlines.overdue()
         return self._stalled(fault) if fault else None
 
     def _interrupted(self) -> Ending:
         """The signal has been forwarded. Wait for the whole group: a shell dies at once, while its trainer saves."""
-        number, grace = self._signals.received[0], self._settings.timeouts.grace
+        number, grace = self._signals.received[0], self._settings.exit_timeout
         if self._tree.wait_for_group(grace, self._is_hurried):
             self._tree.end(grace, self._is_hurried)
         else:
@@ -164,19 +164,21 @@ class Watch:
             log.warning(warning)
 
     def _warn_if_quiet(self) -> None:
-        halfway = self._deadlines.patience_used(self._clock()) > 0.5
+        halfway = self._deadlines.patience_used() > 0.5
         if halfway and not self._said_overdue:
             log.warning("Half of the time allowed for a heartbeat or a checkpoint in --model-dir has passed.")
         self._said_overdue = halfway
 
-    def _stalled(self, fault: str) -> Ending:
-        if self._checkpoints.error is not None:
-            fault += f" (the checkpoints could not be read: {self._checkpoints.error})"
-        log.error("Ending the command: %s.", fault)
-        for pid in self._deadlines.pids:
-            stacks = self._channel.stacks(pid)
-            log.error("Stacks of process %d:\n%s", pid, stacks.rstrip() or "(it gave none)")
-        return self._reported_error() or Ending(policy.STALLED, fault, EXIT_STALLED)
+    def _stalled(self, fault: Fault) -> Ending:
+        error, dump = self._checkpoints.error, {}
+        text = fault.text + (f" (the checkpoints could not be read: {error})" if error else "")
+        log.error("Ending the command: %s.", text)
+        for pid in self._deadlines.heard:
+            threads = self._channel.read_stacks(pid)
+            dump.update({f"process {pid}, {thread}": stack for thread, stack in threads.items()})
+            log.error("Stacks of process %d:\n%s", pid, stacks.format_stacks(threads).rstrip() or "(it gave none)")
+        self.report = fault.cause.report(fault.phase, fault.deadline.idle, fault.deadline.timeout, dump)
+        return self._reported_error() or Ending(policy.STALLED, text, EXIT_STALLED)
 
     def _exited(self, code: int) -> Ending:
         cause = self._failed and self._failed.error
@@ -191,11 +193,14 @@ class Watch:
         """An error of the library counts even where a shell, or the script's own excepthook, hides its code."""
         if self._failed is None or self._failed.exit_code is None:
             return None
-        cause = self._failed.error or ""
         outcome = policy.outcome_of(self._failed.exit_code)
-        if outcome == policy.STALLED and cause.startswith(WORKER_NOT_ANSWERING) and self.timeline.last_step is not None:
+        if (
+            outcome == policy.STALLED
+            and self._failed.cause == causes.WORKER.code
+            and self.timeline.last_step is not None
+        ):
             outcome = policy.PREEMPTED  # A worker that never answered is more likely a wrong address.
-        return Ending(outcome, cause, self._failed.exit_code)
+        return Ending(outcome, self._failed.error or "", self._failed.exit_code)
 
 
 def _shell_code(code: int) -> int:

@@ -7,26 +7,25 @@ import json
 import os
 import pkgutil
 import shutil
-import signal
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
 
-from .link import OPTIONS_FILE, PIPE_FILE, STACKS_FILE, STACKS_SIGNAL, Status
-
-_STACKS_SECONDS = 2.0
+from ..base import causes, stacks
+from ..base.heartbeat import Decoder, Heartbeat
+from ..watch.options import Options
+from .link import OPTIONS_FILES, PIPE_FILE, STACKS_FILE
 
 
 class Channel:
-    def __init__(self, guard_options: dict[str, Any]) -> None:
+    def __init__(self, options: Options) -> None:
         self.folder = Path(os.path.abspath(tempfile.mkdtemp(prefix="robust-tpu-")))
         (self.folder / "sitecustomize.py").write_bytes(pkgutil.get_data(__name__, "startup.py") or b"")
-        (self.folder / OPTIONS_FILE).write_text(json.dumps(guard_options))
+        for name, keys in OPTIONS_FILES.items():
+            (self.folder / name).write_text(json.dumps({key: getattr(options, key) for key in keys}))
         (self.folder / STACKS_FILE).touch()
         os.mkfifo(self.folder / PIPE_FILE)
         self._pipe = os.open(self.folder / PIPE_FILE, os.O_RDWR | os.O_NONBLOCK)  # As a writer too: it never ends.
-        self._unread = b""
+        self._decoder = Decoder()
 
     def close(self) -> None:
         os.close(self._pipe)
@@ -36,16 +35,11 @@ class Channel:
         """The variables that make a Python connect."""
         return {"PYTHONPATH": os.pathsep.join(filter(None, [str(self.folder), os.environ.get("PYTHONPATH")]))}
 
-    def read(self) -> list[Status]:
+    def read(self) -> list[Heartbeat]:
         """The messages that have come since the last call."""
         with contextlib.suppress(BlockingIOError):
-            self._unread += os.read(self._pipe, 1 << 20)
-        *lines, self._unread = self._unread.split(b"\n")
-        statuses = []
-        for line in filter(None, lines):
-            with contextlib.suppress(ValueError):  # A full pipe may have taken only a part.
-                statuses.append(Status(**{key: v for key, v in json.loads(line).items() if key in Status._fields}))
-        return statuses
+            return [_with_cause(beat) for beat in self._decoder.feed(os.read(self._pipe, 1 << 20))]
+        return []
 
     def why_unguarded(self, pid: int) -> str | None:
         """The reason, if that process is a Python that cannot import robust_tpu."""
@@ -54,20 +48,11 @@ class Channel:
         except FileNotFoundError:
             return None
 
-    def stacks(self, pid: int) -> str:
-        """The stacks of a connected process, even if it is stopped or holds the GIL. Empty if it gives none."""
-        with contextlib.suppress(OSError), open(self.folder / STACKS_FILE, errors="replace") as file:
-            file.seek(0, os.SEEK_END)
-            os.kill(pid, STACKS_SIGNAL)
-            with contextlib.suppress(ProcessLookupError):  # The first signal may have woken it, and it has ended.
-                os.kill(pid, signal.SIGCONT)
-            text = ""
-            deadline = time.monotonic() + _STACKS_SECONDS
-            while time.monotonic() < deadline:
-                time.sleep(0.1)
-                more = file.read()
-                if text and not more:
-                    break
-                text += more
-            return text
-        return ""
+    def read_stacks(self, pid: int) -> stacks.Stacks:
+        return stacks.request_dump(pid, stacks.PARENT_SIGNAL, str(self.folder / STACKS_FILE))
+
+
+def _with_cause(beat: Heartbeat) -> Heartbeat:
+    """The first release sent no codes, and this is the one that the policy needs."""
+    lost_worker = beat.cause is None and (beat.error or "").startswith(causes.WORKER.text)
+    return beat._replace(cause=causes.WORKER.code) if lost_worker else beat

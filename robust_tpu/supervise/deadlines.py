@@ -1,90 +1,89 @@
-"""When an attempt has stalled, judged from outside. No I/O: the caller gives the time."""
+"""When an attempt has stalled, judged from outside. No I/O."""
 
 from __future__ import annotations
 
 import math
 from typing import Callable, NamedTuple
 
-from ..clock import format_seconds
-from .link import Status
+from ..base import causes
+from ..base.deadline import Clock, Deadline
+from ..base.heartbeat import Heartbeat
+from ..units import format_seconds
+from ..watch.streak import MAX_STALLS
+from ..watch.timers import GROWTH
+from .settings import RunSettings
 
 SILENCE_SECONDS = 5.0  # Heartbeats come several times a second, but a watchdog pauses to diagnose a stall.
-_GROWTH = 3  # A checkpoint may take this many times the longest interval so far.
 
 
-class Timeouts(NamedTuple):
-    step: float = 600.0
-    startup: float = 1800.0
-    checkpoint: float = 1800.0
-    grace: float = 30.0
+class Fault(NamedTuple):
+    cause: causes.Cause
+    text: str
+    phase: str
+    deadline: Deadline
 
 
 class Deadlines:
     """While a process has an armed watchdog, its deadline holds. Otherwise some sign of progress must come in time."""
 
-    def __init__(self, timeouts: Timeouts) -> None:
-        self._timeouts = timeouts
-        self._heard: dict[int, tuple[Status, float]] = {}
+    def __init__(self, settings: RunSettings, clock: Clock) -> None:
+        self._settings, self._clock = settings, clock
+        self.heard: dict[int, tuple[Heartbeat, Deadline]] = {}  # By process: its last word, and its silence since.
         self.has_heartbeats = False
-        self._progress_at = 0.0
-        self._checkpoint_at: float | None = None
+        self._progress = Deadline(settings.options.startup_timeout, clock)
+        self._since_checkpoint: Deadline | None = None
         self._longest_interval = 0.0
 
-    @property
-    def pids(self) -> list[int]:
-        """The connected processes."""
-        return list(self._heard)
+    def hear(self, beat: Heartbeat) -> None:
+        options = self._settings.options
+        if beat.activity != (self.heard[beat.pid][0].activity if beat.pid in self.heard else 0):
+            self._progress = Deadline(options.startup_timeout, self._clock)
+        self.has_heartbeats |= beat.phase is not None
+        left = options.slow_timeout if math.isinf(beat.seconds_left) else beat.seconds_left
+        self.heard[beat.pid] = beat, Deadline(max(left, SILENCE_SECONDS), self._clock)
 
-    def hear(self, status: Status, now: float) -> None:
-        before = self._heard[status.pid][0].activity if status.pid in self._heard else 0
-        if status.activity != before:
-            self._progress_at = now
-        self.has_heartbeats |= status.phase is not None
-        self._heard[status.pid] = status, now
-
-    def see_checkpoint(self, now: float) -> None:
-        if self._checkpoint_at is not None:
-            self._longest_interval = max(self._longest_interval, now - self._checkpoint_at)
-        self._checkpoint_at = self._progress_at = now
+    def see_checkpoint(self) -> None:
+        if self._since_checkpoint is not None:
+            self._longest_interval = max(self._longest_interval, self._since_checkpoint.idle)
+        timeout = max(self._settings.checkpoint_timeout, GROWTH * self._longest_interval)
+        if self.has_heartbeats:  # Between two guarded calls, the next one is starting up.
+            timeout = max(timeout, self._settings.options.startup_timeout)
+        self._since_checkpoint = self._progress = Deadline(timeout, self._clock)
 
     def forget_ended(self, is_alive: Callable[[int], bool]) -> None:
         """A process that has ended is not frozen: the shell script that started it may go on."""
-        self._heard = {pid: heard for pid, heard in self._heard.items() if is_alive(pid)}
+        self.heard = {pid: heard for pid, heard in self.heard.items() if is_alive(pid)}
 
-    def overdue(self, now: float) -> str | None:
+    def overdue(self) -> Fault | None:
         """What is wrong, if the attempt must be ended now."""
-        for status, heard_at in self._heard.values():
-            fault = self._fault(status, now - heard_at, now - max(heard_at, self._progress_at))
-            if fault:
-                return fault
-        if self.patience_used(now) > 1:
-            return f"no heartbeat and no new checkpoint for {format_seconds(now - self._progress_at)}"
-        return None
+        fault = next(filter(None, (self._fault(*heard) for heard in self.heard.values())), None)
+        if fault is None and self.patience_used() > 1:
+            text = f"{causes.NO_PROGRESS.text} for {format_seconds(self._progress.idle)}"
+            return Fault(causes.NO_PROGRESS, text, "unwatched", self._progress)
+        return fault
 
-    def patience_used(self, now: float) -> float:
+    def patience_used(self) -> float:
         """The share of the time allowed without a watchdog that has passed."""
-        if any(status.phase is not None for status, _ in self._heard.values()):
-            return 0.0
-        allowed = self._timeouts.startup
-        if self._checkpoint_at == self._progress_at:
-            allowed = max(self._timeouts.checkpoint, _GROWTH * self._longest_interval)
-            if self.has_heartbeats:  # Between two guarded calls, the next one is starting up.
-                allowed = max(allowed, self._timeouts.startup)
-        return (now - self._progress_at) / allowed
+        is_watched = any(beat.phase is not None for beat, _ in self.heard.values())
+        return 0.0 if is_watched else self._progress.idle / self._progress.timeout
 
-    def _fault(self, status: Status, silent_for: float, idle_for: float) -> str | None:
-        if status.error is not None:
-            # After an error that is not the library's, other threads or exit handlers may still have work to do.
-            allowed = self._timeouts.grace if status.exit_code else self._timeouts.step
-            if idle_for > allowed:
-                return f"the process did not exit after {status.error}"
-        if status.phase is None:
+    def _fault(self, beat: Heartbeat, silence: Deadline) -> Fault | None:
+        # After an error that is not the library's, other threads or exit handlers may still have work to do.
+        allowed = self._settings.exit_timeout if beat.exit_code else self._settings.options.step_timeout
+        if beat.error is not None and min(silence.idle, self._progress.idle) > allowed:
+            return Fault(causes.UNKNOWN, f"the process did not exit after {beat.error}", "exit", silence)
+        if beat.phase is None:
             return None
-        left = status.seconds_left
-        if math.isinf(left):
-            left = max(self._timeouts.step, self._timeouts.startup)
-        if silent_for > max(left, SILENCE_SECONDS):
-            return f"frozen or holding the GIL, in phase '{status.phase}'"
-        if silent_for > left + max(self._timeouts.grace, SILENCE_SECONDS):
-            return f"blocked where no error can be raised, in phase '{status.phase}'"
-        return None
+        faults = [
+            (silence.expired, causes.FROZEN, causes.FROZEN.text),
+            (beat.stalls >= MAX_STALLS, causes.UNKNOWN, f"{beat.stalls} stalls in a row were caught"),
+            (
+                silence.idle > beat.seconds_left + max(self._settings.exit_timeout, SILENCE_SECONDS),
+                causes.NATIVE_CODE,
+                "blocked where no error can be raised",
+            ),
+        ]
+        found = (
+            Fault(cause, f"{text}, in phase '{beat.phase}'", beat.phase, silence) for due, cause, text in faults if due
+        )
+        return next(found, None)

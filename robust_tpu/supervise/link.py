@@ -1,128 +1,80 @@
-"""The child's end of the channel to the supervisor: a folder with the guard's options and a named pipe.
+"""The child's end of the channel to the supervisor: a folder with the options, a named pipe and a file for stacks.
 
-The two ends may be different releases in different environments. Later releases may add fields, and change none.
+The two ends may be different releases in different environments, so `connect` stays at this path.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import faulthandler
 import json
 import os
 import re
-import signal
 import sys
-import threading
-import time
-from types import ModuleType, TracebackType
-from typing import NamedTuple
+from types import TracebackType
+from typing import Any
 
+from ..adapters import auto
+from ..adapters.uncaught import our_error
+from ..base import heartbeat, stacks
 from ..errors import StallError
-from ..imports import after_import
-from ..watch import heartbeat
-from .auto import guard_all, our_error
+from ..model_dir import reports
+from ..watch.options import Options
 
-FORMAT_VERSION = 1
-OPTIONS_FILE, PIPE_FILE, STACKS_FILE = "options.json", "pipe", "stacks"
-STACKS_SIGNAL: int = signal.SIGRTMIN + 4 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGINFO", 0)
-_POLL_SECONDS = 0.25
+PIPE_FILE, STACKS_FILE = "pipe", "stacks"
+# A child of the first release fails on a key that it doesn't know, so only the second file gains new ones.
+OPTIONS_FILES = {
+    "options.json": ("step_timeout", "startup_timeout", "require_device", "tpu_type", "ignore"),
+    "more_options.json": ("model_dir",),
+}
 _TEXT_LIMIT = 160  # Keeps a message within the size that a pipe takes in one piece.
-
-
-class Status(NamedTuple):
-    """All that one process has to say. Each replaces the one before, so a lost message does no harm."""
-
-    pid: int
-    phase: str | None = None  # That of the watchdog that is nearest to its deadline; None if none is armed.
-    seconds_left: float = 0.0
-    step: int | None = None
-    activity: int = 0  # Grows with every heartbeat, and every advance of a preparation or scan.
-    error: str | None = None  # The uncaught exception, in a line.
-    exit_code: int | None = None  # Set if that exception is the library's.
-    version: int = FORMAT_VERSION
 
 
 def connect(folder: str) -> None:
     """Guard this process, and keep the supervisor informed."""
-    with open(os.path.join(folder, OPTIONS_FILE)) as file:
-        options = json.load(file)
-    stacks = os.open(os.path.join(folder, STACKS_FILE), os.O_WRONLY | os.O_APPEND)
-    faulthandler.register(STACKS_SIGNAL, stacks)
+    options: dict[str, Any] = {}
+    for name, keys in OPTIONS_FILES.items():
+        with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, name)) as file:
+            options.update((key, value) for key, value in json.load(file).items() if key in keys)
+    stacks.dump_on_signal(stacks.PARENT_SIGNAL, os.path.join(folder, STACKS_FILE))
     link = _Link(os.path.join(folder, PIPE_FILE))
     sys.excepthook = link.on_uncaught
-    guard_all(grace=None, **options)  # The supervisor is the last resort.
-    heartbeat.subscribers.append(link.on_beat)
-    after_import("robust_tpu.progress", link.follow)
-    atexit.register(link.send)  # For a script that has its own excepthook.
-    os.register_at_fork(after_in_child=link.reset)
-    link.send()
+    reports.supervised_dir = options.pop("model_dir", None)  # Each estimator keeps a folder of its own.
+    auto.install(Options(grace=None, **options))  # The supervisor is the last resort.
+    heartbeat.subscribers.append(link.send)
+    atexit.register(_tell_error)  # For a script that has its own excepthook.
+    heartbeat.update()
 
 
 class _Link:
     def __init__(self, pipe: str) -> None:
-        self._pipe = pipe
-        self._excepthook = sys.excepthook
-        self._first_pid = os.getpid()
-        self.reset()
-
-    def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._armed: dict[int, heartbeat.Heartbeat] = {}
-        self._step: int | None = None
-        self._activity = 0
-
-    def on_beat(self, beat: heartbeat.Heartbeat) -> None:
-        if beat.armed:
-            self._armed[beat.watchdog] = beat
-        else:
-            self._armed.pop(beat.watchdog, None)
-        if beat.step is not None:
-            self._step = int(beat.step)
-        self._activity += 1
-        self.send()
+        self._pipe, self._excepthook, self._first_pid = pipe, sys.excepthook, os.getpid()
 
     def on_uncaught(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        self.send()
+        _tell_error()
         self._excepthook(kind, error, traceback)
 
-    def follow(self, progress: ModuleType) -> None:
-        def poll() -> None:
-            seen = 0
-            while True:
-                time.sleep(_POLL_SECONDS)
-                if progress.advances() != seen:
-                    seen = progress.advances()
-                    self._activity += 1
-                    self.send()
-
-        threading.Thread(target=poll, name="robust_tpu link", daemon=True).start()
-
-    def send(self) -> None:
-        if os.getpid() != self._first_pid and not self._activity:  # A forked copy speaks only if it trains.
+    def send(self, beat: heartbeat.Heartbeat) -> None:
+        if beat.pid != self._first_pid and not beat.activity:  # A forked copy speaks only if it trains.
             return
-        # The pipe is opened each time, since a script may close descriptors that it doesn't know.
-        with self._lock, contextlib.suppress(OSError):
+        with contextlib.suppress(
+            OSError
+        ):  # Opened each time, since a script may close descriptors that it doesn't know.
             pipe = os.open(self._pipe, os.O_WRONLY | os.O_NONBLOCK)
             try:
-                os.write(pipe, f"\n{json.dumps(self._status()._asdict())}\n".encode())
+                os.write(pipe, beat.encode())
             finally:
                 os.close(pipe)
 
-    def _status(self) -> Status:
-        status = Status(os.getpid(), step=self._step, activity=self._activity)
-        beat = min(self._armed.copy().values(), key=lambda beat: beat.seconds_left, default=None)
-        if beat is not None:
-            status = status._replace(phase=beat.phase[:_TEXT_LIMIT], seconds_left=beat.seconds_left)
-        uncaught = getattr(sys, "last_value", None)
-        if uncaught is not None and not hasattr(sys, "ps1"):
-            code, error = our_error(uncaught) or (None, uncaught)
-            status = status._replace(error=_describe(error)[:_TEXT_LIMIT], exit_code=code)
-        return status
 
-
-def _describe(error: BaseException) -> str:
+def _tell_error() -> None:
+    uncaught = getattr(sys, "last_value", None)
+    if uncaught is None or hasattr(sys, "ps1"):
+        return
+    code, error = our_error(uncaught) or (None, uncaught)
     if isinstance(error, StallError):
-        return f"{error.report.cause}, in phase '{error.report.phase}'"
-    text = " ".join(str(error).split())
-    return re.sub(r".*?(?=\bCorpusError: )", "", f"{type(error).__name__}: {text}", count=1).rstrip(": ")
+        text, cause = f"{error.report.cause}, in phase '{error.report.phase}'", error.report.code
+    else:
+        text, cause = " ".join(f"{type(error).__name__}: {error}".split()), None
+    text = re.sub(r".*?(?=\bCorpusError: )", "", text, count=1).rstrip(": ")
+    heartbeat.update(error=text[:_TEXT_LIMIT], exit_code=code, cause=cause)

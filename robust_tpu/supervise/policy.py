@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import signal
-from dataclasses import dataclass
 from typing import NamedTuple, Sequence
 
 from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, EXIT_STALLED
+from ..model_dir.attempts import Attempt
 
 MAX_FAILURES = 3  # In a row, without a new checkpoint.
 MAX_PREEMPTIONS = 20  # Likewise.
@@ -21,32 +21,6 @@ _OUTCOMES = {
     EXIT_BAD_DATA: BAD_DATA,
     128 + signal.SIGTERM: PREEMPTED,  # How a scheduler gives notice.
 }
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """One run of the command, as the log keeps it. Durations are seconds, and `started_at` is a Unix time."""
-
-    number: int
-    outcome: str
-    cause: str
-    exit_code: int
-    advanced: bool  # Whether it left a new, whole checkpoint.
-    from_step: int | None
-    to_step: int | None
-    last_step: int | None  # The last one that a heartbeat told of.
-    started_at: float
-    waited_seconds: float  # Before it started: backing off, and bringing the TPU back.
-    seconds: float
-    kept_seconds: float
-
-    @property
-    def lost_seconds(self) -> float:
-        return self.waited_seconds + self.seconds - self.kept_seconds
-
-    @property
-    def steps_gained(self) -> int | None:
-        return None if self.to_step is None else max(self.to_step - (self.from_step or 0), 0)
 
 
 class Decision(NamedTuple):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from typing import Callable, Generic, TypeVar
 
-T = TypeVar("T")
+from ..base.output import log
 
-log = logging.getLogger("robust_tpu")
+T = TypeVar("T")
 
 
 class Poller(Generic[T]):

@@ -2,37 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Sequence
+from dataclasses import dataclass
+from typing import Sequence
 
-from .deadlines import Timeouts
+from ..watch.options import Options
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     """Durations are seconds. The flags of the same names say what these mean."""
 
     command: Sequence[str]
-    model_dir: str
-    timeouts: Timeouts = field(default_factory=Timeouts)
+    options: Options  # Those that the command's watchdogs get.
+    checkpoint_timeout: float
+    exit_timeout: float = 30.0  # --grace
     max_restarts: int = 1000
     backoff: float = 2.0
     before_restart: Sequence[str] = ()
     recovery_timeout: float = 3600.0
-    require_device: str | None = None
-    tpu_type: str | None = None
-    ignore: Sequence[str] = ()
+
+    @property
+    def model_dir(self) -> str:
+        return str(self.options.model_dir)
 
     @property
     def asks_for_checks(self) -> bool:
-        return bool(self.require_device or self.tpu_type)
-
-    def guard_options(self) -> dict[str, Any]:
-        """The arguments of `guard_all` in the child."""
-        return {
-            "step_timeout": self.timeouts.step,
-            "startup_timeout": self.timeouts.startup,
-            "require_device": self.require_device,
-            "tpu_type": self.tpu_type,
-            "ignore": list(self.ignore),
-        }
+        return bool(self.options.require_device or self.options.tpu_type)

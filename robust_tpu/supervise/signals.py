@@ -7,7 +7,7 @@ import os
 import signal
 from typing import Any, Iterator
 
-from ..tree import ProcessTree
+from ..base.process_tree import ProcessTree
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)

@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import random
 import time
 import uuid
 from typing import Callable, Iterator, TypeVar
 
-from .. import arguments
-from ..blocking import call_with_deadline
-from ..clock import AwakeClock, format_seconds
+from ..base import arguments, causes
+from ..base.blocking import call_with_deadline
+from ..base.deadline import Deadline
+from ..base.output import log
+from ..base.process_tree import ProcessTree
 from ..errors import RobustTPUError, StallError
-from ..tree import ProcessTree
-from . import ledger, model_dir, policy
+from ..model_dir import attempts, reports
+from ..model_dir import repair as model_dir
+from ..model_dir.attempts import Attempt
+from ..model_dir.repair import Saved
+from ..units import format_seconds
+from . import policy
 from .attempt import Watch
 from .cloud import CloudTpu
-from .model_dir import Saved
-from .policy import Attempt
-from .settings import Settings
+from .settings import RunSettings
 from .signals import Interrupted, Signals
 
 T = TypeVar("T")
 _STORAGE_SECONDS = 120.0
 
-log = logging.getLogger("robust_tpu")
-
 
 class Supervisor:
     """Runs a command until it finishes, or until restarting it is of no use. Use it on the main thread."""
 
-    def __init__(self, settings: Settings, tpu: CloudTpu | None = None) -> None:
+    def __init__(self, settings: RunSettings, tpu: CloudTpu | None = None) -> None:
         self._settings, self._tpu = settings, tpu
         self._run_id = uuid.uuid4().hex[:12]
         self._signals = Signals()
@@ -39,6 +40,7 @@ class Supervisor:
         self._helpers: list[ProcessTree] = []  # What --before-restart left running, such as a tunnel.
         self._saved: Saved | None = None
         self._said: set[str] = set()
+        self._reports: set[str] = set()  # Those from before the attempt.
         self._started = self._last_ended = time.monotonic()
 
     def run(self) -> int:
@@ -50,10 +52,10 @@ class Supervisor:
                 return 128 + self._signals.received[0]
             finally:
                 for helper in self._helpers:
-                    helper.end(self._settings.timeouts.grace)
+                    helper.end(self._settings.exit_timeout)
                     helper.close()
                 if self._attempts:
-                    log.info("Summary\n%s", ledger.table(self._attempts, time.monotonic() - self._started))
+                    log.info("Summary\n%s", attempts.table(self._attempts, time.monotonic() - self._started))
 
     def _loop(self) -> int:
         with self._signals.interrupting():
@@ -67,7 +69,7 @@ class Supervisor:
                 backoff=self._settings.backoff,
                 jitter=random.random(),
             )
-            ended = f"Attempt {attempt.number} ended ({ledger.describe(attempt)})"
+            ended = f"Attempt {attempt.number} ended ({attempts.describe(attempt)})"
             if not decision.restart:
                 if decision.reason:
                     log.error("%s. Giving up: %s.", ended, decision.reason)
@@ -81,10 +83,15 @@ class Supervisor:
 
     def _attempt(self) -> Attempt:
         resumed_from, started_at, started = self._saved, time.time(), time.monotonic()
+        with self._signals.interrupting(), _survived("list the stall reports"):
+            self._reports = self._bounded(reports.names)
         watch = Watch(self._settings, resumed_from, self._signals, self._tpu, self._said)
         outcome, cause, exit_code = watch.run()
         ended, awake = time.monotonic(), watch.elapsed()
         self._saved = watch.saved
+        if outcome == policy.STALLED:
+            with self._signals.interrupting(), _survived("save the stall report"):
+                self._bounded(lambda folder: self._save_report(watch, cause))
         with self._signals.interrupting():
             self._find_checkpoint(repair=outcome != policy.FINISHED)
             loss = self._tpu.why_unavailable() if self._tpu and outcome in (policy.FAILED, policy.STALLED) else None
@@ -107,8 +114,15 @@ class Supervisor:
         self._last_ended = ended
         self._attempts.append(attempt)
         with self._signals.interrupting(), _survived("write the log of attempts"):
-            self._bounded(lambda folder: ledger.append(folder, self._run_id, attempt))
+            self._bounded(lambda folder: attempts.append(folder, self._run_id, attempt))
         return attempt
+
+    def _save_report(self, watch: Watch, cause: str) -> None:
+        """Unless a watchdog has reported this stall."""
+        folder, report = self._settings.model_dir, watch.report or causes.UNKNOWN.report("unknown", 0, 0, {})
+        if report.code in (causes.FROZEN.code, causes.NO_PROGRESS.code) or reports.names(folder) <= self._reports:
+            report.last_step, report.details["supervisor"] = watch.timeline.last_step, cause
+            reports.save(report, folder)
 
     def _open_model_dir(self) -> None:
         """Later faults of the storage may pass, but one at the start is most likely a wrong path or missing rights."""
@@ -131,7 +145,7 @@ class Supervisor:
     def _bounded(self, function: Callable[[str], T]) -> T:
         folder = self._settings.model_dir
         return call_with_deadline(
-            lambda: function(folder), _STORAGE_SECONDS, phase="model folder", cause=f"{folder} does not answer"
+            lambda: function(folder), _STORAGE_SECONDS, phase="model folder", cause=causes.STORAGE
         )
 
     def _prepare_restart(self, attempt: Attempt) -> None:
@@ -156,14 +170,14 @@ class Supervisor:
         env = {"ROBUST_TPU_ATTEMPT": str(attempt.number), "ROBUST_TPU_OUTCOME": attempt.outcome}
         helper = ProcessTree(self._settings.before_restart, env)
         self._helpers.append(helper)
-        clock = AwakeClock()
+        deadline = Deadline(self._settings.recovery_timeout)
         with self._signals.forwarded_to(helper):
-            while helper.wait(0.1) is None and clock() < self._settings.recovery_timeout:
+            while helper.wait(0.1) is None and not deadline.expired:
                 pass
         code = helper.wait(0)
         if code is None:
-            log.warning("Ending --before-restart, which has run for %s.", format_seconds(clock()))
-            helper.end(self._settings.timeouts.grace)
+            log.warning("Ending --before-restart, which has run for %s.", format_seconds(deadline.idle))
+            helper.end(self._settings.exit_timeout)
         elif code:
             log.warning("--before-restart failed with exit code %d. Restarting all the same.", code)
 

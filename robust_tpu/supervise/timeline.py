@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .model_dir import Saved, is_advance
+from ..model_dir.repair import Saved, is_advance
 
 
 class Timeline:

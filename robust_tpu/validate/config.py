@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
-from .. import arguments
+from ..base import arguments
 from ..errors import Problem
 from . import cluster_rules, hardware, loop_rules, replica_rules, storage_rules, tf_internals
 from .problems import conclude, has_error, remaining, silenced_codes, softened

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import Iterator, NoReturn
 
-from .. import arguments
+from ..base import arguments
 from ..errors import ConfigError, Problem
 from .problems import error
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import arguments
+from ..base import arguments
 from ..errors import Problem
 from .problems import error, warning
 

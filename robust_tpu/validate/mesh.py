@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar
 
-from .. import arguments
+from ..base import arguments
 from ..errors import ConfigError, Problem
 from . import hardware, layout_rules
 from .hardware import System

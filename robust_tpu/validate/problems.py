@@ -5,16 +5,15 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
-import logging
 import numbers
 import operator
 from typing import Any, Iterable, Mapping
 
-from .. import arguments
+from ..base import arguments
+from ..base.output import log
 from ..errors import ConfigError, Problem
 from .codes import CODES
 
-log = logging.getLogger("robust_tpu")
 _logged: set[str] = set()
 _MOST_DEVICES = 16384
 

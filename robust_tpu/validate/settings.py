@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Mapping
 
-from .. import arguments
+from ..base import arguments
 
 MODES = ("train", "eval", "predict")
 PER_SHARD_V1, PER_HOST_V1, PER_HOST_V2, BROADCAST, SLICED = 1, 2, 3, 4, 5  # TensorFlow's InputPipelineConfig

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any, Iterator
 
-from .. import arguments, storage
+from ..base import arguments, storage
 from ..errors import Problem
 from . import hardware
 from .cluster_rules import address

@@ -6,7 +6,7 @@ import inspect
 import sys
 from typing import Any, Callable
 
-from .. import arguments
+from ..base import arguments
 from .settings import MODES, Settings
 
 

@@ -1,1 +1,1 @@
-"""The watchdog, and the hooks that bring it to TensorFlow and Keras."""
+"""The watchdog core. It imports no framework: see `monitor.Adapter`."""

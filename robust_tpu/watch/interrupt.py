@@ -8,12 +8,8 @@ import signal
 import threading
 from typing import Any, Callable
 
+from ..base.stacks import INTERRUPT_SIGNAL
 from ..errors import StallError
-
-# Real-time signals are rarely spoken for. macOS has none.
-_REAL_TIME = hasattr(signal, "SIGRTMIN")
-INTERRUPT_SIGNAL = signal.SIGRTMIN + 2 if _REAL_TIME else signal.SIGUSR1
-DUMP_SIGNAL = signal.SIGRTMIN + 3 if _REAL_TIME else signal.SIGUSR2
 
 _pending: list[Callable[[], None]] = []
 

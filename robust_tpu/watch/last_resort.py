@@ -1,130 +1,111 @@
-"""Ends the process when a StallError cannot be delivered. One sentinel process serves all of its watchdogs."""
+"""Ends the process when a StallError cannot. One sentinel process serves all of its watchdogs."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import faulthandler
-import json
-import math
+import logging
 import os
+import socket
 import subprocess
 import sys
 import tempfile
-import threading
-import uuid
-from typing import Any
 
-from .. import storage
+from ..base import stacks
+from ..base.heartbeat import Heartbeat
+from ..base.output import log_later
+from ..base.process_tree import python_command
 from ..errors import EXIT_STALLED
-from ..report import StallReport
-from . import sentinel
-from .heartbeat import Heartbeat
-from .interrupt import DUMP_SIGNAL
-from .options import Options
-from .reporting import report_path
 
 _SIGEV_THREAD = 2
 
 
-class _SignalEvent(ctypes.Structure):
+class _AsyncRead(ctypes.Structure):
+    """Linux's `struct aiocb`, as far as its `sigevent`."""
+
     _fields_ = (
-        ("value", ctypes.c_void_p),
-        ("signal", ctypes.c_int),
-        ("notify", ctypes.c_int),
+        *((name, ctypes.c_int) for name in ("descriptor", "operation", "priority")),
+        *((name, ctypes.c_void_p) for name in ("buffer", "size", "argument")),
+        *((name, ctypes.c_int) for name in ("signal", "notify")),
         ("function", ctypes.c_void_p),
-        ("padding", ctypes.c_char * 64),
+        ("rest", ctypes.c_char * 256),
     )
 
 
-def _open_exit_queue() -> int:
-    """A POSIX message queue on which any message makes the C library call `_exit(75)`, or -1 if there are none.
+def _open_exit_trigger() -> int:
+    """An eventfd, a write to which makes the C library call `_exit(75)`. No Python runs, so a held GIL is no bar.
 
-    No Python runs for that, so it works while the GIL is held. A signal could not choose the exit code.
+    A signal could not choose the exit code, and cannot kill a container's process 1.
     """
-    if sys.platform != "linux":
-        return -1
-    name = f"/robust_tpu.{uuid.uuid4().hex}".encode()
-    one_short_message = (ctypes.c_long * 8)(0, 1, 1)
-    queue = sentinel.from_c_library("mq_open")(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600, one_short_message)
-    if queue >= 0:
-        sentinel.from_c_library("mq_unlink")(name)
-        exit_now = ctypes.cast(ctypes.CDLL(None)._exit, ctypes.c_void_p)
-        sentinel.from_c_library("mq_notify")(
-            queue, ctypes.byref(_SignalEvent(EXIT_STALLED, 0, _SIGEV_THREAD, exit_now))
-        )
-    return queue
-
-
-class _Sentinel:
-    def __init__(self) -> None:
-        with contextlib.ExitStack() as resources:
-            dump_file = resources.enter_context(tempfile.TemporaryFile()).fileno()
-            faulthandler.register(DUMP_SIGNAL, dump_file, all_threads=True)
-            resources.callback(faulthandler.unregister, DUMP_SIGNAL)
-            queue = _open_exit_queue()
-            if queue >= 0:
-                resources.callback(os.close, queue)
-            blank_report = json.loads(StallReport("", 0, 0).to_json())
-            settings = json.dumps([os.getpid(), DUMP_SIGNAL, dump_file, queue, blank_report])
-            process = subprocess.Popen(
-                [sys.executable, "-I", "-S", sentinel.__file__, settings],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[descriptor for descriptor in (dump_file, queue) if descriptor >= 0],
-                start_new_session=True,  # Ctrl-C is not meant for it.
-            )
-            resources.enter_context(process)
-            resources.callback(process.kill)
-            assert process.stdin is not None
-            self._pipe = process.stdin.fileno()
-            os.set_blocking(self._pipe, False)
-            self.close = resources.pop_all().close
-
-    def send(self, message: dict[str, Any]) -> None:
-        with contextlib.suppress(BlockingIOError, BrokenPipeError):
-            os.write(self._pipe, json.dumps(message).encode() + b"\n")
+    libc = ctypes.CDLL("librt.so.1")  # It holds aio_read before glibc 2.34, and leads to the rest of libc.
+    libc.malloc.restype = ctypes.c_void_p
+    memory = libc.malloc(ctypes.sizeof(_AsyncRead) + 8)  # Never freed: the read outlives the interpreter.
+    trigger, exit_now = libc.eventfd(0, os.O_CLOEXEC), ctypes.cast(libc._exit, ctypes.c_void_p)
+    if trigger < 0:  # A read that fails would call `_exit` too.
+        raise OSError("no eventfd can be opened")
+    read = _AsyncRead(trigger, 0, 0, memory + ctypes.sizeof(_AsyncRead), 8, EXIT_STALLED, 0, _SIGEV_THREAD, exit_now)
+    ctypes.memmove(memory, ctypes.byref(read), ctypes.sizeof(read))
+    libc.aio_read(ctypes.c_void_p(memory))
+    return trigger
 
 
 class _LastResort:
-    """Keeps a sentinel running while any watchdog wants one."""
-
     def __init__(self) -> None:
-        self.reset()
+        self._socket: socket.socket | None = None
+        self._descriptors: list[int] = []  # The file for stack dumps and, on Linux, the exit trigger.
+        self._child: int | None = None  # The sentinel, if it is this process's child.
+        self._failed = False
 
-    def reset(self) -> None:
-        self._lock = threading.RLock()
-        self._watchdogs: set[int] = set()
-        self._sentinel: _Sentinel | None = None
+    def send(self, beat: Heartbeat | None) -> None:
+        """Have the process ended unless another call comes within `beat.seconds_left`. None calls that off."""
+        if self._socket is not None:
+            try:
+                self._socket.send((beat or Heartbeat(0)).encode(), getattr(socket, "MSG_NOSIGNAL", 0))
+            except BlockingIOError:
+                pass
+            except OSError:  # Someone has killed the sentinel.
+                self._close()
+        if beat is None and self._child is not None:
+            self._close()
+        if beat is not None and self._socket is None and not self._failed:
+            try:
+                self._start(beat)
+            except (OSError, ValueError, subprocess.SubprocessError) as error:
+                self._failed = True
+                log_later(logging.WARNING, "robust_tpu cannot end a hang in native code in this process: %s", error)
 
-    def update(self, beat: Heartbeat, deadline: float, options: Options) -> None:
-        wanted = beat.armed and options.grace is not None
-        with self._lock:
-            if wanted and beat.watchdog not in self._watchdogs:
-                self._watchdogs.add(beat.watchdog)
-                self._sentinel = self._sentinel or _Sentinel()
-            if not wanted:
-                self._watchdogs.discard(beat.watchdog)
-            if self._sentinel is None:
-                return
-            self._sentinel.send(_message(beat, deadline if wanted else math.inf, options))
-            if not self._watchdogs:
-                self._sentinel.close()
-                self._sentinel = None
+    def forget(self) -> None:
+        """A forked child needs a sentinel of its own."""
+        self._descriptors, self._child = [], None
+        self._close()
 
+    def _start(self, beat: Heartbeat) -> None:
+        if not self._descriptors:
+            with tempfile.TemporaryFile() as dumps:
+                stacks.dump_on_signal(stacks.SENTINEL_SIGNAL, os.dup(dumps.fileno()))
+                self._descriptors = [os.dup(dumps.fileno())]
+            self._descriptors += [_open_exit_trigger()] if sys.platform == "linux" else []
+        ours, theirs = socket.socketpair()
+        with theirs:
+            ours.send(beat.encode())
+            ours.setblocking(False)
+            command = python_command(f"{__package__}.sentinel", *self._descriptors, flags=["-I", "-S"])
+            pid = subprocess.check_output(
+                command, stdin=theirs.fileno(), pass_fds=self._descriptors, start_new_session=True
+            )
+        self._socket = ours
+        with contextlib.suppress(ChildProcessError):  # It is an orphan, and only process 1 or a subreaper adopts it.
+            os.waitpid(int(pid), os.WNOHANG)
+            self._child = int(pid)
 
-def _message(beat: Heartbeat, deadline: float, options: Options) -> dict[str, Any]:
-    folder = options.model_dir
-    return {
-        "watchdog": beat.watchdog,
-        "phase": beat.phase,
-        "step": beat.step,
-        "idle": deadline - beat.seconds_left if math.isfinite(deadline) else 0,
-        "deadline": deadline,
-        "grace": float(options.grace or 0),
-        "report_path": None if folder is None or storage.is_remote(folder) else storage.absolute(report_path(folder)),
-    }
+    def _close(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._socket is not None:
+                self._socket.close()
+            if self._child is not None:
+                os.waitpid(self._child, 0)
+        self._socket = self._child = None
 
 
 last_resort = _LastResort()
-os.register_at_fork(after_in_child=last_resort.reset)
+os.register_at_fork(after_in_child=last_resort.forget)

@@ -4,160 +4,185 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import contextvars
 import itertools
 import logging
 import math
 import os
+import sys
 import threading
 import time
 from typing import Any, Callable, Iterator, TypeVar
 
-from .. import progress
-from ..blocking import CallThread
-from ..clock import AwakeClock, format_seconds
-from ..errors import StallError
-from ..report import StallReport, thread_stacks
-from . import causes, heartbeat, interrupt, reporting
+from ..base import causes, heartbeat, progress, storage
+from ..base.blocking import CallThread
+from ..base.deadline import AwakeClock, Deadline
+from ..base.heartbeat import Heartbeat, lock
+from ..base.output import log_later, logs
+from ..base.patches import at_script_end
+from ..base.stacks import thread_stacks
+from ..errors import EXIT_STALLED, StallError
+from ..model_dir import reports
+from ..report import StallReport
+from . import diagnosis, errands, interrupt, observers
 from .last_resort import last_resort
 from .options import Options
-from .pace import Pace, Period
-from .timers import Timers
+from .pace import Pace
+from .streak import Streak
+from .timers import Reading, Timers
 
 T = TypeVar("T")
 TICK_SECONDS = 0.1
 UNWIND_SECONDS = 0.3  # What an abandoned call gets to end.
+STEPS_STANDING_STILL = 10_000  # So many in a row are a stall even before the deadline.
 
-log = logging.getLogger("robust_tpu")
 _ids = itertools.count(1)
-_running: list[Monitor] = []
+_running: dict[int, Monitor] = {}
+_enclosing: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("robust_tpu_watchdogs", default=())
+_streak = Streak()
+_after_stall = Deadline(math.inf)  # The grace period after the latest stall.
+
+
+class Adapter:
+    """All that the core asks of a framework. The other way, an adapter calls the methods of its Monitor."""
+
+    def is_running(self) -> bool:
+        """Asked several times a second. False stops the monitor, for a framework that tells of no end."""
+        return True
+
+    def add_evidence(self, evidence: diagnosis.Evidence) -> None:
+        """Say what is known of a stall."""
+
+    def deliver(self) -> bool:
+        """Make the owner call `Monitor.check` in the framework's own way. If that returns False, a signal does."""
+        return False
+
+    def cancel(self) -> None:
+        """Help a call that nobody waits for any more to end."""
 
 
 class Monitor:
     """Armed from its creation until `stop`. The owner is the thread whose work it watches."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.clock = AwakeClock()
-        self.timers = Timers(options.step_timeout, options.startup_timeout, self.clock())
-        self.pace = Pace()
-        self.owner = threading.get_ident()
-        self.step: int | None = None
-        self.unmoved_steps = 0
-        self.stopped = False
-        self.stalling = False  # From when a deadline passes until its error is raised.
-        self.error: StallError | None = None  # The latest one.
-        self.period: Period | None = None  # The latest one.
-        self.gather_evidence: Callable[[causes.Evidence], None] = lambda evidence: None
-        self.cancel: Callable[[], None] = lambda: None  # Helps an abandoned call to end.
-        self.awaited_master: str | None = None
-        self.before_tick: Callable[[], None] = lambda: None
-        self._id = next(_ids)
-        self._lock = threading.RLock()
-        self._stepped_at: float | None = None
-        self._moved_at = self._unmoved_at = self._period_began = 0.0
-        self._warned = False
-        self._given_up: tuple[str, float, float] | None = None
-        self._advances = progress.advances()
-        self._reported = threading.Event()
-        self._stopped = threading.Event()
+    def __init__(self, options: Options, *adapters: Adapter) -> None:
+        self._id, self._adapters = next(_ids), list(adapters)
+        self._outer = tuple(filter(_running.__contains__, _enclosing.get()))
+        self._threads = [threading.get_ident(), 0]  # The owner and, during a call, the thread that makes it.
         self._calls: CallThread | None = None
-        self._calling = False
-        self._outer = [monitor for monitor in _running if self.owner in (monitor.owner, monitor.call_thread)]
-        interrupt.prepare_this_thread()
-        self._send_heartbeat()
+        self._calling = self._stalling = False  # Stalling lasts from a deadline until its error is raised.
+        self._given_up: Reading | None = None
+        self._stepped_at: float | None = None
+        self._reported, self._stopped = threading.Event(), threading.Event()
+        self.clock = AwakeClock()
+        self.timers = Timers(options, self.clock, self._threads)
+        self.pace = Pace(self.clock)
+        self.error: StallError | None = None  # The latest one.
         self._thread = threading.Thread(target=self._watch, name="robust_tpu watchdog", daemon=True)
+        interrupt.prepare_this_thread()
+        _enclosing.set((*self._outer, self._id))
+        with lock:
+            _running[self._id] = self
+            self._send_heartbeat()
+            self.timers.restart()  # Starting the sentinel is not the run's time.
         self._thread.start()
-        _running.append(self)
 
     @property
-    def deadline(self) -> float:
-        return math.inf if self.clock.paused else self.timers.deadline
+    def options(self) -> Options:
+        return self.timers.options
 
     @property
-    def call_thread(self) -> int | None:
-        return self._calls.ident if self._calls else None
+    def owner(self) -> int:
+        return self._threads[0]
+
+    @property
+    def stopped(self) -> bool:
+        return self._id not in _running
 
     def stop(self) -> None:
-        with self._lock:
-            if self.stopped:
+        with lock:
+            if _running.pop(self._id, None) is None:
                 return
-            self.stopped = True
-            self._stopped.set()
-            if self.stalling:
+            if self._stalling:
                 interrupt.withdraw(self.owner)
-            self.stalling = False
-        _running.remove(self)
-        if threading.current_thread() is not self._thread:
+            self._stalling = False
+            _streak.end(self.error is not None, self._position())
+            heartbeat.update(stalls=_streak.count)
+            self._publish()
+        self._stopped.set()
+        if threading.current_thread() is not self._thread and self._thread.is_alive():
             self._thread.join()
-        self._send_heartbeat()
         if self._calls is not None:
-            if self._calls.busy and self.error is None:
-                self.cancel()
+            for adapter in self._adapters if self._calls.busy and self.error is None else ():
+                adapter.cancel()
             self._calls.close(UNWIND_SECONDS)
+        logs.flush(TICK_SECONDS)
 
-    def adopt(self, options: Options) -> None:
-        self.options = options
-        self.timers.step_timeout = options.step_timeout
+    def attach(self, adapter: Adapter, options: Options | None = None) -> None:
+        self._adapters.append(adapter)
+        self.timers.options = options or self.options
+
+    def detach(self, adapter: Adapter) -> None:
+        self._adapters.remove(adapter)
+
+    def resumed_at(self, step: int | None) -> None:
+        if self.timers.step is None:
+            self.timers.step = step
 
     def beat(self, step: int | None = None, runs: int = 1) -> None:
         """Runs returned. That is progress, unless `step` is the same as last time."""
-        with self._lock:
-            now = self.clock()
-            if step is not None and step == self.step and self._stepped_at is not None:
-                self.unmoved_steps += runs
-                self._unmoved_at = now
-                return
-            took = self.timers.step_done(now)
+        thread = threading.get_ident()
+        with lock:
+            before = self.timers.step
+            took = self.timers.beat(step, self._threads if thread in self._threads else [thread], runs)
             if took is not None:
-                self.pace.add_steps(1 if step is None or self.step is None else max(step - self.step, 1), took)
-            self.step = self.step if step is None else step
-            self.unmoved_steps = 0
-            self._stepped_at, self._moved_at = time.time(), now
-            self._tell_new_deadline()
+                self.pace.add_steps(1 if step is None or before is None else max(step - before, 1), took)
+            if not self.timers.unmoved_steps:
+                self._stepped_at = time.time()
+            self._announce()
 
     def touch(self) -> None:
         """Something short of a step advanced."""
-        with self._lock:
-            self.timers.restart(self.clock())
+        with lock:
+            self.timers.restart()
 
     def give_up(self, phase: str, idle: float, deadline: float) -> None:
         """Declare a stall that the timers cannot see."""
-        self._given_up = (phase, idle, deadline)
+        self._given_up = Reading(phase, idle, deadline)
 
     def expect(self, phase: str, timeout: float | None) -> None:
-        with self._lock:
+        with lock:
             self.timers.expect(phase, timeout)
-            self._tell_new_deadline()
+            self._announce()
 
     def warmed_up(self) -> None:
-        with self._lock:
+        with lock:
             self.timers.warmed_up()
-            self._tell_new_deadline()
+            self._announce()
 
     @contextlib.contextmanager
-    def phase(self, name: str, timeout: float | None) -> Iterator[None]:
-        with self._lock:
-            self.timers.enter(name, timeout, self.clock())
-            self._tell_new_deadline()
+    def phase(self, name: str, timeout: float | None, endless: bool = False) -> Iterator[None]:
+        with lock:
+            phase = self.timers.enter(name, timeout, threading.get_ident(), endless)
         try:
+            self._announce()
             yield
         finally:
-            with self._lock:
-                self.timers.leave(self.clock())
-                self._tell_new_deadline()
+            with lock:
+                self.timers.leave(phase)
+                self._announce()
 
     def pause(self) -> None:
         """Time does not count from now on. This and `resume` go around each `session.run`, so they do little."""
         self.clock.paused = True
-        if not self._news.settled:
-            self._tell_new_deadline()
+        if not self._announced.settled:
+            self._announce()
 
     def resume(self) -> None:
         """The thread that calls this is the owner from now on."""
-        self.owner = threading.get_ident()
+        self._threads[0] = threading.get_ident()
         self.clock.paused = False
-        if not self._news.settled:
-            self._tell_new_deadline()
+        if not self._announced.settled:
+            self._announce()
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Return `function(*args)`, made on another thread so that a stall raises here even if it never returns."""
@@ -166,137 +191,154 @@ class Monitor:
         if self._calls is not None and self._calls.busy:
             self._calls.close()
             self._calls = None
-        self._calls = self._calls or CallThread("call")
-        self._calling = True
+        calls = self._calls = self._calls or CallThread("call")
+        self._threads[1], self._calling = calls.ident, True
         try:
-            return self._calls.call(function, self.check, *args)
+            return calls.call(function, self.check, *args)
         finally:
-            self._calling = False
+            self._threads[1], self._calling = 0, False  # An abandoned call's phases are no longer the run's.
             self.check()  # Gathering evidence may have cancelled the call: raise the stall, not that error.
 
     def check(self) -> None:
         """On the owner's thread, raise the stall if there is one. The deadline then starts again."""
-        if not self.stalling or threading.get_ident() != self.owner:
+        if not self._stalling or threading.get_ident() != self.owner or self.stopped:
             return
         self._reported.wait()
-        with self._lock:
-            if self.stalling and self.error is not None:
+        with lock:
+            if self._stalling and self.error is not None:
                 interrupt.withdraw(self.owner)
-                self.stalling = False
+                self._stalling, self._given_up = False, None
                 self._reported.clear()
-                self.touch()
+                self.timers.stalled()
                 raise self.error from None
+
+    def _follow_work(self, thread: int, began_at: float) -> None:
+        """An advancing prepare or scan is progress. One that steps have run beside can hide a hang only for a while."""
+        beside_steps = thread not in self._threads and self._stepped_at is not None and self._stepped_at > began_at
+        if not self._stalling and not (
+            beside_steps and time.time() - (self._stepped_at or 0) > self.options.slow_timeout
+        ):
+            self.touch()
+
+    def _position(self) -> object:
+        return self.timers.step, self.timers.unnumbered_steps
+
+    def _read(self) -> Reading:
+        with lock:
+            reading = self.timers.read()
+        return reading._replace(deadline=math.inf) if self.clock.paused else reading
+
+    def _announce(self) -> None:
+        with lock:
+            if self._announced.change(self._read().deadline) and not self.stopped:
+                self._publish()
+
+    def _send_heartbeat(self) -> None:
+        with lock:
+            self._announced = observers.AnnouncedDeadline(self._read().deadline)
+            self._publish()
+
+    def _publish(self) -> None:
+        """While time counts for an inner watchdog, only its deadline holds."""
+        waiting = {outer for inner in _running.values() if not inner.clock.paused for outer in inner._outer}
+        armed = [monitor for number, monitor in _running.items() if number not in waiting]
+        observers.publish([(monitor._heartbeat(), monitor.options.grace) for monitor in armed], self.timers.step)
+
+    def _heartbeat(self) -> Heartbeat:
+        (phase, idle, _), deadline = self._read(), self._announced.seconds
+        folder = self.options.model_dir or reports.supervised_dir
+        beat = Heartbeat(os.getpid(), phase[:100], deadline - idle, self.timers.step, idle=idle, deadline=deadline)
+        return beat._replace(report_dir=storage.absolute(folder)) if folder else beat
 
     def _watch(self) -> None:
         while not self._stopped.wait(TICK_SECONDS):
-            for duty in (self.before_tick, self._follow_other_work, self._send_heartbeat, self._judge):
-                try:
-                    if not self.stopped:
-                        duty()
-                except Exception:
-                    log.exception("robust_tpu's watchdog met an error, and goes on watching")
-
-    def _follow_other_work(self) -> None:
-        """An advancing prepare or scan is progress. So is this run, to a watchdog that was started around it."""
-        if self._advances != progress.advances() and not self.stalling:
-            self._advances = progress.advances()
-            self.touch()
-        if math.isfinite(self.deadline):
-            for outer in self._outer:
-                outer.touch()
-
-    def _read_timer(self) -> tuple[str, float, float]:
-        with self._lock:
-            return self.timers.phase, self.timers.idle(self.clock()), self.deadline
-
-    def _send_heartbeat(self) -> None:
-        with self._lock:
-            self._news = heartbeat.DeadlineNews(self.deadline)
-            self._tell(self.deadline)
-
-    def _tell_new_deadline(self) -> None:
-        with self._lock:
-            deadline = self._news.to_tell(self.deadline)
-            if deadline is not None and not self.stopped:
-                self._tell(deadline)
-
-    def _tell(self, deadline: float) -> None:
-        phase, idle, _ = self._read_timer()
-        beat = heartbeat.Heartbeat(self._id, not self.stopped, phase, self.step, deadline - idle)
-        for send in [lambda beat: last_resort.update(beat, deadline, self.options), *heartbeat.subscribers]:
             try:
-                send(beat)
-            except StallError:  # It arrived on the owner's thread just now.
-                raise
+                self._tick()
             except Exception as error:
-                log.warning("robust_tpu could not pass on a heartbeat: %r", error)
+                log_later(logging.ERROR, "robust_tpu's watchdog met an error, and goes on watching", error=error)
 
-    def _judge(self) -> None:
-        if self.stalling:
-            return
-        phase, idle, deadline = self._given_up or self._read_timer()
-        if idle > deadline or self.unmoved_steps >= causes.STEPS_STANDING_STILL:
-            self._stall(phase, idle, deadline)
-            return
-        period_over = self.clock() - self._period_began >= min(self.options.report_every, self.options.step_timeout)
-        half_way = idle > deadline / 2
-        long_wait = period_over and idle >= self.options.report_every and math.isfinite(deadline)
-        if long_wait or (half_way and not self._warned):
-            waited, limit = format_seconds(idle), format_seconds(deadline)
-            log.warning("robust_tpu: no progress for %s in phase '%s'; StallError at %s", waited, phase, limit)
-        self._warned = half_way
-        if period_over:
-            self._report_pace()
+    def _tick(self) -> None:
+        if not all(adapter.is_running() for adapter in self._adapters):
+            return self.stop()
+        _, idle, deadline = self._read()
+        if idle > min(deadline / 10, 1.0) and diagnosis.is_debugging():
+            self.touch()
+        with lock:
+            for outer in () if self.clock.paused else filter(None, map(_running.get, self._outer)):
+                outer.touch()
+            self._send_heartbeat()
+            reading = self._given_up or self._read()
+            is_due = reading.idle > reading.deadline or self.timers.unmoved_steps >= STEPS_STANDING_STILL
+            if self._stalling or self.stopped:
+                return None
+            if not is_due:
+                return self.pace.report(reading, self.timers.step, self.options)
+            self._stalling = True
+        return self._stall(reading)
 
-    def _report_pace(self) -> None:
-        with self._lock:
-            self._period_began = self.clock()
-            period = self.pace.end_period(self.options.step_timeout)
-        if period is not None:
-            self.period = period
-            where = "" if self.step is None else f" at step {self.step}"
-            log.log(logging.WARNING if period.slow else logging.INFO, "robust_tpu%s: %s", where, period)
-
-    def _stall(self, phase: str, idle: float, deadline: float) -> None:
-        report = StallReport(phase, idle, deadline, last_step=self.step, last_step_at=self._stepped_at)
-        error = StallError(report)
-        with self._lock:
-            if self.stopped:
-                return
-            self.error, self.stalling = error, True
-            report.usual_step_seconds = self.pace.usual_step_seconds
+    def _stall(self, reading: Reading) -> None:
+        self.error = error = StallError(StallReport(*reading))
         try:
-            self._diagnose(report)
-            reporting.publish(report, self.options)
-            log.error("robust_tpu: %s; likely cause: %s", report.headline, report.cause)
+            self.error = error = StallError(self._diagnose(reading))
+            errands.start(error.report, self.options)
+            self._end_if_hopeless(error.report)
         finally:
-            with self._lock:
-                self.unmoved_steps, self._given_up = 0, None
-                self._reported.set()
-                if self.stalling and not self._calling:
-                    interrupt.interrupt(self.owner, error, self.check)
+            self._reported.set()
+            if not self._calling and not any(adapter.deliver() for adapter in self._adapters):
+                with lock:
+                    if self._stalling:
+                        interrupt.interrupt(self.owner, error, self.check)
 
-    def _diagnose(self, report: StallReport) -> None:
-        report.stacks = thread_stacks(self.owner, self.call_thread if self._calling else None)
-        # One skipped update before a hang is not the cause: steps must have kept returning.
-        standing_still = self._unmoved_at - self._moved_at > report.idle_seconds / 3
-        evidence = causes.Evidence(report.phase, report.stacks, self.unmoved_steps if standing_still else 0)
-        self.gather_evidence(evidence)
-        if self.awaited_master is not None:
-            evidence.worker_silent, evidence.details["master"] = True, self.awaited_master
-        causes.explain(report, evidence)
+    def _diagnose(self, reading: Reading) -> StallReport:
+        seen = diagnosis.Evidence(reading.phase, thread_stacks(self.owner, self._threads[1] if self._calling else None))
+        if self.timers.repeating_for > reading.idle / 3:  # One skipped update before a hang is not its cause.
+            seen.unmoved_steps = seen.details["steps since the count moved"] = self.timers.unmoved_steps
+        for adapter in list(self._adapters):
+            adapter.add_evidence(seen)
+        cause, feeder = diagnosis.likely_cause(seen), diagnosis.input_thread(seen.stacks)
+        stacks = {feeder: [], **seen.stacks} if feeder and cause is causes.INPUT else seen.stacks
+        report = cause.report(*reading, stacks, details=seen.details, usual_step_seconds=self.pace.usual_step_seconds)
+        report.last_step, report.last_step_at = self.timers.step, self._stepped_at
+        return report
+
+    def _end_if_hopeless(self, report: StallReport) -> None:
+        global _after_stall
+        grace = self.options.grace or math.inf
+        _after_stall = Deadline(grace, time.monotonic)
+        _streak.add(self._id, self._position(), report.idle_seconds)
+        heartbeat.update(stalls=_streak.count, cause=report.code)
+        in_notebook = isinstance(getattr(sys, "last_value", None), StallError)  # Nothing caught an earlier one.
+        if _streak.is_hopeless(grace) and not in_notebook:
+            log_later(logging.ERROR, "robust_tpu: %d stalls in a row were caught. Ending the process.", _streak.count)
+            errands.finish(report)
+            os._exit(EXIT_STALLED)
+
+
+def _bound_the_exit() -> None:
+    """After a stall, exit handlers and other threads may well be waiting for the same thing."""
+    ends_by_the_stall = _streak.count and (hasattr(sys, "last_value") or not _after_stall.expired)
+    if ends_by_the_stall and not _running and math.isfinite(_after_stall.timeout):
+        error = "a thread or an exit handler keeps the process alive after its StallError"
+        last_resort.send(Heartbeat(os.getpid(), "exit", _after_stall.timeout, error=error))
+
+
+def _follow_work(thread: int, began_at: float) -> None:
+    for monitor in list(_running.values()):
+        monitor._follow_work(thread, began_at)
 
 
 @atexit.register
 def _stop_all() -> None:
-    for monitor in list(_running):
+    for monitor in list(_running.values()):
         monitor.stop()
 
 
 def _forget_all() -> None:
     """A forked child has none of the threads."""
-    while _running:
-        _running.pop().stopped = True
+    _running.clear()
+    _streak.end(False, None)
 
 
+progress.listeners.append(_follow_work)
+at_script_end(_bound_the_exit)
 os.register_at_fork(after_in_child=_forget_all)

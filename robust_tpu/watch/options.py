@@ -1,36 +1,45 @@
-"""The settings that Watchdog, StallHook, StallCallback and guard share."""
+"""The options that every watchdog shares, and that `robust-tpu run` passes to its command."""
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
-from typing import Callable
+from typing import Callable, Iterable
 
-from .. import arguments
+from ..base import arguments
+from ..base.storage import PathLike
 from ..report import StallReport
-from ..storage import PathLike
 
-STEP_TIMEOUT = 600.0
-STARTUP_TIMEOUT = 1800.0
+STEP_TIMEOUT, STARTUP_TIMEOUT, GRACE, REPORT_EVERY = 600.0, 1800.0, 60.0, 60.0
+OnStall = Callable[[StallReport], object]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
-    """See `Watchdog` for what each means."""
+    """`Watchdog` describes the first six, and `guard` the rest. Durations become plain floats."""
 
     step_timeout: float = STEP_TIMEOUT
     startup_timeout: float = STARTUP_TIMEOUT
-    grace: float | None = 60.0
-    report_every: float = 60.0
+    grace: float | None = GRACE
+    report_every: float = REPORT_EVERY
     model_dir: PathLike | None = None
-    on_stall: Callable[[StallReport], object] | None = None
+    on_stall: OnStall | None = None
+    require_device: str | None = None
+    tpu_type: str | None = None
+    ignore: Iterable[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("step_timeout", "startup_timeout", "report_every"):
-            arguments.seconds(name, getattr(self, name))
+            setattr(self, name, arguments.seconds(name, getattr(self, name)))
         if self.grace is not None:
-            arguments.seconds("grace", self.grace)
+            self.grace = arguments.seconds("grace", self.grace)
+        if self.model_dir is not None and not isinstance(self.model_dir, (str, os.PathLike)):
+            arguments.refuse("model_dir", self.model_dir, "must be a folder's path", "Pass, say, 'gs://bucket/model'.")
         if self.on_stall is not None and not callable(self.on_stall):
             arguments.refuse("on_stall", self.on_stall, "must be callable", "Pass a function that takes the report.")
+        if self.require_device is not None:
+            self.require_device = arguments.device_type("require_device", self.require_device)
+        self.ignore = [self.ignore] if isinstance(self.ignore, str) else list(self.ignore)
 
     @property
     def slow_timeout(self) -> float:

@@ -1,12 +1,18 @@
-"""How fast a run goes, and whether that is slow."""
+"""How fast a run goes, and the log lines about a slow run or a long wait."""
 
 from __future__ import annotations
 
 import collections
+import logging
+import math
 import statistics
 from typing import NamedTuple
 
-from ..clock import format_seconds
+from ..base.deadline import Clock, Deadline
+from ..base.output import log_later
+from ..units import format_seconds
+from .options import Options
+from .timers import Reading
 
 SLOW_STEP_SECONDS = 5.0
 SLOW_INPUT_SHARE = 0.5
@@ -27,7 +33,10 @@ class Period(NamedTuple):
 
 
 class Pace:
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self.period: Period | None = None  # The latest one.
+        self._since_report = Deadline(math.inf, clock)
+        self._warned = False
         self._recent: collections.deque[float] = collections.deque(maxlen=101)
         self._fastest = float("inf")
         self._steps = 0
@@ -45,6 +54,22 @@ class Pace:
     def add_input_wait(self, waited: float, out_of: float) -> None:
         self._waited += waited
         self._observed += out_of
+
+    def report(self, reading: Reading, step: int | None, options: Options) -> None:
+        """Log what is due. Call this often."""
+        phase, idle, deadline = reading
+        period_over = self._since_report.idle >= min(options.report_every, options.step_timeout)
+        half_way = idle > deadline / 2
+        if (half_way and not self._warned) or (period_over and options.report_every <= idle and deadline < math.inf):
+            message = "robust_tpu: no progress for %s in phase '%s'; StallError at %s"
+            log_later(logging.WARNING, message, format_seconds(idle), phase, format_seconds(deadline))
+        self._warned = half_way
+        if period_over:
+            self._since_report.restart()
+            period = self.end_period(options.step_timeout)
+            if period is not None:
+                self.period, where = period, "" if step is None else f" at step {step}"
+                log_later(logging.WARNING if period.slow else logging.INFO, "robust_tpu%s: %s", where, period)
 
     def end_period(self, step_timeout: float) -> Period | None:
         """Sum up the steps since the last call, if there were any."""

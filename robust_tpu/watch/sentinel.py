@@ -1,120 +1,69 @@
-"""The last resort's own process: it ends its parent when a stall could not be raised there in time.
+"""The last resort's own process. It reads heartbeats on standard input, and ends their sender when one is overdue.
 
-A timer inside the parent would go off when a suspended job is resumed. This process can see that its parent is
-stopped, and does not count that time. It runs as `python -I -S sentinel.py`, so it has only the standard library.
+A timer in the job itself would go off when a suspended job is resumed. From outside, that time can be left out.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import json
 import os
 import select
 import signal
-import subprocess
 import sys
 import time
-from typing import Any
 
-TICK_SECONDS = 0.2
-CAUSE = "native code does not return, or holds the GIL"
-ADVICE = "See the stacks. Watchdog.call and guard can raise out of native code, unless it holds the GIL."
+import psutil
 
+from ..base import causes, stacks
+from ..base.blocking import call_with_deadline
+from ..base.deadline import AwakeClock, Deadline
+from ..base.heartbeat import Decoder, Heartbeat
+from ..model_dir import reports
 
-def is_stopped(pid: int) -> bool:
-    if sys.platform == "linux":
-        with open(f"/proc/{pid}/stat", "rb") as stat:
-            state = stat.read().rpartition(b")")[2]
-    else:
-        state = subprocess.check_output(["ps", "-o", "state=", "-p", str(pid)])
-    return state.strip()[:1] in (b"T", b"t")
+_TICK_SECONDS, _ERRAND_SECONDS = 0.2, 5.0
 
 
-def wait_for_overdue(parent: int) -> dict[str, Any] | None:
-    """Follow the watchdogs' messages on standard input. Returns the first that is overdue, or None at their end."""
-    armed: dict[int, dict[str, Any]] = {}
-    unread = b""
-    while os.getppid() == parent:
-        started = time.monotonic()
-        if select.select([0], [], [], TICK_SECONDS)[0]:
+def main(dump_file: int, exit_trigger: int | None = None) -> None:
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # It ends with its standard input instead.
+        signal.signal(number, signal.SIG_IGN)
+    pid = os.fork()  # So that it is no child of the job, which may wait for all its children, or kill them.
+    if pid:
+        print(pid, flush=True)
+        os._exit(0)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    beat = _wait_for_overdue()
+    if beat is not None:
+        _explain(beat, stacks.request_dump(beat.pid, stacks.SENTINEL_SIGNAL, dump_file))
+        if exit_trigger is not None:
+            os.write(exit_trigger, (1).to_bytes(8, sys.byteorder))
+            time.sleep(1)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(beat.pid, signal.SIGKILL)
+    os._exit(0)
+
+
+def _wait_for_overdue() -> Heartbeat | None:
+    """None if the job ends first."""
+    clock, decoder, beat = AwakeClock(2 * _TICK_SECONDS), Decoder(), Heartbeat(0)
+    deadline = Deadline(0, clock)
+    while not (deadline.expired and beat.phase is not None):
+        if select.select([0], [], [], _TICK_SECONDS)[0]:
             received = os.read(0, 1 << 16)
             if not received:
-                break
-            *lines, unread = (unread + received).split(b"\n")
-            armed.update((message["watchdog"], message) for message in map(json.loads, lines))
-        elif not is_stopped(parent):
-            for message in armed.values():
-                message["idle"] += min(time.monotonic() - started, 2 * TICK_SECONDS)
-        for message in armed.values():
-            if message["idle"] > message["deadline"] + message["grace"]:
-                return message
-    return None
+                return None
+            for beat in decoder.feed(received):
+                deadline = Deadline(beat.seconds_left, clock)
+        with contextlib.suppress(psutil.Error):
+            clock.paused = psutil.Process(beat.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return beat._replace(idle=beat.idle + deadline.idle)
 
 
-def read_stacks(parent: int, dump_signal: int, dump_file: int) -> str:
-    os.kill(parent, dump_signal)
-    time.sleep(0.3)
-    return os.pread(dump_file, 1 << 20, 0).decode(errors="replace")
-
-
-def explain(message: dict[str, Any], stacks: str) -> None:
-    print(
-        f"robust_tpu: no progress for {message['idle']:.0f} s in phase '{message['phase']}' "
-        f"(last step: {message['step']}), and no StallError could be raised: {CAUSE}. Ending the process.\n{stacks}",
-        file=sys.stderr,
-        flush=True,
-    )
-
-
-def save_report(message: dict[str, Any], stacks: str, blank: dict[str, Any]) -> None:
-    threads = [block.splitlines() for block in stacks.split("\n\n") if block.strip()]
-    report = {
-        **blank,
-        "phase": message["phase"],
-        "idle_seconds": message["idle"],
-        "deadline_seconds": message["deadline"],
-        "cause": CAUSE,
-        "advice": ADVICE,
-        "last_step": message["step"],
-        "stacks": {lines[0].split(" (")[0]: [line.strip() for line in reversed(lines[1:])] for lines in threads},
-        "path": message["report_path"],
-    }
-    os.makedirs(os.path.dirname(report["path"]), exist_ok=True)
-    with open(report["path"], "w") as file:
-        json.dump(report, file, indent=2)
-
-
-def end(parent: int, exit_queue: int) -> None:
-    if exit_queue >= 0:
-        from_c_library("mq_send")(exit_queue, b"x", ctypes.c_size_t(1), 0)
-        time.sleep(1)
-    if os.getppid() == parent:
-        os.kill(parent, signal.SIGKILL)
-
-
-def from_c_library(name: str) -> Any:
-    """A message-queue function: in libc since glibc 2.34, and in librt before."""
-    return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL("librt.so.1"), name)
-
-
-def main(parent: int, dump_signal: int, dump_file: int, exit_queue: int, blank_report: dict[str, Any]) -> None:
-    message = wait_for_overdue(parent)
-    if message is None:
-        return
-    # Even a full pipe or a dead disk must not keep the parent alive.
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit())
-    signal.alarm(5)
-    try:
-        stacks = read_stacks(parent, dump_signal, dump_file)
-        with contextlib.suppress(OSError):
-            explain(message, stacks)
-        if message["report_path"]:
-            save_report(message, stacks, blank_report)
-    finally:
-        signal.alarm(0)
-        end(parent, exit_queue)
-
-
-if __name__ == "__main__":
-    main(*json.loads(sys.argv[1]))
+def _explain(beat: Heartbeat, dump: stacks.Stacks) -> None:
+    """Neither a dead disk nor a full pipe may keep the job alive."""
+    report = causes.NATIVE_CODE.report(str(beat.phase), beat.idle, beat.deadline, dump, last_step=beat.step)
+    why = beat.error or f"{report.headline} (last step: {beat.step}), and no StallError could be raised: {report.cause}"
+    with contextlib.suppress(Exception):
+        call_with_deadline(lambda: reports.save(report, beat.report_dir), _ERRAND_SECONDS, phase="saving")
+    with contextlib.suppress(Exception):
+        text = f"robust_tpu: {why}. Ending the process.\n{stacks.format_stacks(dump)}"
+        call_with_deadline(lambda: print(text, file=sys.stderr, flush=True), _ERRAND_SECONDS, phase="printing")

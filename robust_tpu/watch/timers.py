@@ -1,82 +1,171 @@
-"""The watchdog's clock arithmetic. Every method is told the time."""
+"""When a run has stalled. No I/O, no threads and no clock of its own.
+
+The run's threads are those that make the steps. Of their phases, only the innermost one's time runs. A phase on any
+other thread is background work, which the run may be waiting for: it holds the run's time until its own is up.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from typing import Container, Iterator, NamedTuple
 
-GROWTH = 3.0  # The step deadline is at least this many times the longest step seen.
+from ..base.deadline import Clock, Deadline
+from .options import Options
+
 STEP, FIRST_STEP, RECOVERY = "step", "first step", "recovery"
+GROWTH = 3.0  # The step deadline is at least this many times the longest step seen.
+ALLOWANCE = 3.0  # Between two steps, the phases of one name hold the time around them for this many of their timeouts.
+NAMES = 16  # Between two steps, any further names share one allowance.
 
 
-@dataclass
-class _Timer:
+class Reading(NamedTuple):
     phase: str
-    timeout: float | None  # None: the step deadline.
-    since: float
-    held_idle: float = 0.0  # How far it had run when an inner phase stopped it.
+    idle: float
+    deadline: float
+
+
+class Phase(Deadline):
+    def __init__(self, name: str, given: float | None, clock: Clock, thread: int = 0, endless: bool = False) -> None:
+        super().__init__(math.inf, clock)
+        self.name, self.thread = name, thread
+        self.given = given  # The timeout, or None for the default.
+        self.endless = endless  # It may be entered any number of times between two steps.
 
 
 class Timers:
-    """A stack of phases. Only the innermost one's time runs.
+    """Leaving a phase is no progress: regular checkpoints must not hide a step that stands still."""
 
-    Leaving a phase is no progress: the outer timer goes on from where it was. Otherwise regular checkpoints would
-    hide a step that stands still.
-    """
-
-    def __init__(self, step_timeout: float, startup_timeout: float, now: float) -> None:
-        self.step_timeout = step_timeout
-        self._longest_step = 0.0
-        self._step_so_far = 0.0  # The part of this step's time that came before a restart.
-        self._stack = [_Timer("startup", startup_timeout, now)]
-
-    @property
-    def phase(self) -> str:
-        return self._stack[-1].phase
+    def __init__(self, options: Options, clock: Clock, threads: Container[int]) -> None:
+        self.options = options
+        self.step: int | None = None
+        self.unnumbered_steps = self.unmoved_steps = 0
+        self._clock, self._threads = clock, threads
+        self._now = clock()
+        self._moved_at: float | None = None
+        self._unmoved_at = self._longest_step = self._step_work = 0.0
+        self._wait = Phase("startup", options.startup_timeout, lambda: self._now)  # For the next step.
+        self._phases: list[Phase] = []  # The open ones, oldest first.
+        self._used: dict[object, float] = {}  # Of each allowance.
+        self._set_timeouts()
 
     @property
     def step_deadline(self) -> float:
-        return max(self.step_timeout, GROWTH * self._longest_step)
+        return max(self.options.step_timeout, GROWTH * self._longest_step)
 
     @property
-    def deadline(self) -> float:
-        timeout = self._stack[-1].timeout
-        return self.step_deadline if timeout is None else timeout
+    def repeating_for(self) -> float:
+        """For how long steps have kept returning without changing the step count."""
+        return self._unmoved_at - (self._moved_at or 0) if self.unmoved_steps else 0.0
 
-    def idle(self, now: float) -> float:
-        return now - self._stack[-1].since
+    def read(self) -> Reading:
+        """The run has stalled if `idle` is past `deadline`."""
+        self._catch_up()
+        if not self._phases:
+            return Reading(self._wait.name, self._wait.idle, self._wait.timeout)
+        own, holders = list(self._running(self._threads)), self._holders()
+        nearest = min(own, key=lambda phase: phase.timeout - phase.idle)
+        if not holders:
+            return Reading(own[0].name, nearest.idle, nearest.timeout)
+        holder = max(holders, key=lambda phase: phase.timeout - phase.idle)
+        return Reading(holder.name, holder.idle, holder.timeout + nearest.timeout)
 
-    def expect(self, phase: str, timeout: float | None) -> None:
-        """Rename the wait for the next step, and change its deadline. The time already waited still counts."""
-        self._stack[0].phase, self._stack[0].timeout = phase, timeout
-
-    def enter(self, phase: str, timeout: float | None, now: float) -> None:
-        self._stack[-1].held_idle = self.idle(now)
-        self._stack.append(_Timer(phase, timeout, now))
-
-    def leave(self, now: float) -> None:
-        self._stack.pop()
-        self._stack[-1].since = now - self._stack[-1].held_idle
-
-    def restart(self, now: float) -> None:
-        """Something advanced, so every timer starts again."""
-        self._step_so_far += self._waited_for_step(now)
-        for timer in self._stack:
-            timer.since, timer.held_idle = now, 0.0
+    def expect(self, name: str, timeout: float | None) -> None:
+        """Rename the wait for the next step, and change its timeout. The time already waited still counts."""
+        self._wait.name, self._wait.given = name, timeout
+        self._set_timeouts()
 
     def warmed_up(self) -> None:
         """A TPU has made a step, so the rest of its first run needs no time for compiling."""
-        if self._stack[0].phase in (FIRST_STEP, RECOVERY):
+        if self._wait.name in (FIRST_STEP, RECOVERY):
             self.expect("first run", None)
 
-    def step_done(self, now: float) -> float | None:
-        """Restart, and wait for the next step. Returns this one's duration, unless it included a start-up."""
-        timed = self._stack[0].phase == STEP
-        if timed:
-            self._longest_step = max(self._longest_step, self._waited_for_step(now))
-        self.expect(STEP, None)
-        self.restart(now)
-        took, self._step_so_far = self._step_so_far, 0.0
-        return took if timed else None
+    def enter(self, name: str, timeout: float | None, thread: int, endless: bool = False) -> Phase:
+        self._catch_up()
+        self._phases.append(Phase(name, timeout, lambda: self._now, thread, endless))
+        self._set_timeouts()
+        return self._phases[-1]
 
-    def _waited_for_step(self, now: float) -> float:
-        return self.idle(now) if len(self._stack) == 1 else self._stack[0].held_idle
+    def leave(self, phase: Phase) -> None:
+        self._catch_up()
+        self._phases.remove(phase)
+
+    def restart(self) -> None:
+        """Start the run's deadlines again."""
+        self._catch_up()
+        self._used.clear()
+        self._step_work = 0.0
+        for phase in [self._wait, *self._phases]:
+            if phase is self._wait or phase.thread in self._threads or phase.given == math.inf:
+                phase.restart()
+
+    def beat(self, step: int | None, threads: Container[int], runs: int = 1) -> float | None:
+        """Runs returned on one of `threads`. Returns the time since the last step, if this is one and no first one."""
+        self._catch_up()
+        if step is not None and step == self.step and self._moved_at is not None:
+            self.unmoved_steps, self._unmoved_at = self.unmoved_steps + runs, self._now
+            return None
+        took = self._now - self._moved_at if self._moved_at is not None and self._wait.name == STEP else None
+        if took is not None:
+            self._longest_step = max(self._longest_step, self._step_work)
+        self.step = self.step if step is None else step
+        self.unnumbered_steps += step is None
+        self.unmoved_steps, self._moved_at, self._threads = 0, self._now, threads
+        self.restart()
+        self.expect(STEP, None)
+        for phase in self._phases:
+            if phase.given == math.inf and phase.thread not in threads:  # Steps go on beside it, perhaps for ever.
+                phase.timeout = self.options.slow_timeout
+        return took
+
+    def stalled(self) -> None:
+        """The error was raised. If it is caught, the run gets its deadlines anew."""
+        self.unmoved_steps = 0
+        self.restart()
+
+    def _set_timeouts(self) -> None:
+        self._wait.timeout = self._wait.given or self.step_deadline
+        for phase in self._phases:
+            if phase.thread in self._threads or phase.given != math.inf:
+                phase.timeout = phase.given or max(self.step_deadline, self._wait.timeout)
+
+    def _catch_up(self) -> None:
+        """Put the time since the last call on the deadlines that were running."""
+        now = self._clock()
+        elapsed, running = now - self._now, [self._wait]
+        if self._phases:
+            running = [*self._background(), *(() if self._holders() else self._running(self._threads))]
+            for allowance in {self._allowance(phase) for phase in running if phase is not self._wait}:
+                self._used[allowance] = self._used.get(allowance, 0.0) + elapsed
+            for phase in {self._wait, *self._phases}.difference(running):
+                phase.excuse(elapsed)
+            running = [phase for phase in running if phase is self._wait or self._is_part_of_the_step(phase)]
+        self._step_work += elapsed if running else 0.0
+        self._now = now
+
+    def _is_part_of_the_step(self, phase: Phase) -> bool:
+        return phase.given is None and phase.thread in self._threads and not phase.endless
+
+    def _running(self, threads: Container[int]) -> Iterator[Phase]:
+        """The innermost phase of `threads`, and those around it as far as it no longer holds their time."""
+        for phase in reversed(self._phases):
+            if phase.thread in threads:
+                yield phase
+                if self._holds(phase):
+                    return
+        if threads is self._threads:
+            yield self._wait
+
+    def _background(self) -> list[Phase]:
+        others = {phase.thread for phase in self._phases if phase.thread not in self._threads}
+        return [phase for thread in others for phase in self._running([thread])]
+
+    def _holders(self) -> list[Phase]:
+        return [phase for phase in self._background() if self._holds(phase)]
+
+    def _holds(self, phase: Phase) -> bool:
+        used = 0.0 if phase.endless else self._used.get(self._allowance(phase), 0.0)
+        return not phase.expired and used <= ALLOWANCE * phase.timeout
+
+    def _allowance(self, phase: Phase) -> object:
+        key = phase.name, phase.given
+        return key if key in self._used or len(self._used) < NAMES else None

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from robust_tpu import StallError
-from robust_tpu.blocking import POLL_SECONDS, call_with_deadline
+from robust_tpu.base.blocking import POLL_SECONDS, call_with_deadline
 
 
 def test_a_call_in_time_gives_its_result_or_its_error():

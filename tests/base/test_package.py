@@ -1,8 +1,8 @@
 """The package as a whole: its names, its imports and its docstring examples."""
 
-import ast
 import doctest
 import importlib
+import inspect
 import pickle
 import re
 
@@ -16,17 +16,10 @@ from tests.support import processes
 PACKAGE = processes.ROOT / "robust_tpu"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 PUBLIC = """
-    ConfigError CorpusError PrepareError ProgressEvent RequireDeviceHook RobustTPUError ShardedLMDataset StallCallback
-    StallError StallHook UnicodeCharsVocabulary Vocabulary Watchdog check_input_fn guard guard_all prepare_tfds
-    validate_device_spec validate_mesh validate_tpu_config write_vocabulary
+    ConfigError CorpusError PrepareError Problem ProgressEvent RequireDeviceHook RobustTPUError ShardedLMDataset
+    StallCallback StallError StallHook StallReport UnicodeCharsVocabulary Vocabulary Watchdog check_input_fn guard
+    guard_all prepare_tfds validate_device_spec validate_mesh validate_tpu_config write_vocabulary
 """.split()  # noqa: SIM905
-PARTS = {"corpus", "prepare", "validate", "watch"}
-MAY_IMPORT = {
-    "cli": {*PARTS, "supervise", "t5"},
-    "supervise": {*PARTS, "t5"},
-    "t5": PARTS,
-    "watch": {"validate"},
-}
 WITHOUT_EXTRAS = """
 import sys
 for name in ("tensorflow", "tensorflow_datasets", "keras", "gcsfs", "seqio"):
@@ -67,20 +60,26 @@ print([name for name in sys.modules if name.startswith(("tensorflow", "keras"))]
         ("robust_tpu.StallCallback()", "tensorflow"),
         ("robust_tpu.check_input_fn(print, batch_size=1)", "tensorflow"),
         ("robust_tpu.prepare_tfds('mnist', offline=True)", "tfds"),
-        ("from robust_tpu.t5.mixtures import mixture_sources; mixture_sources('any')", "t5"),
+        ("from robust_tpu.adapters.t5.mixtures import mixture_sources; mixture_sources('any')", "t5"),
     ],
 )
 def test_a_feature_without_its_extra_says_what_to_install(use, extra):
     assert f'pip install ".[{extra}]"' in processes.python("-c", WITHOUT_EXTRAS + use).stderr
 
 
-def test_imports_point_one_way():
-    packages = {path.name for path in PACKAGE.iterdir() if (path / "__init__.py").exists()}
-    for path in set(SOURCES) - {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}:
-        home, *inner = path.relative_to(PACKAGE).parts
-        imports = (node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom))
-        reached = {(node.module or "").partition(".")[0] for node in imports if node.level == len(inner) + 1}
-        assert reached & packages <= MAY_IMPORT.get(home, set()), path
+def test_help_works_without_the_extras():
+    result = processes.python("-c", WITHOUT_EXTRAS + "help(robust_tpu)")
+    assert "class Watchdog" in result.stdout, result.stderr
+
+
+@pytest.mark.stacks("current")
+def test_every_watchdog_spells_out_the_same_options():
+    def options(name):
+        return {key: value.default for key, value in inspect.signature(getattr(robust_tpu, name)).parameters.items()}
+
+    assert options("Watchdog") == options("StallHook") == options("StallCallback")
+    assert options("Watchdog").items() < options("guard_all").items()
+    assert options("guard") == {"estimator": inspect.Parameter.empty, **options("guard_all")}
 
 
 @pytest.mark.stacks("estimator")

@@ -6,19 +6,20 @@ import os
 import pty
 import struct
 import termios
+import threading
 
 import pytest
 
-from robust_tpu.progress import Reporter
+from robust_tpu.base.progress import Reporter
 from tests.support.processes import wait_until
 
 
 def test_a_task_that_stands_still_is_reported_as_alive_but_not_advancing():
     log, events = io.StringIO(), []
     with Reporter("task", report_every=0.1, on_progress=events.append, stream=log) as reporter:
-        reporter.start("copy", "files", total=10)
-        reporter.add(4)
-        wait_until(lambda: not events[-1].advancing)
+        with reporter.meter.count("copy", "files", total=10) as count:
+            count.add(4)
+            wait_until(lambda: events and events[-1].done and not events[-1].advancing)
     assert "task: copy: 4 files of 10 files, alive but not advancing" in log.getvalue()
     assert events[-1].finished
 
@@ -27,8 +28,7 @@ def test_there_is_an_eta_only_with_a_total():
     log = io.StringIO()
     with Reporter("task", style="json", stream=log) as reporter:
         for phase, total in [("known", 10), ("unknown", None)]:
-            reporter.start(phase, "files", total)
-            reporter.add(5)
+            list(reporter.meter.count(phase, "files", total).each(range(5)))
     etas = {record["phase"]: record["eta"] for record in map(json.loads, log.getvalue().splitlines())}
     assert etas["known"] > 0
     assert etas["unknown"] is None
@@ -36,8 +36,24 @@ def test_there_is_an_eta_only_with_a_total():
 
 def test_a_failing_callback_does_not_stop_the_work(caplog):
     with Reporter("task", style="none", on_progress=lambda event: 1 / 0) as reporter:
-        reporter.start("copy", "files")
+        list(reporter.meter.count("copy", "files").each([1]))
     assert "the work goes on" in caplog.text
+
+
+@pytest.mark.parametrize("blocked", ["callback", "stream"])
+def test_what_blocks_holds_up_neither_the_work_nor_its_deadline_nor_the_other_output(blocked):
+    release, events = threading.Event(), []
+
+    class Stream(io.StringIO):
+        def write(self, text):
+            return release.wait() if blocked == "stream" else super().write(text)
+
+    log, on_progress = Stream(), events.append if blocked == "stream" else lambda event: release.wait()
+    with Reporter("task", report_every=0.1, on_progress=on_progress, stream=log, stall_timeout=0.3) as reporter:
+        list(reporter.meter.count("copy", "files").each(range(5)))
+        wait_until(lambda: reporter.deadline.expired)
+    assert events[-1].finished if blocked == "stream" else "5 files in" in log.getvalue()
+    release.set()
 
 
 @pytest.mark.parametrize(("columns", "expected"), [(80, "50%|"), (0, "task: copy: 5 files in")])
@@ -45,8 +61,7 @@ def test_a_terminal_gets_bars_unless_it_has_no_width(columns, expected):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
     with open(terminal, "w", encoding="utf-8") as stream, Reporter("task", stream=stream) as reporter:
-        reporter.start("copy", "files", total=10)
-        reporter.add(5)
+        list(reporter.meter.count("copy", "files", total=10).each(range(5)))
     shown = b""
     with contextlib.suppress(OSError):  # Its end.
         for piece in iter(lambda: os.read(screen, 4096), b""):

@@ -9,8 +9,8 @@ from pathlib import Path
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.download.checksums import UrlInfo
 
-from robust_tpu.prepare import tfds_internals
-from robust_tpu.prepare.build import build
+from robust_tpu.prepare import stalls, tfds_internals
+from robust_tpu.prepare.build.run import build
 
 DATASET = "toy/1.0.0"
 
@@ -80,7 +80,7 @@ def leftovers(*folders):
     return [path for path in paths if "incomplete" in path.name or ".tmp" in path.name or path.parent.name == "partial"]
 
 
-def build_here(plan, options, monitor):
+def build_here(plan, options, reporter):
     """Stands in for `process.run_build`, to spare a test the import of TensorFlow in another process."""
     with tfds_internals.without_public_bucket():
-        monitor.call(lambda meter: build(plan, options, meter))
+        stalls.call(reporter, lambda meter: build(plan, options, meter))

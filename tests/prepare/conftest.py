@@ -43,5 +43,5 @@ def prepare(prepare_apart, monkeypatch):
     from .builders import build_here
 
     monkeypatch.setattr("robust_tpu.prepare.process.run_build", build_here)
-    monkeypatch.setattr("robust_tpu.prepare.download._FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("robust_tpu.prepare.build.download._FIRST_PAUSE", 0.01)
     return prepare_apart

@@ -35,7 +35,8 @@ def _prepare(cache, data_dir, url, die_in=None, die_at_move=None, cluster=False,
     import tensorflow_datasets as tfds
 
     import robust_tpu
-    from robust_tpu.prepare import api, meter, process
+    from robust_tpu.base import meter
+    from robust_tpu.prepare import api, process
 
     from .builders import build_here, unpacking
 

@@ -130,7 +130,7 @@ def test_a_failed_rebuild_leaves_what_was_there(prepare, data_dir):
 
 def test_a_failed_publish_is_finished_without_generating_again(prepare, data_dir, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(PrepareError):
-        patch.setattr("robust_tpu.prepare.build.publish", lambda *_: os.stat("/nonexistent"))
+        patch.setattr("robust_tpu.prepare.build.run.publish", lambda *_: os.stat("/nonexistent"))
         prepare(Toy)
     assert prepare(toy(lambda _: [1 / 0])).info.splits["train"].num_examples == 40
     assert not leftovers(data_dir)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from robust_tpu import storage
+from robust_tpu.base import storage
 from tests.support.bucket import Bucket
 from tests.support.processes import python
 

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from robust_tpu.base.meter import Meter
 from robust_tpu.prepare import claims, files
-from robust_tpu.prepare.meter import Meter
 from tests.support.processes import wait_until
 
 from .builders import DATASET, Toy, examples, leftovers, toy

@@ -69,7 +69,7 @@ def test_modules_are_imported_from_the_current_folder(command, tmp_path, monkeyp
 
 def test_a_mixtures_datasets_go_to_the_data_dir_or_else_to_their_own(command, data_dir, tmp_path, monkeypatch):
     sources = types.SimpleNamespace(datasets=[("toy", str(tmp_path / "own"))], uninspectable=["lines"])
-    monkeypatch.setattr("robust_tpu.t5.mixtures.mixture_sources", lambda name, modules: sources)
+    monkeypatch.setattr("robust_tpu.adapters.t5.mixtures.mixture_sources", lambda name, modules: sources)
     code, _, err = command("--mixture", "mix")
     assert (code, (data_dir / DATASET).exists(), (tmp_path / "own").exists()) == (0, True, False)
     assert "mix: cannot inspect lines" in err

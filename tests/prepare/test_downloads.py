@@ -70,7 +70,7 @@ def test_a_server_that_always_cuts_is_given_up(prepare, origin):
 
 
 def test_a_silent_connection_is_dropped_and_resumed(prepare, origin, events, monkeypatch):
-    monkeypatch.setattr("robust_tpu.prepare.download._SHORTEST_TIMEOUT", 0.1)
+    monkeypatch.setattr("robust_tpu.prepare.build.download._SHORTEST_TIMEOUT", 0.1)
     prepare(unpacking(origin.serve("a.tar.gz", TAR, [hang(300)]), TAR), stall_timeout=4)
     assert "stopped answering" in events.notes()
     assert origin.requests[-1] == ("a.tar.gz", "bytes=300-")

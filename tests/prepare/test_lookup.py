@@ -7,7 +7,7 @@ import pytest
 from tensorflow_datasets.core.utils import gcs_utils
 
 from robust_tpu import PrepareError
-from robust_tpu.prepare.meter import Meter
+from robust_tpu.base.meter import Meter
 from robust_tpu.prepare.options import Options
 from robust_tpu.prepare.plan import make_plan
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from robust_tpu import ConfigError, PrepareError, StallError
-from robust_tpu.tree import is_alive
+from robust_tpu.base.process_tree import is_alive
 from tests.support.processes import started, wait_until
 
 from .builders import DATASET, Toy, archive, examples, leftovers, toy, unpacking

@@ -44,5 +44,10 @@ def flags():
         importlib.import_module(f"robust_tpu.cli.{command}").add_arguments(parser)
         for action in parser._actions:
             for flag in action.option_strings:
-                found[f"{command} {flag}"] = [action.nargs != 0, action.required, action.default, list(action.choices or ())]
+                found[f"{command} {flag}"] = [
+                    action.nargs != 0,
+                    action.required,
+                    action.default,
+                    list(action.choices or ()),
+                ]
     return found

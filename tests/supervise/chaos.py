@@ -10,7 +10,7 @@ import time
 from collections import namedtuple
 from pathlib import Path
 
-from robust_tpu.checkpoints import latest_checkpoint
+from robust_tpu.model_dir.checkpoints import latest_checkpoint
 from tests.support import processes
 
 FAULTS = ("killed worker", "frozen worker", "kill -9", "SIGSTOP", "held GIL", "cut checkpoint")

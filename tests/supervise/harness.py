@@ -5,7 +5,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from robust_tpu.supervise.ledger import LOG_FILE
+from robust_tpu.model_dir.attempts import LOG_FILE
 from tests.support import processes
 
 # What every script can use: `model`, `attempt` (from 1), `save(step)`, `mark(name)` and `hang()`.

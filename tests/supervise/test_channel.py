@@ -5,6 +5,7 @@ import sys
 import psutil
 
 from robust_tpu.supervise.channel import Channel
+from robust_tpu.watch.options import Options
 from tests.support import processes
 
 ENDS_ON_ANY_SIGNAL = """
@@ -17,7 +18,7 @@ stuck()
 
 
 def test_the_stacks_of_a_process_that_ends_right_after_giving_them_are_kept(monkeypatch):
-    with contextlib.closing(Channel({})) as channel:
+    with contextlib.closing(Channel(Options())) as channel:
         env = {**os.environ, **channel.environment()}
         with processes.started(sys.executable, "-c", ENDS_ON_ANY_SIGNAL, env=env) as child:
             child.stdout.readline()
@@ -29,4 +30,4 @@ def test_the_stacks_of_a_process_that_ends_right_after_giving_them_are_kept(monk
                 child.wait(60)
 
             monkeypatch.setattr(os, "kill", kill_and_see_it_end)
-            assert " in stuck\n" in channel.stacks(child.pid)
+            assert [stack[-1].function for stack in channel.read_stacks(child.pid).values()] == ["stuck"]

@@ -6,9 +6,11 @@ import threading
 import pytest
 from google.cloud import tpu_v2
 
-from robust_tpu import ConfigError, StallError, storage
-from robust_tpu.supervise import cloud, cloud_api
+from robust_tpu import ConfigError, StallError
+from robust_tpu.base import storage
+from robust_tpu.supervise import cloud
 from robust_tpu.supervise.cloud import CloudTpu
+from robust_tpu.supervise.cloud import api as cloud_api
 from tests.support import processes
 
 from .tpu_service import PARENT, TpuService, as_json, documented, error
@@ -330,3 +332,10 @@ def test_the_manual_names_every_state_that_leads_somewhere():
     manual = (processes.ROOT / "docs/cloud-tpu.md").read_text("utf-8")
     states = {*tpu_v2.Node.State.__members__, *tpu_v2.QueuedResourceState.State.__members__}
     assert {state for state in states if state not in manual} == {"STATE_UNSPECIFIED"}
+
+
+def test_settings_that_the_first_release_saved_create_the_tpu(service, bring_back, tmp_path):
+    (saved,) = (processes.ROOT / "tests/released/samples/tpu").iterdir()
+    (tmp_path / saved.name).write_bytes(saved.read_bytes())
+    bring_back()
+    assert service.created == [tpu_v2.Node(**SETTINGS)]

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from robust_tpu.tree import is_alive
+from robust_tpu.base.process_tree import is_alive
 from tests.support.processes import wait_until
 
 from .test_restarts import shell

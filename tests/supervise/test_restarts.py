@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from robust_tpu.supervise.ledger import LOG_FILE
+from robust_tpu.model_dir.attempts import LOG_FILE
 from tests.support import processes
 from tests.support.bucket import Bucket
 

@@ -1,5 +1,6 @@
 """Ending a command that is stuck, and leaving alone one that is only slow."""
 
+import json
 import sys
 
 import pytest
@@ -19,6 +20,8 @@ def train():
 {}
 """
 HOLD_GIL = "ctypes.PyDLL(None).sleep(3600); hang()"
+# From outside, so that the thread stands still while its stack is read.
+STOP = "subprocess.Popen(['sh', '-c', f'sleep 0.1; kill -STOP {os.getpid()}']); hang()"
 FORKED = "import multiprocessing; multiprocessing.get_context('fork').Process(target=train).start()"
 
 
@@ -31,7 +34,7 @@ def test_a_stall_error_ends_the_child_although_a_thread_is_stuck(job):
 
 @pytest.mark.parametrize(
     ("fault", "start"),
-    [(HOLD_GIL, "train()"), ("os.kill(os.getpid(), signal.SIGSTOP); hang()", "train()"), (HOLD_GIL, FORKED)],
+    [(HOLD_GIL, "train()"), (STOP, "train()"), (HOLD_GIL, FORKED)],
     ids=["GIL", "SIGSTOP", "forked"],
 )
 def test_a_child_that_cannot_help_itself_is_ended_with_its_stacks(job, fault, start):
@@ -39,6 +42,38 @@ def test_a_child_that_cannot_help_itself_is_ended_with_its_stacks(job, fault, st
     assert result.returncode == 75
     assert job.logged("cause") == ["frozen or holding the GIL, in phase 'step'"]
     assert " in stuck\n" in result.stderr.partition("Stacks of process")[2]
+
+
+STALLS = {
+    "raised": (WATCHED.format("hang()", "train()"), "unknown"),
+    "in a folder of its own": ("with robust_tpu.Watchdog(1, 0.3, model_dir=here / 'own'): hang()", "unknown"),
+    "last resort": (f"import ctypes\nwith robust_tpu.Watchdog(1, 0.3, grace=0.3): {HOLD_GIL}", "native-code"),
+    "not by a watchdog": ("raise robust_tpu.StallError(robust_tpu.StallReport('x', 2, 1, code='builder'))", "builder"),
+    "found by the supervisor": ("save(1); hang()", "no-progress"),
+    "exit code": ("sys.exit(75)", "unknown"),
+}
+
+
+@pytest.mark.parametrize("stall", STALLS)
+def test_every_stall_leaves_one_report_in_the_model_folder(job, stall):
+    script, code = STALLS[stall]
+    result = job.run(job.python(script), "--checkpoint-timeout", 0.5, *ONCE)
+    reports = [json.loads(path.read_text()) for path in job.model_dir.glob("stall-*.json")]
+    assert (result.returncode, [report["code"] for report in reports]) == (75, [code]), result.stderr
+
+
+def test_a_script_that_swallows_the_stall_of_one_watchdog_after_another_is_ended(job):
+    script = """
+        while True:
+            try:
+                with robust_tpu.Watchdog(0.2, grace=None) as watchdog:
+                    watchdog.beat(3)
+                    hang()
+            except robust_tpu.StallError:
+                pass
+    """
+    assert job.run(job.python(script), *ONCE).returncode == 75
+    assert "stalls in a row were caught" in job.logged("cause")[0]
 
 
 def test_stacks_come_first_then_term_then_kill(job):
@@ -72,12 +107,10 @@ def test_saving_step_zero_does_not_cut_the_startup_short(job):
 
 def test_heartbeats_and_data_preparation_keep_a_job_without_checkpoints_alive(job):
     script = """
-        from robust_tpu.progress import Reporter
+        from robust_tpu.base.progress import Reporter
         with Reporter("corpus", style="none") as reporter:
-            reporter.start("scan", "files")
-            for _ in range(40):
+            for _ in reporter.meter.count("scan", "files").each(range(40)):
                 time.sleep(0.1)
-                reporter.add()
         with robust_tpu.Watchdog() as watchdog:
             time.sleep(4)
     """

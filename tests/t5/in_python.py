@@ -12,7 +12,7 @@ import t5.models
 import tensorflow.compat.v1 as tf
 from mesh_tensorflow.transformer import utils
 
-from robust_tpu.t5.mixtures import mixture_sources
+from robust_tpu.adapters.t5.mixtures import mixture_sources
 from tests.support.docs import run_page
 from tests.t5 import tasks
 

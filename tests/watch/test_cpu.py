@@ -4,7 +4,7 @@ from tests.support import processes
 
 JOB = """
 import hashlib, os, subprocess, sys, threading, time
-from robust_tpu.watch import cpu
+from robust_tpu.adapters.estimator import cpu
 
 def work():
     os.nice(19)  # On Linux, of this thread alone.

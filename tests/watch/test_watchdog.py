@@ -1,18 +1,24 @@
 """Watchdog in plain Python."""
 
+import asyncio
+import concurrent.futures
+import contextlib
 import contextvars
 import json
+import logging
 import math
-import signal
+import re
 import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 
 from robust_tpu import ConfigError, StallError, Watchdog
-from robust_tpu.progress import Reporter
-from robust_tpu.watch import heartbeat, monitor
+from robust_tpu.base import heartbeat
+from robust_tpu.base.progress import Reporter
+from robust_tpu.watch import monitor
 from robust_tpu.watch.options import Options
 from robust_tpu.watch.timers import FIRST_STEP
 from tests.support import processes
@@ -116,8 +122,7 @@ def test_a_failing_callback_does_not_hold_back_the_error(fault, block):
                 block()
 
 
-def test_a_failing_subscriber_and_an_unwritable_folder_do_not_hold_back_the_error(monkeypatch, tmp_path, block):
-    monkeypatch.setattr(heartbeat, "subscribers", [lambda beat: 1 / 0])
+def test_an_unwritable_folder_does_not_hold_back_the_error(tmp_path, block):
     (tmp_path / "file").touch()
     with pytest.raises(StallError) as stall, Watchdog(startup_timeout=TIMEOUT, model_dir=tmp_path / "file"):
         block()
@@ -137,8 +142,7 @@ def test_the_shorter_deadline_after_warming_up_is_told_at_once(monkeypatch):
 
 def test_an_advancing_preparation_is_progress():
     with Watchdog(startup_timeout=TIMEOUT) as watchdog, Reporter("task", style="none") as reporter:
-        for _ in range(15):
-            reporter.add()
+        for _ in reporter.meter.count("copy", "files").each(range(15)):
             time.sleep(0.1)
         watchdog.beat()
 
@@ -159,71 +163,110 @@ def test_the_time_in_the_input_phase_is_reported(caplog):
             watchdog.beat()
     assert "slow, not stuck" in caplog.text
     assert "of the time waiting for input" in caplog.text
+    assert min(map(int, re.findall(r"(\d+) ms a step", caplog.text))) >= 100
 
 
-@pytest.mark.parametrize("bad", [{"step_timeout": 0}, {"startup_timeout": "60"}, {"grace": math.nan}, {"on_stall": 1}])
+@pytest.mark.parametrize(
+    "bad", [{"step_timeout": 0}, {"startup_timeout": "60"}, {"grace": math.nan}, {"on_stall": 1}, {"model_dir": 5}]
+)
 def test_bad_options_are_refused_by_name(bad):
     with pytest.raises(ConfigError, match=next(iter(bad))):
         Watchdog(**bad)
 
 
-HOLD_THE_GIL = """
-import ctypes, sys, robust_tpu
-
-def stuck_in_c():
-    {call}
-
-with robust_tpu.Watchdog(0.5, grace={grace}, model_dir=sys.argv[1]) as watchdog:
-    watchdog.beat(12)
-    stuck_in_c()
-"""
+@pytest.mark.parametrize("number", [np.int64, np.float32])
+def test_numpy_numbers_work_as_timeouts_and_steps(number, tmp_path, block):
+    with pytest.raises(StallError), Watchdog(number(1), number(9), grace=number(60), model_dir=tmp_path) as watchdog:
+        watchdog.beat(number(3))
+        with watchdog.phase("input", number(1)):
+            block()
+    report = json.loads(processes.wait_until(lambda: list(tmp_path.glob("stall-*.json")))[0].read_text())
+    assert (report["deadline_seconds"], report["last_step"], report["code"]) == (1, 3, "input")
 
 
-@pytest.mark.parametrize("model_dir", ["{}/run", "file://{}/run", "~/run", "run"])
-def test_a_held_gil_ends_the_process_with_75_and_the_stacks(tmp_path, monkeypatch, model_dir):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    script = HOLD_THE_GIL.format(call="sum(range(10**15))", grace=0.5)
-    result = processes.python("-c", script, model_dir.format(tmp_path), cwd=tmp_path)
-    assert result.returncode == 75, result.stderr
-    assert "in stuck_in_c" in result.stderr
-    (path,) = tmp_path.glob("run/stall-*.json")
-    assert json.loads(path.read_text())["last_step"] == 12
+def test_the_first_batch_gets_the_startup_timeout_and_later_ones_do_not(block):
+    with Watchdog(TIMEOUT, 60) as watchdog:
+        with watchdog.phase("input"):
+            watchdog.call(time.sleep, SLOW)
+        watchdog.beat(1)
+        with pytest.raises(StallError, match="deadline 600 ms"), watchdog.phase("input"):
+            block()
 
 
-@pytest.mark.parametrize(("grace", "ended"), [(0.5, True), (None, False)])
-def test_the_last_resort_can_be_turned_off(tmp_path, grace, ended):
-    call = "ctypes.PyDLL(None).system(b'sleep 4')"
-    result = processes.python("-c", HOLD_THE_GIL.format(call=call, grace=grace), tmp_path)
-    assert (result.returncode == 75) == ended
+@pytest.mark.parametrize("name", ["input", "try {}"])
+def test_a_loop_of_phases_without_a_step_stalls(name):
+    with pytest.raises(StallError), Watchdog(0.3) as watchdog:
+        watchdog.beat(0)
+        for attempt in range(2000):
+            with contextlib.suppress(ConnectionError), watchdog.phase(name.format(attempt)):
+                time.sleep(0.02)
+                raise ConnectionError
 
 
-def test_a_suspended_process_goes_on_when_resumed():
-    script = """
-import time, robust_tpu
-with robust_tpu.Watchdog(2, grace=0.5) as watchdog:
-    for step in range(30):
-        watchdog.beat(step)
-        print(step, flush=True)
-        time.sleep(0.05)
-"""
-    with processes.started(sys.executable, "-c", script) as process:
-        process.stdout.readline()
-        process.send_signal(signal.SIGSTOP)
-        time.sleep(4)
-        process.send_signal(signal.SIGCONT)
-        _, errors = process.communicate(timeout=60)
-    assert process.returncode == 0, errors
+def test_phases_on_other_threads_neither_cut_the_runs_deadline_nor_escape_it(block):
+    def work(name, timeout, seconds):
+        with watchdog.phase(name, timeout):
+            block(seconds)
+
+    pool = concurrent.futures.ThreadPoolExecutor(3)
+    with Watchdog(TIMEOUT) as watchdog:
+        watchdog.beat(0)
+        with watchdog.phase("eval", 30):
+            pool.submit(work, "prefetch", 0.1, None)
+            time.sleep(SLOW)
+        concurrent.futures.wait([pool.submit(work, "save", 30, seconds) for seconds in (SLOW / 2, SLOW)])
+        watchdog.beat(1)
+        with pytest.raises(StallError, match="phase 'step'"):
+            block()
+    pool.shutdown(wait=False)
 
 
-def test_a_forked_child_neither_raises_nor_disarms_its_parent():
-    script = """
-import os, sys, time, robust_tpu
-with robust_tpu.Watchdog(startup_timeout=1.5, grace=30):
-    if os.fork() == 0:
-        sys.exit()
-    print("child", os.wait()[1], flush=True)
-    time.sleep(60)
-"""
-    result = processes.python("-c", script)
-    assert result.stdout == "child 0\n"
-    assert result.stderr.count("StallError: no progress") == 1
+def test_an_inner_phase_with_no_deadline_keeps_the_outer_watchdog_waiting():
+    with Watchdog(startup_timeout=TIMEOUT) as outer:
+        with Watchdog() as inner, inner.phase("wait", math.inf):
+            time.sleep(SLOW)
+        outer.beat()
+
+
+def test_a_blocked_log_handler_holds_up_no_deadline(block):
+    handler = logging.Handler()
+    handler.emit = lambda record: block()
+    logging.getLogger("robust_tpu").addHandler(handler)
+    try:
+        with pytest.raises(StallError), Watchdog(startup_timeout=TIMEOUT):
+            time.sleep(30)
+    finally:
+        logging.getLogger("robust_tpu").removeHandler(handler)
+
+
+async def block_the_loop():
+    time.sleep(30)
+
+
+WAITS = {
+    "sleep": lambda: asyncio.sleep(30),
+    "gather": lambda: asyncio.gather(asyncio.sleep(30), asyncio.Event().wait()),
+    "own task blocks the loop": block_the_loop,
+    "another task blocks the loop": lambda: asyncio.ensure_future(block_the_loop()),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_stall_during_await_is_raised_in_the_task_and_the_loop_lives_on(wait):
+    async def train():
+        with pytest.raises(StallError, match="in train"), Watchdog(startup_timeout=TIMEOUT):
+            await WAITS[wait]()
+        return await asyncio.sleep(0.01, "went on")
+
+    assert asyncio.run(train()) == "went on"
+
+
+def test_the_watchdog_of_one_task_does_not_cover_for_anothers():
+    async def train(timeout):
+        with Watchdog(startup_timeout=timeout):
+            await asyncio.sleep(2 * SLOW)
+
+    async def both():
+        return await asyncio.gather(train(TIMEOUT), train(60), return_exceptions=True)
+
+    assert [type(result) for result in asyncio.run(both())] == [StallError, type(None)]

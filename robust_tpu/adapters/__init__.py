@@ -1,0 +1,1 @@
+"""The watchdog fitted to plain loops and to each framework."""

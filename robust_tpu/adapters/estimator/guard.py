@@ -1,0 +1,195 @@
+"""Watching a whole Estimator call, including what comes before any hook runs."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import types
+import weakref
+from typing import Any, Callable, Generator, Iterable, Iterator, TypeVar
+
+from ...base import arguments
+from ...base.storage import PathLike
+from ...model_dir.checkpoints import latest_checkpoint
+from ...watch.monitor import Monitor
+from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
+from .. import tf_internals, thread_state
+from . import workers
+from .hooks import GuardHook, RequireDeviceHook
+
+E = TypeVar("E")
+T = TypeVar("T")
+
+# The parameters that each method takes first, up to the last one that matters here.
+_PARAMETERS = {
+    "train": ("input_fn", "hooks", "steps", "max_steps"),
+    "evaluate": ("input_fn", "steps", "hooks"),
+    "predict": ("input_fn", "predict_keys", "hooks"),
+}
+_MODES = {"train": "train", "evaluate": "eval", "predict": "predict"}
+_END = object()
+_open_predictions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+
+def guard(
+    estimator: E,
+    step_timeout: float = STEP_TIMEOUT,
+    startup_timeout: float = STARTUP_TIMEOUT,
+    *,
+    grace: float | None = GRACE,
+    report_every: float = REPORT_EVERY,
+    model_dir: PathLike | None = None,
+    on_stall: OnStall | None = None,
+    require_device: str | None = None,
+    tpu_type: str | None = None,
+    ignore: Iterable[str] = (),
+) -> E:
+    """Validate an estimator, and make its train, evaluate and predict raise instead of hanging. Returns it.
+
+    Unlike `StallHook`, this also covers `input_fn`, `model_fn`, the search for the TPU, and hooks blocked in native
+    code, because each call runs on another thread while the caller waits. `require_device` is for
+    `RequireDeviceHook`, `tpu_type` and `ignore` are for `validate_tpu_config`, and the rest are those of `Watchdog`.
+    """
+    if not all(callable(getattr(type(estimator), name, None)) for name in _PARAMETERS):
+        arguments.refuse("estimator", estimator, "not an Estimator", "For any other loop, use Watchdog.")
+    options = Options(
+        step_timeout, startup_timeout, grace, report_every, model_dir, on_stall, require_device, tpu_type, ignore
+    )
+    _validate(estimator, options, mode="any")
+    for name in _PARAMETERS:
+        # A bound method, because train_and_evaluate may copy the estimator.
+        setattr(estimator, name, types.MethodType(_guarded(getattr(type(estimator), name), name, options), estimator))
+    return estimator
+
+
+def guard_estimators(module: types.ModuleType, options: Options) -> None:
+    """Guard every instance of the module's class. Where guards nest, all check, and the outermost's timeouts hold."""
+    cls = getattr(module, "TPUEstimator", None) or module.Estimator
+    for name in _PARAMETERS:
+        setattr(cls, name, _guarded(getattr(cls, name), name, options))
+
+
+def _validate(estimator: Any, options: Options, also_ignore: Iterable[str] = (), **call: Any) -> None:
+    if tf_internals.is_tpu_estimator(estimator):
+        from ...validate.config import validate_tpu_config
+
+        validate_tpu_config(estimator, tpu_type=options.tpu_type, ignore=[*options.ignore, *also_ignore], **call)
+
+
+def _guarded(method: Callable[..., Any], name: str, options: Options) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def guarded(estimator: Any, *args: Any, **kwargs: Any) -> Any:
+        call = _Call(method, name, estimator, options, args, kwargs)
+        outer = next((hook for hook in call.hooks if isinstance(hook, GuardHook)), None)
+        if outer is not None:
+            return call.join(outer)
+        if name != "predict":
+            return call.run()
+        predictions = call.iterate()
+        _open_predictions.add(predictions)
+        return predictions
+
+    return guarded
+
+
+@dataclasses.dataclass
+class _Call:
+    """One call of train, evaluate or predict."""
+
+    method: Callable[..., Any]
+    name: str
+    estimator: Any
+    options: Options
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self._given = {**dict(zip(_PARAMETERS[self.name], self.args)), **self.kwargs}
+        self.hooks = list(self._given.get("hooks") or [])
+
+    def make(self, *ours: Any) -> Any:
+        """Call the stock method, with these hooks and the device check ahead of the user's."""
+        device = self.options.require_device
+        unchecked = device is None or (self.name == "evaluate" and tf_internals.evaluates_off_tpu(self.estimator))
+        hooks = [*ours, *([] if unchecked else [RequireDeviceHook(str(device))]), *self.hooks]
+        at = _PARAMETERS[self.name].index("hooks")
+        if len(self.args) > at:
+            return self.method(self.estimator, *self.args[:at], hooks, *self.args[at + 1 :], **self.kwargs)
+        return self.method(self.estimator, *self.args, **{**self.kwargs, "hooks": hooks})
+
+    def join(self, outer: GuardHook) -> Any:
+        """Inside another guard, which does the watching, add only the checks."""
+        self._validate(also_ignore=outer.ignore)
+        return self.make()
+
+    def run(self) -> Any:
+        with self._monitored() as monitor:
+            return _wait_for(thread_state.carry(lambda: self._begin(monitor)), monitor)
+
+    def iterate(self) -> Generator[Any, None, None]:
+        state = thread_state.capture()
+
+        def on_call_thread() -> Generator[Any, None, None]:
+            with state:
+                yield from self._begin(monitor)
+
+        with self._monitored() as monitor:
+            predictions = on_call_thread()
+            while True:
+                prediction = _wait_for(lambda: next(predictions, _END), monitor)
+                if prediction is _END:
+                    return
+                monitor.pause()
+                try:
+                    yield prediction
+                except BaseException:
+                    monitor.resume()
+                    _wait_for(predictions.close, monitor)
+                    raise
+                monitor.resume()
+
+    def _validate(self, also_ignore: Iterable[str] = ()) -> None:
+        steps = {key: self._given.get(key) for key in ("steps", "max_steps")}
+        _validate(self.estimator, self.options, also_ignore, mode=_MODES[self.name], **steps)
+
+    @contextlib.contextmanager
+    def _monitored(self) -> Iterator[Monitor]:
+        self._validate()
+        monitor = Monitor(
+            dataclasses.replace(self.options, model_dir=self.options.model_dir or self.estimator.model_dir)
+        )
+        restore_ctrl_c = thread_state.remember_ctrl_c()
+        try:
+            yield monitor
+        finally:
+            monitor.stop()
+            restore_ctrl_c()
+
+    def _begin(self, monitor: Monitor) -> Any:
+        config = self.estimator.config
+        master = config.evaluation_master if self.name == "evaluate" else config.master
+        if tf_internals.uses_tpu(self.estimator) and workers.is_remote(master) and not self._already_trained():
+            # TPUEstimator's own search for the TPU holds the GIL while it waits, so no error could be raised.
+            workers.wait_for(master, config.session_config, monitor)
+        return self.make(GuardHook(monitor))
+
+    def _already_trained(self) -> bool:
+        """Then train returns without needing the TPU."""
+        max_steps = self._given.get("max_steps")
+        checkpoint = latest_checkpoint(self.estimator.model_dir) if max_steps else None
+        return bool(checkpoint and checkpoint.step and max_steps and checkpoint.step >= max_steps)
+
+
+def _wait_for(function: Callable[[], T], monitor: Monitor) -> T:
+    with thread_state.signal_handlers_settable():
+        return monitor.call(function)
+
+
+@atexit.register
+def _close_predictions() -> None:
+    """While their threads still run."""
+    for predictions in list(_open_predictions):
+        with contextlib.suppress(ValueError):  # Another thread is inside it.
+            predictions.close()

@@ -1,0 +1,86 @@
+"""Hooks for Estimator, TPUEstimator and MonitoredTrainingSession."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...base import arguments
+from ...base.storage import PathLike
+from ...errors import ConfigError, Problem
+from ...watch.monitor import Monitor
+from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
+from .. import tf_internals
+from ..tf_internals import tf
+from . import workers
+from .session import SessionWatch
+
+_Hook: Any = tf.train.SessionRunHook
+
+
+class StallHook(_Hook):
+    """Makes train, evaluate or predict raise a StallError instead of hanging.
+
+    It watches a session from its creation to its close, and can be used again. What comes before the session, such
+    as `input_fn`, is watched only by `guard`. The arguments are those of `Watchdog`; `model_dir` defaults to the
+    estimator's.
+    """
+
+    def __init__(
+        self,
+        step_timeout: float = STEP_TIMEOUT,
+        startup_timeout: float = STARTUP_TIMEOUT,
+        *,
+        grace: float | None = GRACE,
+        report_every: float = REPORT_EVERY,
+        model_dir: PathLike | None = None,
+        on_stall: OnStall | None = None,
+    ) -> None:
+        self._options = Options(step_timeout, startup_timeout, grace, report_every, model_dir, on_stall)
+
+    def begin(self) -> None:
+        origin = tf_internals.find_origin()
+        ours = [hook for hook in origin.hooks if isinstance(hook, StallHook)]
+        # A session is watched once. A user's own hook overrides the settings of guard's, but shares its monitor.
+        guards = [hook for hook in ours if isinstance(hook, GuardHook)]
+        chosen = next((hook for hook in ours if hook not in guards), self)
+        if not tf_internals.is_watched(origin.session):
+            SessionWatch(origin, chosen._options, guards[0].monitor if guards else None)
+
+
+class GuardHook(StallHook):
+    """The StallHook that `guard` adds to one call. A guard further in finds it among the hooks."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor, self._options = monitor, monitor.options
+        self.ignore = monitor.options.ignore
+
+
+class RequireDeviceHook(_Hook):
+    """Raises a ConfigError before the first step if the job would run on the CPU instead of a "GPU" or "TPU"."""
+
+    def __init__(self, device_type: str) -> None:
+        self._type = arguments.device_type("device_type", device_type)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        devices = session.list_devices()
+        found = f"the devices found are {', '.join(device.name for device in devices)}"
+        if not any(device.device_type == self._type for device in devices):
+            self._refuse(f"the session has no {self._type}, so the job would run on the CPU; {found}", present=False)
+        if not self._is_used_by(session.graph.get_operations()):
+            self._refuse(f"the graph does not use the {self._type}, so it would run on the CPU; {found}", present=True)
+
+    def _is_used_by(self, ops: list[Any]) -> bool:
+        if self._type == "TPU":  # Nothing goes there by default.
+            return any(op.type.startswith("TPU") or "TPU" in op.device.upper().partition("DEVICE:")[2] for op in ops)
+        heavy = workers.heavy_ops(ops)
+        return not heavy or any("CPU:" not in op.device.upper() for op in heavy)
+
+    def _refuse(self, rule: str, present: bool) -> None:
+        fix = {
+            ("GPU", False): "Check the driver (nvidia-smi), CUDA_VISIBLE_DEVICES, and TensorFlow's log for CUDA "
+            "libraries that it could not load.",
+            ("GPU", True): "Remove the tf.device('/cpu:0') around the model.",
+            ("TPU", False): "Point the RunConfig's master or cluster at the TPU, and pass use_tpu=True.",
+            ("TPU", True): "Pass use_tpu=True.",
+        }[self._type, present]
+        raise ConfigError([Problem("missing-device", "require_device", self._type, rule, fix)])

@@ -1,0 +1,150 @@
+"""The watchdog as a Keras callback."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from types import FrameType
+from typing import Any, Callable
+
+from ..base.extras import require
+from ..base.patches import Patches
+from ..base.stacks import read_frames
+from ..base.storage import PathLike
+from ..errors import StallError
+from ..watch.monitor import Adapter, Monitor
+from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
+from ..watch.timers import FIRST_STEP, STEP
+from . import thread_state
+
+_Callback: Any = require("keras", extra="tensorflow", feature="StallCallback").callbacks.Callback
+_ENTRY_POINTS = ("fit", "evaluate", "predict")
+_NEXT_METHODS = ("_next_internal", "get_next")  # Under `next` of a plain and of a distributed iterator.
+
+
+class StallCallback(_Callback):
+    """Makes fit, evaluate or predict raise a StallError instead of hanging, even in a step blocked in native code.
+
+    The arguments are those of `Watchdog`. The first batch of each epoch or evaluation, which may compile or refill a
+    shuffle buffer, gets `startup_timeout`. So does the time between steps, in which callbacks save and evaluate.
+    """
+
+    def __init__(
+        self,
+        step_timeout: float = STEP_TIMEOUT,
+        startup_timeout: float = STARTUP_TIMEOUT,
+        *,
+        grace: float | None = GRACE,
+        report_every: float = REPORT_EVERY,
+        model_dir: PathLike | None = None,
+        on_stall: OnStall | None = None,
+    ) -> None:
+        super().__init__()
+        self._options = Options(step_timeout, startup_timeout, grace, report_every, model_dir, on_stall)
+        self._run: _Run | None = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._begin("train_function")
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._begin("test_function")
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._begin("predict_function")
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._run is not None:
+            self._run.last_function = None
+
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._run is not None and batch == 0:
+            self._run.watch_input()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._end("train_function")
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._end("test_function")
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        self._end("predict_function")
+
+    def _begin(self, function: str) -> None:
+        if self._run is not None and not self._run.is_running():
+            self._run.stop()
+            self._run = None
+        self._run = self._run or _Run(self._options, function)
+        self._run.watch(self.model, function)
+
+    def _end(self, function: str) -> None:
+        if self._run is not None and self._run.function == function:
+            self._run.stop()
+            self._run = None
+
+
+class _Run(Adapter):
+    """One call of fit, evaluate or predict. Keras tells no callback of an error, so this looks for the call's end."""
+
+    def __init__(self, options: Options, function: str) -> None:
+        self.function = function
+        self.last_function: str | None = None  # The next step is a first one, unless it calls this again.
+        self._frame = _entry_frame()
+        self._patches = Patches()
+        self._steps = 0
+        self._watched: set[str] = set()
+        self._owner = threading.get_ident()
+        self._monitor = Monitor(options, self)
+
+    def is_running(self) -> bool:
+        frames = read_frames(self._owner).get(self._owner, [])
+        if self._frame is not None and not any(frame is self._frame for frame, _ in frames):
+            self.stop()
+        return not self._monitor.stopped
+
+    def watch(self, model: Any, function: str) -> None:
+        if function not in self._watched:
+            self._watched.add(function)
+            self._patches.wrap(model, function, lambda *call: self._step(function, *call))
+
+    def watch_input(self) -> None:
+        """On TensorFlow, predict takes its batches outside the step function."""
+        iterator = self._frame.f_locals.get("iterator") if self._frame else None
+        method = next((name for name in _NEXT_METHODS if hasattr(iterator, name)), None)
+        if method is not None:
+            self._patches.wrap(iterator, method, lambda *call: self._call(self.function, *call))
+
+    def stop(self) -> None:
+        self._monitor.stop()
+        self._patches.undo()
+        self._frame = None
+
+    def _step(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        result = self._call(name, function, *args)
+        self.last_function = name
+        self._steps += name == self.function
+        self._monitor.beat(self._steps if name == self.function else None)
+        self._monitor.expect("callbacks", self._monitor.options.slow_timeout)
+        return result
+
+    def _call(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        monitor, slow = self._monitor, self._monitor.options.slow_timeout
+        if not self.is_running():
+            return function(*args)
+        monitor.touch()
+        monitor.expect(*((STEP, None) if name == self.last_function else (FIRST_STEP, slow)))
+        try:
+            return monitor.call(thread_state.carry(lambda: function(*args)))
+        except StallError:
+            self.stop()
+            raise
+        except Exception:  # Perhaps only the end of an epoch's data.
+            monitor.expect("callbacks", slow)
+            raise
+
+
+def _entry_frame() -> FrameType | None:
+    """That of the fit, evaluate or predict which this thread is in."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name not in _ENTRY_POINTS:
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,161 @@
+"""A watchdog for any loop. It needs no TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from typing import Any, Callable, Iterator, SupportsInt, TypeVar
+
+from ..base import arguments
+from ..base.stacks import Frame
+from ..base.storage import PathLike
+from ..errors import StallError
+from ..watch.diagnosis import Evidence
+from ..watch.monitor import Adapter, Monitor
+from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
+from . import thread_state
+
+T = TypeVar("T")
+_LOOP_SECONDS = 0.3  # An event loop that runs no callback for this long is blocked.
+
+
+class Watchdog:
+    """Raises a StallError in a `with` block that stops making progress.
+
+    >>> with Watchdog(step_timeout=600) as watchdog:
+    ...     for step in range(3):
+    ...         total = watchdog.call(sum, [step, 1])
+    ...         watchdog.beat(step)
+
+    Args:
+        step_timeout: Seconds allowed between two steps. It grows to three times the longest step seen.
+        startup_timeout: Seconds allowed until the first step is done.
+        grace: Seconds after a deadline at which, if the error could not be raised, the stacks are dumped and the
+            process ends with code 75. None turns that off.
+        report_every: Seconds between the lines about a slow run or a long wait.
+        model_dir: Where the JSON report goes, and where the last checkpoint is looked for.
+        on_stall: Called with the report, on another thread. If it fails or blocks, the error is still raised.
+    """
+
+    def __init__(
+        self,
+        step_timeout: float = STEP_TIMEOUT,
+        startup_timeout: float = STARTUP_TIMEOUT,
+        *,
+        grace: float | None = GRACE,
+        report_every: float = REPORT_EVERY,
+        model_dir: PathLike | None = None,
+        on_stall: OnStall | None = None,
+    ) -> None:
+        self._options = Options(step_timeout, startup_timeout, grace, report_every, model_dir, on_stall)
+        self._monitor: Monitor | None = None
+        self._in_call = threading.local()
+        self._task: _Task | None = None
+        self._pid, self._beaten_at = os.getpid(), 0.0
+
+    def __enter__(self) -> Watchdog:
+        if self._monitor is not None and not self._monitor.stopped:
+            raise RuntimeError("This Watchdog is already in use. Use watchdog.phase() inside it, or another Watchdog.")
+        self._monitor = Monitor(self._options)
+        self._task = _Task.of(self._monitor)
+        self._pid, self._beaten_at = os.getpid(), 0.0
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if self._monitor is not None:
+            self._monitor.stop()
+        if self._task is not None:
+            self._task.raise_if_cancelled(error_type)
+
+    def beat(self, step: SupportsInt | None = None) -> None:
+        """Say that a step is done. With `step`, that counts only if the number has changed."""
+        monitor = self._armed()
+        monitor.beat(None if step is None else int(step))
+        now = monitor.clock()
+        monitor.pace.add_input_wait(0, out_of=now - self._beaten_at)
+        self._beaten_at = now
+
+    @contextlib.contextmanager
+    def phase(self, name: str, timeout: float | None = None) -> Iterator[None]:
+        """Give a block its own name and deadline: none at all with `math.inf`.
+
+        The default is the step's, or `startup_timeout` until the first step. A `beat` inside starts it again. The
+        block's time does not count against the deadline around it, until blocks of that name have taken three
+        times their timeout with no step in between. Any thread may enter phases.
+        The time in a phase named "input" is reported as waiting for input.
+        """
+        monitor = self._armed()
+        began = monitor.clock()
+        with monitor.phase(str(name), None if timeout is None else arguments.seconds("timeout", timeout)):
+            yield
+        if name == "input":
+            monitor.pace.add_input_wait(monitor.clock() - began, out_of=0)
+
+    def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Return `function(*args, **kwargs)`, or raise the StallError even if it is blocked in native code.
+
+        The function runs on another thread, which is left behind after a stall. If it ever wakes, its next `beat`
+        or `phase` raises too.
+        """
+        monitor = self._armed()
+        earlier_error = monitor.error
+
+        def run() -> T:
+            self._in_call.began_with = (monitor, earlier_error)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._in_call.began_with = None
+
+        return monitor.call(thread_state.carry(run))
+
+    def _armed(self) -> Monitor:
+        began_with = getattr(self._in_call, "began_with", None)
+        if began_with is not None and began_with[0].error is not began_with[1]:
+            raise began_with[0].error
+        if self._monitor is None or (self._monitor.stopped and os.getpid() == self._pid):  # A fork is not watched.
+            raise RuntimeError("This Watchdog is not armed. Use it inside `with Watchdog(...) as watchdog:`.")
+        self._monitor.check()
+        return self._monitor
+
+
+class _Task(Adapter):
+    """Raises a stall by cancelling the asyncio task. A signal would raise it in the event loop, and end that."""
+
+    def __init__(self, task: Any, loop: Any, monitor: Monitor) -> None:
+        self._task, self._loop, self._monitor = task, loop, monitor
+        self._error: StallError | None = None
+        monitor.attach(self)
+
+    @classmethod
+    def of(cls, monitor: Monitor) -> _Task | None:
+        with contextlib.suppress(KeyError, RuntimeError):  # No loop is running.
+            task = sys.modules["asyncio"].current_task()
+            return task and cls(task, sys.modules["asyncio"].get_running_loop(), monitor)
+        return None
+
+    def add_evidence(self, evidence: Evidence) -> None:
+        stack = next(iter(evidence.stacks.values()))
+        if stack[-1].file.endswith(("selectors.py", "runners.py")):  # The thread's own stack ends in the event loop.
+            stack += [Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in self._task.get_stack()]
+
+    def deliver(self) -> bool:
+        done = threading.Event()
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
+            self._loop.call_soon_threadsafe(self._cancel, done)
+        return done.wait(_LOOP_SECONDS)
+
+    def raise_if_cancelled(self, error_type: type | None) -> None:
+        if self._error is not None and error_type is sys.modules["asyncio"].CancelledError:
+            getattr(self._task, "uncancel", int)()  # From Python 3.11 on.
+            raise self._error from None
+
+    def _cancel(self, done: threading.Event) -> None:
+        done.set()
+        try:
+            self._monitor.check()
+        except StallError as error:
+            self._error = error
+            self._task.cancel()

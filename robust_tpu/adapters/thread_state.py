@@ -1,0 +1,124 @@
+"""Making a function behave on a call thread as it would on its caller's."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import queue
+import signal
+import sys
+import threading
+from typing import Any, Callable, ContextManager, Iterator, TypeVar
+
+from ..base.patches import replaced
+from ..watch import interrupt
+
+T = TypeVar("T")
+
+
+def capture() -> ContextManager[None]:
+    """This thread's context variables and its scopes of TensorFlow, Keras and gin, to be entered on another."""
+    scopes = [scope for library, read in _LIBRARIES.items() if library in sys.modules for scope in read()]
+    return _entered(contextvars.copy_context(), scopes)
+
+
+def carry(function: Callable[[], T]) -> Callable[[], T]:
+    """Wrap `function` to run once, in the state that this thread has now."""
+    state = capture()
+
+    def carried() -> T:
+        with state:
+            return function()
+
+    return carried
+
+
+@contextlib.contextmanager
+def _entered(variables: contextvars.Context, scopes: list[Callable[[], ContextManager[Any]]]) -> Iterator[None]:
+    for variable, value in variables.items():
+        variable.set(value)
+    with contextlib.ExitStack() as stack:
+        for scope in scopes:
+            stack.enter_context(scope())
+        yield
+
+
+def _gin_scopes() -> list[Callable[[], ContextManager[Any]]]:
+    gin = sys.modules["gin"]
+    names = gin.current_scope()
+    return [lambda: gin.config_scope(names)] if names else []
+
+
+def _tensorflow_scopes() -> list[Callable[[], ContextManager[Any]]]:
+    from . import tf_internals
+
+    return tf_internals.thread_scopes()
+
+
+def _keras_scopes() -> list[Callable[[], ContextManager[Any]]]:
+    """Keras 3 keeps its "global" settings, such as the dtype policy, for each thread."""
+    module = sys.modules["keras.src.backend.common.global_state"]
+    stores = [value for value in vars(module).values() if isinstance(value, threading.local)]
+    settings = [dict(vars(store)) for store in stores]
+
+    def adopt() -> ContextManager[None]:
+        for store, values in zip(stores, settings):
+            vars(store).update(values)
+        return contextlib.nullcontext()
+
+    return [adopt]
+
+
+_LIBRARIES = {
+    "gin": _gin_scopes,
+    "tensorflow": _tensorflow_scopes,
+    "keras.src.backend.common.global_state": _keras_scopes,
+}
+
+
+@contextlib.contextmanager
+def signal_handlers_settable() -> Iterator[None]:
+    """Let other threads call `signal.signal`, as TPUEstimator and users' hooks do, by passing it to the main one."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    stock = signal.signal
+
+    def set_handler(number: int, handler: Any) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            return stock(number, handler)
+        previous = signal.getsignal(number)
+        if previous is not handler:
+            _on_main_thread(lambda: stock(number, handler))
+        return previous
+
+    with replaced(signal, signal=set_handler):
+        yield
+
+
+def remember_ctrl_c() -> Callable[[], None]:
+    """TPUEstimator makes Ctrl-C kill the process, and undoes that only on success. The function returned undoes it."""
+    handler = signal.getsignal(signal.SIGINT)
+
+    def restore() -> None:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if on_main_thread and callable(handler) and signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
+            signal.signal(signal.SIGINT, handler)
+
+    return restore
+
+
+def _on_main_thread(function: Callable[[], object]) -> None:
+    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            function()
+            outcome.put(None)
+        except Exception as error:
+            outcome.put(error)
+
+    interrupt.call_on_main_thread(run)
+    error = outcome.get()
+    if error is not None:
+        raise error

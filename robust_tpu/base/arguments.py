@@ -1,0 +1,35 @@
+"""Checks of the arguments that users pass to the library itself."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, NoReturn
+
+from ..errors import ConfigError, Problem
+
+DEVICE_TYPES = ("GPU", "TPU")
+
+
+def refuse(field: str, value: Any, rule: str, fix: str) -> NoReturn:
+    raise ConfigError([Problem("bad-argument", field, value, rule, fix)])
+
+
+def seconds(field: str, value: Any) -> float:
+    """`value` as a positive duration. Infinity is allowed."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        refuse(field, value, "must be a number of seconds above 0", "Pass, say, 600.")
+    return float(value)
+
+
+def integer(field: str, value: Any, *, minimum: int = 1) -> int:
+    """`value` as an int of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        refuse(field, value, f"must be an integer of at least {minimum}", f"Pass {minimum} or more.")
+    return int(value)
+
+
+def device_type(field: str, value: Any) -> str:
+    """`value` as "GPU" or "TPU"."""
+    if str(value).upper() not in DEVICE_TYPES:
+        refuse(field, value, "not an accelerator", 'Pass "GPU" or "TPU".')
+    return str(value).upper()

@@ -1,0 +1,93 @@
+"""The one way to bound a blocking call: make it on a daemon thread while the caller waits.
+
+Signals and TensorFlow's own timeouts miss most hangs in native code; a waiting caller can always give up. The call
+itself cannot be killed, so work that must really end goes in a child process instead.
+"""
+
+from __future__ import annotations
+
+import atexit
+import queue
+import threading
+import weakref
+from typing import Any, Callable, TypeVar
+
+from ..errors import StallError
+from . import causes
+from .deadline import Deadline, wait_until
+from .stacks import thread_stacks
+
+T = TypeVar("T")
+POLL_SECONDS = 0.1
+EXIT_PATIENCE_SECONDS = 2.0
+
+_abandoned: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+class CallThread:
+    """A kept daemon thread that makes calls for one waiting caller."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...]] | None] = queue.SimpleQueue()
+        self._outcomes: list[tuple[Any, BaseException | None]] = []
+        # Released once for each outcome. SimpleQueue.get would not do: before Python 3.13, it waits for ever if its
+        # timeout passes during a signal handler.
+        self._finished = threading.Lock()
+        self._finished.acquire()
+        self._thread = threading.Thread(target=self._serve, name=f"robust_tpu {name}", daemon=True)
+        self._thread.start()
+        self.ident = self._thread.ident or 0
+        self.busy = False
+
+    def call(self, function: Callable[..., T], check: Callable[[], None], *args: Any) -> T:
+        """Return `function(*args)`, calling `check` often meanwhile. If that raises, the thread is `busy` for good."""
+        if self.busy:
+            raise RuntimeError("This thread's last call was given up on.")
+        self.busy = True
+        self._calls.put((function, args))
+        while not self._finished.acquire(timeout=POLL_SECONDS):
+            check()
+        result, error = self._outcomes.pop()
+        self.busy = False
+        if error is not None:
+            raise error
+        return result
+
+    def close(self, patience: float = 0.0) -> None:
+        """End the thread, giving a call in progress `patience` seconds."""
+        self._calls.put(None)
+        self._thread.join(patience if self.busy else None)
+        if self._thread.is_alive():
+            _abandoned.add(self._thread)
+
+    def _serve(self) -> None:
+        for function, args in iter(self._calls.get, None):
+            try:
+                self._outcomes.append((function(*args), None))
+            except BaseException as error:
+                self._outcomes.append((None, error))
+            del function, args  # Keep nothing alive between calls.
+            self._finished.release()
+
+
+def call_with_deadline(
+    function: Callable[[], T], timeout: float | Deadline, *, phase: str, cause: causes.Cause = causes.UNKNOWN
+) -> T:
+    """Return `function()`, or raise a StallError with its stack. The function may restart a Deadline as it advances."""
+    deadline = timeout if isinstance(timeout, Deadline) else Deadline(timeout)
+    thread = CallThread(phase)
+
+    def check() -> None:
+        if deadline.expired:
+            raise StallError(cause.report(phase, deadline.idle, deadline.timeout, thread_stacks(thread.ident)))
+
+    try:
+        return thread.call(function, check)
+    finally:
+        thread.close()
+
+
+@atexit.register
+def _wait_for_abandoned_calls() -> None:
+    """A thread that comes back from native code while Python shuts down aborts the process."""
+    wait_until(lambda: not any(thread.is_alive() for thread in list(_abandoned)), EXIT_PATIENCE_SECONDS)

@@ -1,0 +1,72 @@
+"""The one liveness message: what a process tells the sentinel, the supervisor or the caller of a build."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+from typing import Any, Callable, NamedTuple
+
+FORMAT_VERSION = 1
+
+# Also guards the watchdogs. A fork waits for it, so no child inherits it locked.
+lock = threading.RLock()
+# Each is called under the lock with this process's heartbeat whenever that changes, and must not block.
+subscribers: list[Callable[[Heartbeat], None]] = []
+
+
+class Heartbeat(NamedTuple):
+    """Each replaces the one before, so a lost one does no harm. Later releases may add fields, and change none."""
+
+    pid: int
+    phase: str | None = None  # That of the watchdog that is nearest to its deadline; None if none is armed.
+    seconds_left: float = 0.0  # Negative past the deadline, and infinite while time does not count.
+    step: int | None = None
+    activity: int = 0  # Grows several times a second while a watchdog is armed, or a preparation or scan advances.
+    error: str | None = None  # The uncaught exception, in a line.
+    exit_code: int | None = None  # Set if that exception is the library's.
+    version: int = FORMAT_VERSION
+    idle: float = 0.0
+    deadline: float = 0.0
+    cause: str | None = None  # The code of the latest stall.
+    stalls: int = 0  # How many there have been in a row, at one step.
+    report_dir: str | None = None  # Where the sentinel saves its report.
+
+    def encode(self) -> bytes:
+        """A line of JSON. It begins with a line end too, since a full pipe may have cut the line before."""
+        return f"\n{json.dumps(self._asdict())}\n".encode()
+
+
+class Decoder:
+    """Turns the bytes of a stream back into heartbeats."""
+
+    def __init__(self) -> None:
+        self._unread = b""
+
+    def feed(self, received: bytes) -> list[Heartbeat]:
+        *lines, self._unread = (self._unread + received).split(b"\n")
+        beats = []
+        for line in filter(None, lines):
+            with contextlib.suppress(ValueError):
+                beats.append(Heartbeat(**{key: v for key, v in json.loads(line).items() if key in Heartbeat._fields}))
+        return beats
+
+
+def update(active: bool = False, **fields: Any) -> None:
+    """Change this process's heartbeat, and send it. `active` counts as a sign of life."""
+    global _current
+    with lock:
+        _current = _current._replace(activity=_current.activity + active, **fields)
+        for send in subscribers:
+            send(_current)
+
+
+def _begin() -> None:
+    global _current
+    _current = Heartbeat(os.getpid())
+
+
+_current = Heartbeat(os.getpid())
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+os.register_at_fork(after_in_child=_begin)

@@ -1,0 +1,80 @@
+"""The library's logger, and the way to log, print or call a user's callback without being held up by it."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import logging
+import os
+import select
+import sys
+import threading
+from typing import Any, Callable
+
+log = logging.getLogger("robust_tpu")
+
+
+class Outbox:
+    """Makes calls in order on a daemon thread. While one blocks, only the latest thousand are kept."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._lock = threading.RLock()
+        self._calls: collections.deque[Callable[[], object]] = collections.deque(maxlen=1000)
+        self._thread: threading.Thread | None = None
+
+    def put(self, function: Callable[..., object], *args: Any) -> None:
+        with self._lock:
+            self._calls.append(lambda: function(*args))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._drain, name="robust_tpu output", daemon=True)
+                self._thread.start()
+
+    def flush(self, seconds: float) -> bool:
+        """Whether all calls are made within `seconds`."""
+        with self._lock:
+            thread = self._thread
+        if thread is not None:
+            thread.join(seconds)
+        return self._thread is None
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                if not self._calls:
+                    self._thread = None
+                    return
+                call = self._calls.popleft()
+            try:
+                call()
+            except (Exception, SystemExit) as error:
+                if self is not logs:
+                    log_later(logging.ERROR, "robust_tpu could not report progress; the work goes on", error=error)
+
+
+def wait_until_writable(stream: Any) -> None:
+    """A thread that blocked in a write would hold the stream's lock, and Python could not exit."""
+    with contextlib.suppress(AttributeError, OSError, TypeError, ValueError):  # Not every stream is a file.
+        select.select([], [stream], [])
+
+
+def log_later(level: int, message: str, *args: object, error: BaseException | None = None) -> None:
+    """Log from a thread that keeps a deadline, which a blocked handler or a full pipe must not stop."""
+    if log.isEnabledFor(level):
+        logs.put(wait_until_writable, sys.stderr)
+        logs.put(lambda: log.log(level, message, *args, exc_info=error))
+
+
+@atexit.register
+def _abandon_blocked_handlers() -> None:
+    """`logging.shutdown` comes next, and would wait for ever for the lock of a handler that blocks on our line."""
+    if not logs.flush(1.0):
+        for handler in [*log.handlers, *logging.root.handlers]:
+            handler.createLock()
+
+
+logs = Outbox()
+os.register_at_fork(after_in_child=logs.clear)

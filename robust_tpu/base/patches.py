@@ -1,0 +1,65 @@
+"""Replacing attributes of another library's objects, classes or modules, for a while or for good."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from typing import Any, Callable, Iterator
+
+_INHERITED = object()
+
+
+class Patches:
+    """Replacements that last until `undo`."""
+
+    def __init__(self) -> None:
+        self._replaced: list[tuple[Any, str, Any]] = []
+
+    def replace(self, target: Any, name: str, value: Any) -> None:
+        """An attribute that does not exist is an AttributeError, so a name that has moved is noticed."""
+        getattr(target, name)
+        self._replaced.append((target, name, vars(target).get(name, _INHERITED)))
+        setattr(target, name, value)
+
+    def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Make `target.name(...)` call `wrapper(the original, ...)`."""
+        original = getattr(target, name)
+
+        @functools.wraps(original, updated=())
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        self.replace(target, name, wrapped)
+
+    def undo(self) -> None:
+        while self._replaced:
+            target, name, own_value = self._replaced.pop()
+            if own_value is _INHERITED:
+                delattr(target, name)
+            else:
+                setattr(target, name, own_value)
+
+
+@contextlib.contextmanager
+def replaced(target: Any, **attributes: Any) -> Iterator[None]:
+    """Replace attributes inside `with`."""
+    patches = Patches()
+    try:
+        for name, value in attributes.items():
+            patches.replace(target, name, value)
+        yield
+    finally:
+        patches.undo()
+
+
+def at_script_end(callback: Callable[[], None]) -> None:
+    """Call `callback()` before Python waits for threads and runs the exit handlers. `atexit` would be too late."""
+
+    def shut_down(stock: Callable[[], None]) -> None:
+        try:
+            callback()
+        finally:
+            stock()
+
+    Patches().wrap(threading, "_shutdown", shut_down)

@@ -1,0 +1,121 @@
+"""A command with all its descendants."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from typing import Any, Callable, Mapping, Sequence
+
+import psutil
+
+from ..units import format_seconds
+from . import arguments
+from .deadline import wait_until
+from .output import log
+
+_REAPER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "reaper.py")
+
+
+class ProcessTree:
+    """Starts `command` in a session of its own, under a reaper. `env` is added to the environment.
+
+    Nothing of the tree outlives `close` or this process, and neither does the folder `scratch`.
+    """
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], scratch: str | None = None) -> None:
+        self._socket, reapers_end = socket.socketpair()
+        with reapers_end:
+            reaper = [sys.executable, _REAPER, str(reapers_end.fileno())]
+            reapers_end.set_inheritable(True)
+            # Inherited descriptors stay open, for arguments such as the shell's <(...).
+            self._reaper = subprocess.Popen(reaper, close_fds=False, start_new_session=True)
+        self._messages = self._socket.makefile("rb", buffering=0)
+        self._code: int | None = None
+        order = {"command": list(command), "env": {**os.environ, **env}, "scratch": scratch}
+        self._socket.sendall(f"{json.dumps(order)}\n".encode())
+        answer = self._receive()
+        self.pid: int = answer.get("pid", 0)
+        if not self.pid:
+            self.close()
+            rule = f"cannot be started: {answer.get('error', 'its reaper process ended')}"
+            arguments.refuse("command", command[0], rule, "Name a program, as in: python train.py")
+
+    def wait(self, seconds: float | None) -> int | None:
+        """The command's exit code, negative for a signal, or None if it still runs after `seconds`."""
+        if self._code is None and select.select([self._socket], [], [], seconds)[0]:
+            self._code = self._receive().get("code")
+            if self._code is None:  # Someone killed the reaper.
+                self.signal_group(signal.SIGKILL)
+                self._code = -signal.SIGKILL
+        return self._code
+
+    def members(self) -> list[psutil.Process]:
+        """The processes that are still alive."""
+        with contextlib.suppress(psutil.Error):
+            return [process for process in psutil.Process(self._reaper.pid).children(True) if is_alive(process.pid)]
+        return []
+
+    def signal_group(self, number: int) -> None:
+        """Signal the command's process group, as a terminal would."""
+        with contextlib.suppress(OSError):
+            os.killpg(self.pid, number)
+
+    def signal_all(self, number: int) -> None:
+        for process in self.members():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+    def wait_for_all(self, seconds: float, hurry: Callable[[], bool] = lambda: False) -> bool:
+        """Whether every process ends within `seconds`, and before `hurry()` is true."""
+        return wait_until(lambda: hurry() or not self.members(), seconds) and not self.members()
+
+    def wait_for_group(self, seconds: float, hurry: Callable[[], bool]) -> bool:
+        """Likewise, for the processes that `signal_group` reaches."""
+        wait_until(lambda: hurry() or self.pid not in map(_group_of, self.members()), seconds)
+        return self.pid not in map(_group_of, self.members())
+
+    def end(self, grace: float, hurry: Callable[[], bool] = lambda: False) -> None:
+        """Send TERM to every process, and KILL to those that are left after `grace` seconds."""
+        self.signal_all(signal.SIGTERM)
+        self.signal_all(signal.SIGCONT)
+        if not self.wait_for_all(grace, hurry):
+            log.warning("Killing the processes that TERM did not end within %s.", format_seconds(grace))
+            self.signal_all(signal.SIGKILL)
+
+    def close(self) -> None:
+        """Kill whatever is left."""
+        self._messages.close()
+        self._socket.close()
+        self._reaper.wait()
+
+    def _receive(self) -> dict[str, Any]:
+        with contextlib.suppress(ConnectionError):
+            return json.loads(self._messages.readline() or "{}")
+        return {}
+
+
+def python_command(module: str, *args: Any, flags: Sequence[str] = ()) -> list[str]:
+    """The command that calls `module.main(*args)` in a new Python with this one's path."""
+    path = [*map(str, sys.path), os.path.dirname(os.path.dirname(os.path.dirname(_REAPER)))]
+    code = f"import json, sys; sys.path[:], args = json.loads(sys.argv.pop()); from {module} import main; main(*args)"
+    return [sys.executable, *flags, "-c", code, json.dumps([path, args])]
+
+
+def _group_of(process: psutil.Process) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getpgid(process.pid)
+    return None
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False

@@ -1,0 +1,86 @@
+"""The process between a ProcessTree's owner and its command, which sees to it that the command leaves no orphan.
+
+It adopts every descendant whose parent ends, and kills them all when its socket closes, as it does however the
+owner ends. It is run by its path, and imports nothing of the package. Messages are lines of JSON.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_KILL_SECONDS = 10.0
+
+
+def main(owner: socket.socket) -> None:
+    owner.set_inheritable(False)
+    messages = owner.makefile("rb")
+    order = json.loads(messages.readline())
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        command = subprocess.Popen(order["command"], env=order["env"], close_fds=False, preexec_fn=_prepare_command)
+    except OSError as error:
+        _tell(owner, error=error.strerror)
+        return
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # A batch system sends these to every process.
+        signal.signal(number, signal.SIG_IGN)
+    _tell(owner, pid=command.pid)
+    waiter = threading.Thread(target=_reap, args=(owner, command.pid), daemon=True)
+    waiter.start()
+    with contextlib.suppress(OSError):
+        messages.read()
+    _kill_all(waiter, command.pid)
+    if order["scratch"]:
+        shutil.rmtree(order["scratch"], ignore_errors=True)
+
+
+def _prepare_command() -> None:
+    os.setsid()
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # In case this process is killed together with the owner.
+
+
+def _reap(owner: socket.socket, command_pid: int) -> None:
+    """Collect children until there are none, and report the command's end."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            pid, status = os.wait()
+            if pid == command_pid:
+                _tell(owner, code=-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
+
+
+def _kill_all(waiter: threading.Thread, group: int) -> None:
+    if sys.platform != "linux":  # Orphans are not adopted there, but most stay in the command's group.
+        with contextlib.suppress(OSError):
+            os.killpg(group, signal.SIGKILL)
+    deadline = time.monotonic() + _KILL_SECONDS
+    while waiter.is_alive() and time.monotonic() < deadline:
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        waiter.join(0.05)
+
+
+def _tell(owner: socket.socket, **message: object) -> None:
+    with contextlib.suppress(OSError):
+        owner.sendall(f"{json.dumps(message)}\n".encode())
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])))

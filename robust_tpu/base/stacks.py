@@ -1,0 +1,99 @@
+"""The one way to read stacks: this process's directly, and another's through a dump that a signal triggers."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from types import FrameType
+from typing import Dict, List, NamedTuple
+
+# Real-time signals are rarely spoken for. macOS has none.
+INTERRUPT_SIGNAL, SENTINEL_SIGNAL, PARENT_SIGNAL = (
+    range(signal.SIGRTMIN + 2, signal.SIGRTMIN + 5)
+    if hasattr(signal, "SIGRTMIN")
+    else (signal.SIGUSR1, signal.SIGUSR2, getattr(signal, "SIGINFO", 0))
+)
+_lock = threading.RLock()  # Or one reader could turn the collector on under another.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Frame(NamedTuple):
+    file: str  # For an installed package, relative to site-packages.
+    line: int
+    function: str
+    code: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}" + (f": {self.code}" if self.code else "")
+
+
+Stacks = Dict[str, List[Frame]]  # By thread, the most relevant first. Each begins with its outermost frame.
+
+
+def read_frames(only: int | None = None) -> dict[int, list[tuple[FrameType, int]]]:
+    """By thread id, the frames and line numbers of every thread, or of `only` one. The innermost comes first.
+
+    The collector is off meanwhile: on Python 3.11, a collection in here can deadlock (CPython's gh-106883).
+    """
+    with _lock:
+        collecting = gc.isenabled()
+        try:
+            gc.disable()
+            threads = sys._current_frames().items()  # noqa: TID251
+            return {ident: list(traceback.walk_stack(frame)) for ident, frame in threads if only in (None, ident)}
+        finally:
+            if collecting:
+                gc.enable()
+
+
+def thread_stacks(first: int | None = None, continued_on: int | None = None) -> Stacks:
+    """Every thread's stack, starting with thread `first`, which is joined to the one that makes a call for it."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    stacks = {
+        ident: [_frame(*entry) for entry in traceback.StackSummary.extract(reversed(frames))]
+        for ident, frames in sorted(read_frames().items(), key=lambda item: item[0] != first)
+    }
+    if first in stacks and continued_on in stacks:
+        stacks[first] += stacks.pop(continued_on)
+    return {f"{names.get(ident, 'native thread')} ({ident:#x})": stack for ident, stack in stacks.items()}
+
+
+def dump_on_signal(number: int, path_or_descriptor: str | int) -> None:
+    """Let another process call `request_dump`. The handler is in C, so it works while the GIL is held."""
+    faulthandler.register(number, open(path_or_descriptor, "ab"))  # noqa: SIM115
+
+
+def request_dump(pid: int, number: int, path_or_descriptor: str | int) -> Stacks:
+    """The stacks of a process, even a stopped one, with its main thread first. Empty if it gives none within 2 s."""
+    dump = b""
+    with contextlib.suppress(OSError), open(path_or_descriptor, "rb") as file:
+        start = file.seek(0, os.SEEK_END)
+        os.kill(pid, number)
+        with contextlib.suppress(ProcessLookupError):  # The first signal may have woken it, and it has ended.
+            os.kill(pid, signal.SIGCONT)
+        for _ in range(20):
+            time.sleep(0.1)
+            dump, before = os.pread(file.fileno(), 1 << 20, start), dump
+            if dump and dump == before:
+                break
+    threads = re.findall(r"hread (0x\w+).*\n((?:  .*\n)+)", dump.decode(errors="replace"))
+    return {
+        f"thread {ident}": [_frame(*entry) for entry in re.findall(r'File "(.*)", line (\d+) in (.*)', lines)[::-1]]
+        for ident, lines in reversed(threads)
+    }
+
+
+def format_stacks(stacks: Stacks) -> str:
+    return "".join(f"{name}:\n" + "".join(f"  {frame}\n" for frame in stack) for name, stack in stacks.items())
+
+
+def _frame(path: str, line: int | str | None, function: str, code: str | None = None) -> Frame:
+    return Frame(path.rpartition(f"site-packages{os.sep}")[2], int(line or 0), function, code or "")

@@ -1,0 +1,113 @@
+"""Paths that may be local or in a bucket."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import uuid
+from pathlib import Path
+from typing import Any, BinaryIO, Iterator, Union
+
+from ..errors import MissingExtraError
+from .extras import require
+
+PathLike = Union[str, "os.PathLike[str]"]
+
+
+def is_remote(path: PathLike) -> bool:
+    return re.match(r"(?!file:)[a-z][a-z0-9+.-]+://", os.fspath(path)) is not None
+
+
+def join(folder: PathLike, name: str) -> str:
+    return f"{os.fspath(folder).rstrip('/')}/{name}"
+
+
+def expand(path: PathLike) -> str:
+    """A bucket's URL as it is, or a local path without "file://" and "~"."""
+    name = os.fspath(path)
+    return name if is_remote(name) else os.path.expanduser(re.sub("^file://", "", name))
+
+
+def absolute(path: PathLike) -> str:
+    """Like `expand`, and a local path no longer depends on the working folder."""
+    return os.fspath(path) if is_remote(path) else os.path.abspath(expand(path))
+
+
+def cache_dir() -> Path:
+    """Where rebuildable files go: $ROBUST_TPU_CACHE, or else robust_tpu in the user's cache folder."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "robust_tpu")
+    return Path(os.environ.get("ROBUST_TPU_CACHE") or default).expanduser()
+
+
+def filesystem(path: PathLike) -> tuple[Any, str]:
+    """The fsspec file system of `path`, with no listing cache, and the path within it."""
+    import fsspec
+
+    url = os.fspath(path)
+    if url.startswith(("gs://", "gcs://")):
+        require("gcsfs", extra="gcs", feature=f"Reading {url}")
+    if not is_remote(url):
+        local = fsspec.filesystem("file")  # Directly, or "::" in a file name would be read as a chain of URLs.
+        return local, absolute(url)
+    return fsspec.core.url_to_fs(url, use_listings_cache=False)
+
+
+def read_bytes(path: PathLike) -> bytes:
+    """A small file's content. Raises FileNotFoundError if it is missing."""
+    try:
+        fs, name = filesystem(path)
+    except MissingExtraError as missing:
+        tf = _loaded_tensorflow(missing)
+        if not tf.io.gfile.exists(path):
+            raise FileNotFoundError(path) from None
+        with tf.io.gfile.GFile(path, "rb") as file:
+            return file.read()
+    return fs.cat_file(name)
+
+
+def read_if_there(path: PathLike) -> bytes | None:
+    """A small file's content, or None if it is missing."""
+    try:
+        return read_bytes(path)
+    except FileNotFoundError:
+        return None
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    """Write a small file, and its folder, so that a reader sees all of it or none."""
+    try:
+        fs, name = filesystem(path)
+    except MissingExtraError as missing:
+        with _loaded_tensorflow(missing).io.gfile.GFile(path, "wb") as file:
+            file.write(content)
+        return
+    if is_remote(path):
+        fs.pipe_file(name, content)
+        return
+    with writing(Path(name), Path(name).parent) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def writing(path: Path, staging: Path) -> Iterator[BinaryIO]:
+    """Write a local file in the folder `staging`, and rename it to `path` when it is complete."""
+    staging.mkdir(parents=True, exist_ok=True)
+    partial = staging / f"{path.name}.{uuid.uuid4().hex}.tmp"
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _loaded_tensorflow(otherwise: Exception) -> Any:
+    """A process that already has TensorFlow can reach a bucket without gcsfs."""
+    if "tensorflow" not in sys.modules:
+        raise otherwise
+    return sys.modules["tensorflow"]

@@ -1,0 +1,68 @@
+"""Where the time went: the log of attempts, and the table at the end of a run."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import textwrap
+from typing import Sequence
+
+from ..base import storage
+from ..units import format_seconds
+
+FORMAT_VERSION = 1
+LOG_FILE = "robust_tpu_attempts.jsonl"
+_ROWS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """One run of the command, as the log keeps it. Durations are seconds, and `started_at` is a Unix time."""
+
+    number: int
+    outcome: str
+    cause: str
+    exit_code: int
+    advanced: bool  # Whether it left a new, whole checkpoint.
+    from_step: int | None
+    to_step: int | None
+    last_step: int | None  # The last one that a heartbeat told of.
+    started_at: float
+    waited_seconds: float  # Before it started: backing off, and bringing the TPU back.
+    seconds: float
+    kept_seconds: float
+
+    @property
+    def lost_seconds(self) -> float:
+        return self.waited_seconds + self.seconds - self.kept_seconds
+
+    @property
+    def steps_gained(self) -> int | None:
+        return None if self.to_step is None else max(self.to_step - (self.from_step or 0), 0)
+
+
+def append(model_dir: str, run: str, attempt: Attempt) -> None:
+    """Add a line to the folder's log. A bucket cannot append, so the file is written anew."""
+    path = storage.join(model_dir, LOG_FILE)
+    lines = (storage.read_if_there(path) or b"").splitlines()
+    record = {"version": FORMAT_VERSION, "run": run, **dataclasses.asdict(attempt)}
+    record.update(steps_gained=attempt.steps_gained, lost_seconds=attempt.lost_seconds)
+    rounded = {name: round(value, 3) if isinstance(value, float) else value for name, value in record.items()}
+    storage.write_bytes(path, b"\n".join([*lines, json.dumps(rounded).encode(), b""]))
+
+
+def table(attempts: Sequence[Attempt], wall_seconds: float) -> str:
+    lines = [f"{'attempt':>7}  {'steps gained':>12}  {'time lost':>12}  cause"]
+    if len(attempts) > _ROWS:
+        lines.append(f"{'...':>7}  the first {len(attempts) - _ROWS} are in {LOG_FILE}")
+    for attempt in attempts[-_ROWS:]:
+        gained = "-" if attempt.steps_gained is None else f"{attempt.steps_gained:,}"
+        cause = textwrap.shorten(describe(attempt), 84, placeholder=" ...")
+        lines.append(f"{attempt.number:>7}  {gained:>12}  {format_seconds(attempt.lost_seconds):>12}  {cause}")
+    kept = sum(attempt.kept_seconds for attempt in attempts)
+    lines.append(f"{kept / wall_seconds:.0%} of {format_seconds(wall_seconds)} went into steps that were kept.")
+    return "\n".join(lines)
+
+
+def describe(attempt: Attempt) -> str:
+    return f"{attempt.outcome}: {attempt.cause}" if attempt.cause else attempt.outcome

@@ -1,0 +1,32 @@
+"""The stall reports in a model folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+
+from ..base import storage
+from ..report import StallReport
+from .checkpoints import latest_checkpoint
+
+supervised_dir: str | None = None  # Under `robust-tpu run`, its --model-dir, which gets every report.
+
+
+def save(report: StallReport, model_dir: storage.PathLike | None) -> None:
+    """Add the last checkpoint to the report, and write it to `model_dir` and to the supervisor's folder."""
+    now = time.time()
+    name = f"stall-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}.{int(now % 1 * 1000):03d}-{os.getpid()}.json"
+    for folder in {
+        storage.absolute(given).rstrip("/"): given for given in (model_dir, supervised_dir) if given
+    }.values():
+        checkpoint = latest_checkpoint(folder)
+        report.last_checkpoint = report.last_checkpoint or (checkpoint.path if checkpoint else None)
+        path = storage.join(folder, name)
+        storage.write_bytes(path, dataclasses.replace(report, path=path).to_json().encode())
+        report.path = report.path or path
+
+
+def names(model_dir: str) -> set[str]:
+    fs, path = storage.filesystem(model_dir)
+    return {name for name in fs.ls(path) if name.rpartition("/")[2].startswith("stall-")} if fs.isdir(path) else set()

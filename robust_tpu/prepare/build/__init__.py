@@ -1,0 +1,1 @@
+"""The child process that builds a dataset."""

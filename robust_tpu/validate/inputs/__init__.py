@@ -1,0 +1,1 @@
+"""Trying an input pipeline on the CPU."""

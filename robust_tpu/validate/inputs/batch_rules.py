@@ -1,0 +1,76 @@
+"""Rules for the batches that reach a TPU's infeed."""
+
+from __future__ import annotations
+
+from typing import Iterator, Mapping, Optional, Sequence
+
+from ...errors import Problem
+from .. import tf_internals
+from ..problems import error, warning
+from ..settings import PER_HOST_V2, PER_SHARD_V1
+from .pipeline import Pipeline
+
+Shapes = Mapping[str, Sequence[Optional[int]]]
+
+_CASTS = {"float16": "float32", "float64": "float32", "complex128": "complex64", "uint64": "int64"}
+
+
+def structure(pipeline: Pipeline, mode: str, input_mode: int | None) -> Iterator[Problem]:
+    def fault(rule: str, fix: str) -> Problem:
+        returned = "Dataset" if pipeline.is_dataset else type(pipeline.element).__name__
+        return error("bad-input-structure", "input_fn()", returned, rule, fix)
+
+    leaves = pipeline.leaves()
+    if not leaves:
+        yield fault("holds no tensor", "Return a tf.data.Dataset of features, or of (features, labels).")
+    elif isinstance(pipeline.element, tuple) and len(pipeline.element) != 2:
+        rule = f"a tuple is taken for (features, labels), and this one has {len(pipeline.element)} parts"
+        yield fault(rule, "Put the features in a dict.")
+    elif not pipeline.is_dataset and (mode == "predict" or input_mode == PER_HOST_V2):
+        yield fault("prediction and PER_HOST_V2 need a Dataset", "Return the dataset itself, not its next element.")
+    elif pipeline.is_dataset and mode == "train" and input_mode == PER_SHARD_V1:
+        yield fault("PER_SHARD_V1 training takes no Dataset", "Use PER_HOST_V2.")
+    for name, leaf in leaves.items():
+        if name not in pipeline.tensors:
+            fix = "Make it a tensor of fixed shape, with tf.sparse.to_dense, to_tensor or tf.constant."
+            yield error("bad-input-structure", name, type(leaf).__name__, "infeed takes only dense tensors", fix)
+
+
+def dtypes(pipeline: Pipeline) -> Iterator[Problem]:
+    allowed = sorted(dtype.name for dtype in tf_internals.infeed_dtypes())
+    for name, tensor in pipeline.tensors.items():
+        dtype = tensor.dtype.base_dtype.name
+        if dtype not in allowed:
+            fix = f"Cast it to {_CASTS.get(dtype, 'int32')}." if dtype != "string" else "Drop it, or turn it into ids."
+            yield error("infeed-type", name, dtype, f"infeed takes only {', '.join(allowed)}", fix)
+
+
+def shapes(pipeline: Pipeline, mode: str) -> Iterator[Problem]:
+    pads_batch = mode == "predict"  # TPUEstimator then fills up the last batch by itself.
+    for name, tensor in pipeline.tensors.items():
+        if tensor.shape.ndims is None:
+            fix = "Call set_shape on it; tf.py_func and from_generator lose shapes."
+            yield error("dynamic-shape", name, None, "its rank is unknown, and a TPU needs static shapes", fix)
+            continue
+        shape = tensor.shape.as_list()
+        if pads_batch and not shape:
+            yield error("bad-input-structure", name, shape, "prediction pads each tensor's axis 0", "Batch or drop it.")
+        axes = [axis for axis, size in enumerate(shape) if size is None and (axis or not pads_batch)]
+        fixes = ["Batch with drop_remainder=True."] * (0 in axes)
+        fixes += [f"Pad or cut axis {axis} to a fixed length, and call set_shape." for axis in axes if axis]
+        if axes:
+            rule = f"axis {' and '.join(map(str, axes))} is unknown, and a TPU needs static shapes"
+            yield error("dynamic-shape", name, shape, rule, " ".join(fixes))
+
+
+def batch_sizes(size: int, found: Shapes, doubled: Shapes) -> Iterator[Problem]:
+    """`found` and `doubled` are a batch's shapes for params["batch_size"] of `size` and of twice that."""
+    batched = {name: list(shape) for name, shape in found.items() if shape and name in doubled}
+    fixed = [name for name, shape in batched.items() if shape == list(doubled[name])]
+    fix = 'Batch by params["batch_size"], which TPUEstimator sets to the share of one host or replica.'
+    for name in fixed:
+        rule = f'its shape is the same whether params["batch_size"] is {size} or {2 * size}'
+        yield (error if len(fixed) == len(batched) else warning)("fixed-batch-size", name, batched[name], rule, fix)
+    if batched and not fixed and not any(size in shape for shape in batched.values()):
+        name = next(iter(batched))
+        yield warning("fixed-batch-size", name, batched[name], f'no axis has params["batch_size"], {size}', fix)

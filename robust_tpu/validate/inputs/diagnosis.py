@@ -1,0 +1,168 @@
+"""Turns the failure of an input pipeline into the feature or file at fault, by reading its graph and its files."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Callable, Iterator, Sequence
+
+from ...base.extras import tensorflow
+from ...errors import Problem
+from ...records import scan
+from ..problems import error, product
+from . import files
+
+_PARSE_ERRORS = re.compile(
+    "parse serialized Example|parse example input|is required but could not be found|Data types don't match"
+    "|values != expected|values is not a multiple"
+)
+_EMPTY_LIST = re.compile("`filenames` .*must .*string|dtype string for Tensor with dtype float32", re.DOTALL)
+_KINDS = {"int64": "int64_list", "float32": "float_list", "string": "bytes_list"}
+_RECORDS_A_FILE = 200
+
+
+def explain(failure: BaseException, graph: Any, given: Sequence[str], advance: Callable[[], None]) -> list[Problem]:
+    """What the files show, if anything. `given` are the files that the user named; by default, those in the graph."""
+    errors, summary = tensorflow().errors, _summary(failure)
+    if "No files matched pattern" in summary:
+        unmatched = [pattern for pattern in _constants(graph, "MatchingFiles") if not files.find(pattern)]
+        return [files.no_match("pattern", pattern) for pattern in unmatched] or [_no_files(summary)]
+    if isinstance(failure, (errors.NotFoundError, FileNotFoundError)) or _EMPTY_LIST.search(summary):
+        return [_no_files(summary)]
+    if isinstance(failure, errors.DataLossError):
+        return _damage(given or files_in(graph), advance)
+    if _PARSE_ERRORS.search(summary):
+        return _mismatches(graph, given or files_in(graph), advance)
+    return []
+
+
+def failed(failure: BaseException) -> Problem:
+    """The failure in its own words, for when the files tell nothing more."""
+    summary = _summary(failure)
+    if isinstance(failure, tensorflow().errors.DataLossError):
+        return _corrupt(summary)
+    if _PARSE_ERRORS.search(summary):
+        return _unparsed(summary)
+    fix = "Mend the pipeline; the traceback above shows where."
+    return error("input-failed", "input_fn", type(failure).__name__, summary, fix)
+
+
+def files_in(graph: Any) -> list[str]:
+    """The TFRecord files that the graph names outright."""
+    if not any(node.op.startswith("TFRecordDataset") for _, node in _nodes(graph)):
+        return []
+    names = _constants(graph, "MatchingFiles", "TensorSliceDataset", "TFRecordDataset")
+    found = {path for name in names if "/" in name or "." in name for path in files.find(name)}
+    return sorted(path for path in found if not tensorflow().io.gfile.isdir(path))
+
+
+def _summary(failure: BaseException) -> str:
+    """The error's own words on one line, without TensorFlow's stack and node names."""
+    text = str(getattr(failure, "message", failure))
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    noise = re.compile(r'\[\[|File "|Detected at|Node: |Graph execution error|Original stack|in (user|converted) code')
+    text = " ".join(line for line in lines if not noise.match(line))
+    return re.sub(r"\{\{.*?\}\} ?", "", text)[-500:] or "it raised an error"
+
+
+def _no_files(summary: str) -> Problem:
+    fix = "Check the path. An empty list of files shows as a float32 error: pass files=PATTERN to see what is near."
+    return error("no-files", "input_fn", summary, "a file is missing, or the list of files is empty", fix)
+
+
+def _corrupt(summary: str) -> Problem:
+    fix = "Check compression_type, and pass files=PATTERN and scan=True to find the file."
+    return error("corrupt-record", "input_fn", summary, "a record cannot be read", fix)
+
+
+def _unparsed(summary: str) -> Problem:
+    key = re.search(r"(?:Key|Feature): (\S+?)[.,]?(?:\s|$)", summary)
+    fix = "Make the parser agree with the code that wrote the records."
+    return error("parse-mismatch", "feature", key[1] if key else None, summary, fix)
+
+
+def _damage(paths: Sequence[str], advance: Callable[[], None]) -> list[Problem]:
+    """The first damaged file. If all are sound, the pipeline reads them wrongly."""
+    for path in paths:
+        for problem in files.scan_file(path, advance):
+            if problem.code == "corrupt-record":
+                return [problem]
+    if not paths:
+        return []
+    kind = scan.compression(paths[0])
+    rule = f"the pipeline cannot read its files, though they are sound; this one is {kind or 'not'} compressed"
+    return [error("corrupt-record", "file", paths[0], rule, f"Pass compression_type={kind!r} to TFRecordDataset.")]
+
+
+def _mismatches(graph: Any, paths: Sequence[str], advance: Callable[[], None]) -> list[Problem]:
+    """How the first record that the parser cannot take differs from what it expects."""
+    expected = list(_fixed_features(graph))
+    for path in paths:
+        for number, example in enumerate(files.examples(path, _RECORDS_A_FILE)):
+            advance()
+            where = f"record {number} of {path}"
+            found = [problem for feature in expected for problem in _compare(example.features.feature, where, *feature)]
+            if found:
+                return found
+    return []
+
+
+def _compare(features: Any, where: str, key: str, dtype: str, shape: list[int], required: bool) -> Iterator[Problem]:
+    kind = features[key].WhichOneof("kind") if key in features else None
+    if kind is None:
+        if required:
+            rule = f"the parser needs it, and {where} holds only {sorted(features)}"
+            yield error("parse-mismatch", "feature", key, rule, "Correct the key, or give it a default_value.")
+    elif kind != _KINDS[dtype]:
+        stored = next(name for name in _KINDS if _KINDS[name] == kind)
+        rule = f"the parser expects {dtype}, and {where} holds {stored}"
+        yield error("parse-mismatch", "feature", key, rule, f"Parse it as tf.{stored}.")
+    elif -1 not in shape and len(getattr(features[key], kind).value) != product(shape):
+        length = len(getattr(features[key], kind).value)
+        rule = f"the parser expects {product(shape)} values, and {where} holds {length}"
+        fix = f"Parse it with shape [{length}], or use records that were written for {product(shape)}."
+        yield error("parse-mismatch", "feature", key, rule, fix)
+
+
+def _fixed_features(graph: Any) -> Iterator[tuple[str, str, list[int], bool]]:
+    """The key, dtype and shape of each FixedLenFeature that the graph parses, and whether it lacks a default."""
+    tf = tensorflow()
+    for scope, node in _nodes(graph):
+        if not node.op.startswith(("ParseExample", "ParseSingleExample")):
+            continue
+        dtypes = [tf.as_dtype(number).name for number in node.attr["Tdense"].list.type]
+        shapes = [[dim.size for dim in shape.dim] for shape in node.attr["dense_shapes"].list.shape]
+        inputs = [_constant(scope, name) for name in node.input if not name.startswith("^")]
+        defaults = inputs[len(inputs) - len(dtypes) :]
+        if "dense_keys" in node.attr:
+            keys = node.attr["dense_keys"].list.s
+        elif node.op == "ParseExampleV2":
+            keys = inputs[3] or []
+        else:
+            keys = [key and key[0] for key in inputs[len(inputs) - 2 * len(dtypes) : len(inputs) - len(dtypes)]]
+        for key, dtype, shape, default in zip(keys, dtypes, shapes, defaults):
+            if key:
+                yield key.decode(errors="replace"), dtype, shape, default == []
+
+
+def _nodes(graph: Any) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Every node of the graph and of its functions, with the nodes beside it by name."""
+    definition = graph.as_graph_def()
+    for nodes in (definition.node, *(function.node_def for function in definition.library.function)):
+        scope = {node.name: node for node in nodes}
+        yield from ((scope, node) for node in nodes)
+
+
+def _constant(scope: dict[str, Any], name: str) -> list[Any] | None:
+    """The flat values of a node's input, if they are written in the graph."""
+    node = scope.get(name.partition(":")[0])
+    if node is not None and node.op in ("Reshape", "Identity"):
+        return _constant(scope, node.input[0])
+    if node is None or node.op != "Const":
+        return None
+    return tensorflow().make_ndarray(node.attr["value"].tensor).ravel().tolist()
+
+
+def _constants(graph: Any, *ops: str) -> list[str]:
+    """The strings that are written in the graph as the first input of these ops."""
+    inputs = [_constant(scope, node.input[0]) or [] for scope, node in _nodes(graph) if node.op in ops]
+    return [value.decode(errors="replace") for values in inputs for value in values if isinstance(value, bytes)]

@@ -1,0 +1,46 @@
+"""Saving a stall's report and handing it to the user's callback, without letting either hold up the error."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from typing import Callable
+
+from ..base.blocking import call_with_deadline
+from ..base.output import log_later, logs
+from ..model_dir import reports
+from ..report import StallReport
+from .options import Options
+
+PATIENCE_SECONDS = 0.5  # How long the error waits for the errands.
+LIMIT_SECONDS = 15.0  # How long the end of the process waits for each.
+_THREAD_NAME = "robust_tpu report"
+
+
+def start(report: StallReport, options: Options) -> None:
+    def run() -> None:
+        _attempt("save the stall report", lambda: reports.save(report, options.model_dir))
+        _attempt("call on_stall", lambda: options.on_stall and options.on_stall(report))
+        logs.flush(PATIENCE_SECONDS)
+
+    log_later(logging.ERROR, "robust_tpu: %s; likely cause: %s", report.headline, report.cause)
+    thread = threading.Thread(target=run, name=_THREAD_NAME, daemon=False)
+    thread.start()
+    thread.join(PATIENCE_SECONDS)
+
+
+def finish(report: StallReport) -> None:
+    """Call this before `os._exit`. It also saves a report that no watchdog made, such as a build's."""
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join()
+    if report.path is None:
+        _attempt("save the stall report", lambda: reports.save(report, None))
+    logs.flush(PATIENCE_SECONDS)
+
+
+def _attempt(what: str, errand: Callable[[], object]) -> None:
+    try:
+        call_with_deadline(errand, LIMIT_SECONDS, phase=what)
+    except (Exception, SystemExit) as error:
+        log_later(logging.WARNING, "robust_tpu could not %s: %s: %s", what, type(error).__name__, error)

@@ -1,0 +1,30 @@
+"""Noticing a program that catches StallError and stalls again, for ever. No I/O."""
+
+from __future__ import annotations
+
+MAX_STALLS = 5
+_SECONDS_ACROSS_WATCHDOGS = 20.0  # A test suite provokes many short stalls, each under a watchdog of its own.
+
+
+class Streak:
+    """The stalls in a row that came at one position in training, under one watchdog or several."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._position: object = None
+        self._first_watchdog, self._idle, self._across = 0, 0.0, False
+
+    def add(self, watchdog: int, position: object, idle: float) -> None:
+        if not self.count or position != self._position:
+            self.count, self._position, self._first_watchdog, self._idle = 0, position, watchdog, 0.0
+        self.count += 1
+        self._idle += idle
+        self._across = watchdog != self._first_watchdog
+
+    def end(self, watchdog_stalled: bool, position: object) -> None:
+        """A watchdog was stopped at `position`. Unless that is where it last stalled, the streak is over."""
+        if not watchdog_stalled or position != self._position:
+            self.count = 0
+
+    def is_hopeless(self, grace: float) -> bool:
+        return self.count >= MAX_STALLS and self._idle > max(grace, _SECONDS_ACROSS_WATCHDOGS * self._across)

@@ -1,0 +1,63 @@
+import gc
+import threading
+
+import pytest
+
+from robust_tpu.base.stacks import read_frames, thread_stacks
+from tests.support import processes
+
+# Each round makes a collection fall due one allocation later, until it falls inside the reading.
+COLLECTING = """
+import gc, threading, time
+from robust_tpu.base.stacks import thread_stacks
+
+for threshold in range(1, 100):
+    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+    gc.collect()
+    gc.set_threshold(threshold)
+    garbage = [threading.local()]
+    garbage.append(garbage)
+    del garbage
+    stacks = thread_stacks()
+print(len(stacks))
+"""
+
+FORKING = """
+import gc, os, sys, threading
+from robust_tpu.base.stacks import read_frames
+
+def keep_reading():
+    while True:
+        read_frames()
+
+sys.setswitchinterval(1e-5)
+threading.Thread(target=keep_reading, daemon=True).start()
+for _ in range(50):
+    if os.fork() == 0:
+        os._exit(0 if read_frames() and gc.isenabled() else 1)
+    print(os.wait()[1], end="", flush=True)
+"""
+
+
+def test_a_garbage_collection_cannot_deadlock_the_reading_of_stacks():
+    assert processes.python("-c", COLLECTING, timeout=60).stdout == "100\n"
+
+
+def test_a_child_forked_during_a_reading_can_read_and_collect():
+    assert processes.python("-c", FORKING, timeout=60).stdout == "0" * 50
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_the_collector_is_left_as_it_was(collecting):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        read_frames()
+        assert gc.isenabled() == collecting
+    finally:
+        gc.enable()
+
+
+def test_a_stack_runs_from_the_outermost_frame_to_the_innermost():
+    stack = next(iter(thread_stacks(threading.get_ident()).values()))
+    caller = next(number for number, frame in enumerate(stack) if "stack = next(iter(" in frame.code)
+    assert stack[caller + 1].function == "thread_stacks"
