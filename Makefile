@@ -2,13 +2,20 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -q -n 3
 
-.PHONY: demo test check-install lint pins clean
+.PHONY: demo test test-quick check-install lint pins clean
 .PRECIOUS: .venvs/%/.ready
 
 demo: .venvs/estimator/.ready
 	.venvs/estimator/bin/python examples/demo.py
 
 test: test-estimator
+
+# For use while working: the parts that start few processes.
+QUICK = tests/base tests/released tests/corpus/test_files.py tests/corpus/test_schedule.py tests/validate/test_config.py \
+	tests/validate/test_mesh.py tests/prepare/test_downloads.py tests/prepare/test_internals.py tests/watch/test_timers.py \
+	tests/watch/test_watchdog.py tests/supervise/test_policy.py tests/supervise/test_deadlines.py
+test-quick: .venvs/estimator/.ready
+	.venvs/estimator/bin/python -m pytest --stack estimator $(PYTEST_ARGS) $(QUICK)
 
 # test-estimator, test-legacy, test-current
 test-%: .venvs/%/.ready

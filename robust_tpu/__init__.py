@@ -10,31 +10,25 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "ConfigError": "errors",
-    "CorpusError": "errors",
-    "PrepareError": "errors",
-    "RobustTPUError": "errors",
-    "StallError": "errors",
-    "ProgressEvent": "base.progress",
-    "Problem": "errors",
-    "StallReport": "report",
-    "ShardedLMDataset": "corpus.dataset",
-    "UnicodeCharsVocabulary": "corpus.vocabulary",
-    "Vocabulary": "corpus.vocabulary",
-    "write_vocabulary": "corpus.counts",
-    "prepare_tfds": "prepare.api",
-    "check_input_fn": "validate.inputs.check",
-    "validate_device_spec": "validate.devices",
-    "validate_mesh": "validate.mesh",
-    "validate_tpu_config": "validate.config",
-    "RequireDeviceHook": "adapters.estimator.hooks",
-    "StallCallback": "adapters.keras_callback",
-    "StallHook": "adapters.estimator.hooks",
-    "Watchdog": "adapters.loop",
-    "guard": "adapters.estimator.guard",
-    "guard_all": "adapters.auto",
+_NAMES = {
+    "adapters.auto": "guard_all",
+    "adapters.estimator.guard": "guard",
+    "adapters.estimator.hooks": "RequireDeviceHook StallHook",
+    "adapters.keras_callback": "StallCallback",
+    "adapters.loop": "Watchdog",
+    "base.progress": "ProgressEvent",
+    "corpus.counts": "write_vocabulary",
+    "corpus.dataset": "ShardedLMDataset",
+    "corpus.vocabulary": "UnicodeCharsVocabulary Vocabulary",
+    "errors": "ConfigError CorpusError PrepareError Problem RobustTPUError StallError",
+    "prepare.api": "prepare_tfds",
+    "report": "StallReport",
+    "validate.config": "validate_tpu_config",
+    "validate.devices": "validate_device_spec",
+    "validate.inputs.check": "check_input_fn",
+    "validate.mesh": "validate_mesh",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)
 
 
@@ -47,21 +41,21 @@ def __dir__() -> list[str]:
 if TYPE_CHECKING:
     from .adapters.auto import guard_all as guard_all
     from .adapters.estimator.guard import guard as guard
-    from .adapters.estimator.hooks import RequireDeviceHook as RequireDeviceHook
-    from .adapters.estimator.hooks import StallHook as StallHook
+    from .adapters.estimator.hooks import RequireDeviceHook as RequireDeviceHook, StallHook as StallHook
     from .adapters.keras_callback import StallCallback as StallCallback
     from .adapters.loop import Watchdog as Watchdog
     from .base.progress import ProgressEvent as ProgressEvent
     from .corpus.counts import write_vocabulary as write_vocabulary
     from .corpus.dataset import ShardedLMDataset as ShardedLMDataset
-    from .corpus.vocabulary import UnicodeCharsVocabulary as UnicodeCharsVocabulary
-    from .corpus.vocabulary import Vocabulary as Vocabulary
-    from .errors import ConfigError as ConfigError
-    from .errors import CorpusError as CorpusError
-    from .errors import PrepareError as PrepareError
-    from .errors import Problem as Problem
-    from .errors import RobustTPUError as RobustTPUError
-    from .errors import StallError as StallError
+    from .corpus.vocabulary import UnicodeCharsVocabulary as UnicodeCharsVocabulary, Vocabulary as Vocabulary
+    from .errors import (
+        ConfigError as ConfigError,
+        CorpusError as CorpusError,
+        PrepareError as PrepareError,
+        Problem as Problem,
+        RobustTPUError as RobustTPUError,
+        StallError as StallError,
+    )
     from .prepare.api import prepare_tfds as prepare_tfds
     from .report import StallReport as StallReport
     from .validate.config import validate_tpu_config as validate_tpu_config

@@ -12,6 +12,7 @@ import sys
 from types import ModuleType
 from typing import Iterable
 
+from ..base import arguments
 from ..base.imports import after_import
 from ..base.storage import PathLike
 from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
@@ -47,11 +48,7 @@ def guard_all(
     TensorFlow, and T5's repairs must come before T5's import. From here on, an uncaught StallError ends the process
     at once with 75, a ConfigError with 78 and a CorpusError with 65. Nothing restarts it: `robust-tpu run` does.
     """
-    install(
-        Options(
-            step_timeout, startup_timeout, grace, report_every, model_dir, on_stall, require_device, tpu_type, ignore
-        )
-    )
+    install(arguments.collect(Options, locals()))
 
 
 def install(options: Options) -> None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import contextvars
-import queue
+import importlib
 import signal
 import sys
 import threading
 from typing import Any, Callable, ContextManager, Iterator, TypeVar
 
-from ..base.patches import replaced
+from ..base.patches import Patches
 from ..watch import interrupt
 
 T = TypeVar("T")
@@ -49,12 +50,6 @@ def _gin_scopes() -> list[Callable[[], ContextManager[Any]]]:
     return [lambda: gin.config_scope(names)] if names else []
 
 
-def _tensorflow_scopes() -> list[Callable[[], ContextManager[Any]]]:
-    from . import tf_internals
-
-    return tf_internals.thread_scopes()
-
-
 def _keras_scopes() -> list[Callable[[], ContextManager[Any]]]:
     """Keras 3 keeps its "global" settings, such as the dtype policy, for each thread."""
     module = sys.modules["keras.src.backend.common.global_state"]
@@ -71,7 +66,7 @@ def _keras_scopes() -> list[Callable[[], ContextManager[Any]]]:
 
 _LIBRARIES = {
     "gin": _gin_scopes,
-    "tensorflow": _tensorflow_scopes,
+    "tensorflow": lambda: importlib.import_module(f"{__package__}.tf_internals").thread_scopes(),
     "keras.src.backend.common.global_state": _keras_scopes,
 }
 
@@ -92,7 +87,7 @@ def signal_handlers_settable() -> Iterator[None]:
             _on_main_thread(lambda: stock(number, handler))
         return previous
 
-    with replaced(signal, signal=set_handler):
+    with Patches().replace(signal, signal=set_handler):
         yield
 
 
@@ -109,16 +104,13 @@ def remember_ctrl_c() -> Callable[[], None]:
 
 
 def _on_main_thread(function: Callable[[], object]) -> None:
-    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+    outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
 
     def run() -> None:
         try:
-            function()
-            outcome.put(None)
+            outcome.set_result(function())
         except Exception as error:
-            outcome.put(error)
+            outcome.set_exception(error)
 
     interrupt.call_on_main_thread(run)
-    error = outcome.get()
-    if error is not None:
-        raise error
+    outcome.result()

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
-from typing import Any, NoReturn
+from typing import Any, Callable, Mapping, NoReturn, TypeVar
 
 from ..errors import ConfigError, Problem
 
+T = TypeVar("T")
 DEVICE_TYPES = ("GPU", "TPU")
 
 
 def refuse(field: str, value: Any, rule: str, fix: str) -> NoReturn:
     raise ConfigError([Problem("bad-argument", field, value, rule, fix)])
+
+
+def collect(cls: Callable[..., T], values: Mapping[str, Any]) -> T:
+    """A dataclass made of those of `values` that are its fields: a function's `locals()`, or parsed flags."""
+    return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values})  # type: ignore[arg-type]
 
 
 def seconds(field: str, value: Any) -> float:

@@ -7,6 +7,7 @@ itself cannot be killed, so work that must really end goes in a child process in
 from __future__ import annotations
 
 import atexit
+import contextlib
 import queue
 import threading
 import weakref
@@ -41,8 +42,6 @@ class CallThread:
 
     def call(self, function: Callable[..., T], check: Callable[[], None], *args: Any) -> T:
         """Return `function(*args)`, calling `check` often meanwhile. If that raises, the thread is `busy` for good."""
-        if self.busy:
-            raise RuntimeError("This thread's last call was given up on.")
         self.busy = True
         self._calls.put((function, args))
         while not self._finished.acquire(timeout=POLL_SECONDS):
@@ -81,10 +80,8 @@ def call_with_deadline(
         if deadline.expired:
             raise StallError(cause.report(phase, deadline.idle, deadline.timeout, thread_stacks(thread.ident)))
 
-    try:
+    with contextlib.closing(thread):
         return thread.call(function, check)
-    finally:
-        thread.close()
 
 
 @atexit.register

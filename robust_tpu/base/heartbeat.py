@@ -57,16 +57,12 @@ def update(active: bool = False, **fields: Any) -> None:
     """Change this process's heartbeat, and send it. `active` counts as a sign of life."""
     global _current
     with lock:
+        if _current.pid != os.getpid():  # A forked child starts afresh.
+            _current = Heartbeat(os.getpid())
         _current = _current._replace(activity=_current.activity + active, **fields)
         for send in subscribers:
             send(_current)
 
 
-def _begin() -> None:
-    global _current
-    _current = Heartbeat(os.getpid())
-
-
 _current = Heartbeat(os.getpid())
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-os.register_at_fork(after_in_child=_begin)

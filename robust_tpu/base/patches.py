@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 _INHERITED = object()
 
 
 class Patches:
-    """Replacements that last until `undo`."""
+    """Replacements that last until `undo`, or to the end of `with`."""
 
     def __init__(self) -> None:
         self._replaced: list[tuple[Any, str, Any]] = []
 
-    def replace(self, target: Any, name: str, value: Any) -> None:
+    def __enter__(self) -> Patches:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def replace(self, target: Any, **attributes: Any) -> Patches:
         """An attribute that does not exist is an AttributeError, so a name that has moved is noticed."""
-        getattr(target, name)
-        self._replaced.append((target, name, vars(target).get(name, _INHERITED)))
-        setattr(target, name, value)
+        for name, value in attributes.items():
+            getattr(target, name)
+            self._replaced.append((target, name, vars(target).get(name, _INHERITED)))
+            setattr(target, name, value)
+        return self
 
     def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Make `target.name(...)` call `wrapper(the original, ...)`."""
@@ -30,7 +37,7 @@ class Patches:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        self.replace(target, name, wrapped)
+        self.replace(target, **{name: wrapped})
 
     def undo(self) -> None:
         while self._replaced:
@@ -39,18 +46,6 @@ class Patches:
                 delattr(target, name)
             else:
                 setattr(target, name, own_value)
-
-
-@contextlib.contextmanager
-def replaced(target: Any, **attributes: Any) -> Iterator[None]:
-    """Replace attributes inside `with`."""
-    patches = Patches()
-    try:
-        for name, value in attributes.items():
-            patches.replace(target, name, value)
-        yield
-    finally:
-        patches.undo()
 
 
 def at_script_end(callback: Callable[[], None]) -> None:

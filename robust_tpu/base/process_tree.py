@@ -71,16 +71,15 @@ class ProcessTree:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
 
-    def wait_for_all(self, seconds: float, hurry: Callable[[], bool] = lambda: False) -> bool:
-        """Whether every process ends within `seconds`, and before `hurry()` is true."""
-        return wait_until(lambda: hurry() or not self.members(), seconds) and not self.members()
+    def wait_for_all(self, seconds: float, hurry: Callable[[], bool] = bool, only_group: bool = False) -> bool:
+        """Whether every process, or each one in the command's group, ends within `seconds` and before `hurry()`."""
 
-    def wait_for_group(self, seconds: float, hurry: Callable[[], bool]) -> bool:
-        """Likewise, for the processes that `signal_group` reaches."""
-        wait_until(lambda: hurry() or self.pid not in map(_group_of, self.members()), seconds)
-        return self.pid not in map(_group_of, self.members())
+        def have_ended() -> bool:
+            return not any(not only_group or _group_of(process) == self.pid for process in self.members())
 
-    def end(self, grace: float, hurry: Callable[[], bool] = lambda: False) -> None:
+        return wait_until(lambda: hurry() or have_ended(), seconds) and have_ended()
+
+    def end(self, grace: float, hurry: Callable[[], bool] = bool) -> None:
         """Send TERM to every process, and KILL to those that are left after `grace` seconds."""
         self.signal_all(signal.SIGTERM)
         self.signal_all(signal.SIGCONT)

@@ -132,10 +132,9 @@ def _mesh_settings(args: argparse.Namespace) -> MeshSettings:
     if set(sizes) not in (set(), {"batch_size"}, {"tokens_per_batch"}):
         rule = "a mesh has one batch size for all modes"
         arguments.refuse("batch sizes", sizes, rule, "Pass either --batch-size or --tokens-per-batch.")
-    return MeshSettings(
-        **{name: getattr(args, name) for name in (*_MESH_FLAGS, "tpu_type", "logical_cores_per_chip")},
-        batch_size=args.batch_size if args.tokens_per_batch is None else ("tokens_per_batch", args.tokens_per_batch),
-        dimensions=dict(args.dimension or ()),
+    batch = args.batch_size if args.tokens_per_batch is None else ("tokens_per_batch", args.tokens_per_batch)
+    return arguments.collect(
+        MeshSettings, {**vars(args), "batch_size": batch, "dimensions": dict(args.dimension or ())}
     )
 
 

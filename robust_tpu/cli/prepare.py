@@ -13,8 +13,7 @@ from ..base import arguments
 from ..base.extras import import_user_module
 from ..base.progress import STYLES
 from ..errors import EXIT_BAD_DATA, RobustTPUError
-from ..prepare import options as defaults
-from ..prepare import stalls
+from ..prepare import options as defaults, stalls
 from ..prepare.api import prepare, reporting
 from ..prepare.options import Options
 from ..prepare.plan import Plan, make_plan
@@ -61,9 +60,8 @@ def run(args: argparse.Namespace) -> int:
     """Work through every dataset, whatever becomes of the others. The exit code is that of the first failure."""
     if not args.datasets and not args.mixture:
         arguments.refuse("NAME", None, "no dataset is named", "Give a TFDS name, or --mixture.")
-    settings: dict[str, Any] = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Options)}
-    settings["beam_options"] = args.beam_option and [f"--{option.lstrip('-')}" for option in args.beam_option]
-    options, codes = Options(**settings), []
+    beam_options = args.beam_option and [f"--{option.lstrip('-')}" for option in args.beam_option]
+    options, codes = arguments.collect(Options, {**vars(args), "beam_options": beam_options}), []
     handle = _plan if args.plan else _prepare
     for name, data_dir in _datasets(args):
         try:

@@ -78,29 +78,22 @@ def _settings(args: argparse.Namespace) -> RunSettings:
         arguments.refuse("--model-dir", "", "is empty", "Name the command's checkpoint folder.")
     if command:
         _check_program("command", command[0])
-    step = arguments.seconds("--step-timeout", args.step_timeout)
-    checkpoint = _CHECKPOINT_TIMEOUT_IN_STEPS * step if args.checkpoint_timeout is None else args.checkpoint_timeout
+    for flag in ("step-timeout", "startup-timeout", "checkpoint-timeout", "grace", "recovery-timeout"):
+        value = getattr(args, flag.replace("-", "_"))
+        if value is not None:
+            arguments.seconds(f"--{flag}", value)
+    if not 0 <= args.backoff <= _LONGEST_BACKOFF:
+        arguments.refuse("--backoff", args.backoff, f"must be from 0 to {_LONGEST_BACKOFF:,} seconds", "Pass, say, 10.")
     return RunSettings(
         command=command,
-        options=Options(
-            step,
-            arguments.seconds("--startup-timeout", args.startup_timeout),
-            model_dir=storage.absolute(args.model_dir),
-            **{name: getattr(args, name) for name in ("require_device", "tpu_type", "ignore")},
-        ),
-        checkpoint_timeout=arguments.seconds("--checkpoint-timeout", checkpoint),
-        exit_timeout=arguments.seconds("--grace", args.grace),
+        options=arguments.collect(Options, {**vars(args), "model_dir": storage.absolute(args.model_dir)}),
+        checkpoint_timeout=args.checkpoint_timeout or _CHECKPOINT_TIMEOUT_IN_STEPS * args.step_timeout,
+        exit_timeout=args.grace,
         max_restarts=arguments.integer("--max-restarts", args.max_restarts, minimum=0),
-        backoff=_backoff(args.backoff),
+        backoff=args.backoff,
         before_restart=_words("--before-restart", args.before_restart or ""),
-        recovery_timeout=arguments.seconds("--recovery-timeout", args.recovery_timeout),
+        recovery_timeout=args.recovery_timeout,
     )
-
-
-def _backoff(seconds: float) -> float:
-    if not 0 <= seconds <= _LONGEST_BACKOFF:
-        arguments.refuse("--backoff", seconds, f"must be from 0 to {_LONGEST_BACKOFF:,} seconds", "Pass, say, 10.")
-    return seconds
 
 
 def _words(flag: str, text: str) -> list[str]:

@@ -10,9 +10,7 @@ from typing import Any, Callable, Iterator, Mapping
 from ..base import arguments, storage
 from ..base.output import log
 from ..errors import ConfigError
-from . import files, tf_input, tfrecords, words
-from . import fingerprint as fingerprints
-from . import options as bilm_options
+from . import files, fingerprint as fingerprints, options as bilm_options, tf_input, tfrecords, words
 from .batches import Batch, Batches
 from .encoder import Encoder
 from .index import Corpus, abridged

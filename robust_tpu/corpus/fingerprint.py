@@ -9,8 +9,9 @@ from ..errors import CorpusError
 FORMAT_VERSION = 1
 
 
-def make(**parts: str) -> str:
-    return json.dumps({"version": FORMAT_VERSION, **parts})
+def make(base: str = "{}", **parts: object) -> str:
+    """A fingerprint of these parts, and of those in the fingerprint `base`."""
+    return json.dumps({"version": FORMAT_VERSION, **json.loads(base), **parts})
 
 
 def require_same(saved: str, current: str, *, source: str, fix: str) -> None:
@@ -29,7 +30,3 @@ def require_same(saved: str, current: str, *, source: str, fix: str) -> None:
     ]
     if lines:
         raise CorpusError("\n".join([f"The data differs from {source}:", *lines, fix]))
-
-
-def extend(fingerprint: str, **parts: object) -> str:
-    return json.dumps({**json.loads(fingerprint), **parts})

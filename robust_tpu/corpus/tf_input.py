@@ -93,7 +93,7 @@ def estimator_dataset(
 def _guard_resume(batches: Batches, share: Share, config: Any, step: int, first_step: int) -> None:
     """Keep the data's fingerprint in the model folder, and hold every later start to it."""
     path = storage.join(config.model_dir, FINGERPRINT_FILE)
-    current = fingerprint.extend(batches.fingerprint(share), first_step=first_step)
+    current = fingerprint.make(batches.fingerprint(share), first_step=first_step)
     if step < first_step:
         rule = f"the newest checkpoint in {config.model_dir} is at step {step}"
         arguments.refuse("first_step", first_step, rule, f"Pass {step}.")

@@ -7,6 +7,7 @@ import sys
 import time
 from typing import Any, Callable, Iterator, Mapping
 
+from ..base import arguments
 from ..base.meter import Meter
 from ..base.progress import ProgressEvent, Reporter
 from ..base.storage import PathLike, is_remote
@@ -66,23 +67,7 @@ def prepare_tfds(
         file_format: as for `download_and_prepare`.
         builder_kwargs: more arguments for the builder's constructor, such as {"config": "cola"}.
     """
-    options = Options(
-        data_dir=data_dir,
-        scratch_dir=scratch_dir,
-        manual_dir=manual_dir,
-        stall_timeout=stall_timeout,
-        retries=retries,
-        offline=offline,
-        lookup_timeout=lookup_timeout,
-        direct=direct,
-        check_space=check_space,
-        verify=verify,
-        beam_runner=beam_runner,
-        beam_options=beam_options,
-        download_config=download_config,
-        file_format=file_format,
-        builder_kwargs=builder_kwargs,
-    )
+    options = arguments.collect(Options, locals())
     with reporting(dataset, options, progress, report_every, on_progress) as reporter:
         return prepare(dataset, options, reporter)
 

@@ -10,7 +10,7 @@ from typing import Any, Iterator
 
 from ..base.meter import Count, Meter
 from ..base.output import log
-from ..base.patches import replaced
+from ..base.patches import Patches
 from . import tfds_internals
 from .options import Options
 
@@ -72,32 +72,31 @@ def cancel() -> None:
             result.cancel()
 
 
-@contextlib.contextmanager
-def watched(options: Options, meter: Meter) -> Iterator[None]:
-    """Show the progress of the pipelines that run inside."""
+def watch(patches: Patches, options: Options, meter: Meter) -> None:
+    """Show the progress of pipelines."""
     import apache_beam
     from apache_beam.runners.worker.bundle_processor import BundleProcessor
 
     remote = is_remote_runner(runner_name(options) or "direct")
     poll_seconds = min(_REMOTE_POLL_SECONDS if remote else _LOCAL_POLL_SECONDS, options.stall_timeout / 4)
-    watch = _Watch(meter, remote, poll_seconds)
-    finish, run, process = apache_beam.Pipeline.__exit__, apache_beam.Pipeline.run, BundleProcessor.process_bundle
+    watcher = _Watch(meter, remote, poll_seconds)
 
-    def finish_watched(pipeline: Any, *error: Any) -> Any:
-        with watch.running():
-            return finish(pipeline, *error)
+    def finish_watched(finish: Any, *call: Any) -> Any:
+        with watcher.running():
+            return finish(*call)
 
-    def run_noted(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
-        _running[:] = [run(pipeline, *args, **kwargs)]
+    def run_noted(run: Any, *args: Any, **kwargs: Any) -> Any:
+        _running[:] = [run(*args, **kwargs)]
         return _running[0]
 
-    def process_noted(processor: Any, *args: Any, **kwargs: Any) -> Any:
-        with watch.processing(processor):
+    def process_noted(process: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
+        with watcher.processing(processor):
             return process(processor, *args, **kwargs)
 
-    with replaced(apache_beam.Pipeline, __exit__=finish_watched, run=run_noted):
-        with replaced(BundleProcessor, process_bundle=process_noted), tfds_internals.beam_counters(watch.counted):
-            yield
+    patches.wrap(apache_beam.Pipeline, "__exit__", finish_watched)
+    patches.wrap(apache_beam.Pipeline, "run", run_noted)
+    patches.wrap(BundleProcessor, "process_bundle", process_noted)
+    tfds_internals.follow_beam_counters(patches, watcher.counted)
 
 
 class _Watch:

@@ -29,17 +29,9 @@ class Places:
         cache = stock / "robust_tpu" / dataset if shared else scratch
         return cls(target.folder, scratch, cache, files.path(options.manual_dir or stock / "manual"), stock)
 
-    @property
-    def downloads(self) -> Path:
-        return self.cache / "downloads"
-
-    @property
-    def extracted(self) -> Path:
-        return self.cache / "extracted"
-
-    @property
-    def partial(self) -> Path:
-        return self.scratch / "partial"
+    def __post_init__(self) -> None:
+        self.downloads, self.extracted = self.cache / "downloads", self.cache / "extracted"
+        self.partial = self.scratch / "partial"
 
     def sites(self) -> list[Site]:
         """What a build must claim, in the order in which all take them: the destination first and scratch last."""

@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 from ..base.extras import require
 from ..base.meter import Meter
-from ..base.patches import replaced
+from ..base.patches import Patches
 from ..base.storage import is_remote
 from ..errors import MissingExtraError, PrepareError
 from ..records.scan import scan
@@ -161,15 +161,15 @@ def _checksum_folders() -> list[Any]:
 @contextlib.contextmanager
 def as_in_caller() -> Iterator[None]:
     """Let unpickling define a builder's name again, as a notebook may, and keep all builders off the public bucket."""
-    with replaced(_core("utils.py_utils"), is_notebook=lambda: True), without_public_bucket():
+    with Patches().replace(_core("utils.py_utils"), is_notebook=lambda: True), without_public_bucket():
         yield
 
 
 # Reading a dataset's folder
 
 
-class CorruptShard(Exception):
-    pass
+class Damage(Exception):
+    """What is wrong with a dataset's files."""
 
 
 def forget_listings(path: Path) -> None:
@@ -197,11 +197,11 @@ def splits(info: Any, folder: Path) -> list[Any]:
 
 
 def count_records(shard: Path, file_format: str, advance: Callable[[], None]) -> int | None:
-    """The number of records in a shard, or None for a format that we cannot read. Raises CorruptShard."""
+    """The number of records in a shard, or None for a format that we cannot read. Raises Damage."""
     if file_format == "tfrecord":
         count, _, damage = scan(os.fspath(shard), "", advance)
         if damage:
-            raise CorruptShard(damage)
+            raise Damage(f"{shard.name} is cut short or corrupt ({damage})")
         return count
     try:
         if file_format == "array_record" and not is_remote(shard):
@@ -211,7 +211,7 @@ def count_records(shard: Path, file_format: str, advance: Callable[[], None]) ->
             with shard.open("rb") as file:
                 return importlib.import_module("pyarrow.parquet").read_metadata(file).num_rows
     except (RuntimeError, ValueError) as error:
-        raise CorruptShard(error) from None
+        raise Damage(f"{shard.name} is cut short or corrupt ({error})") from None
     finally:
         advance()
     return None
@@ -304,94 +304,69 @@ def _url_info(content: Any) -> Any:
     return _core("download.checksums").UrlInfo(_core("utils").Size(content.size), content.checksum, content.filename)
 
 
-@contextlib.contextmanager
-def fetching_through(downloads: Any, extractions: Any, on_unverified: Callable[[str, Path], None]) -> Iterator[None]:
+def fetch_through(
+    patches: Patches, downloads: Any, extractions: Any, on_unverified: Callable[[str, Path], None]
+) -> None:
     """Have download managers use our downloads and extractions, and tell of each file that has no checksum."""
     manager_class, flatten = _core("download.download_manager").DownloadManager, importlib.import_module("tree").flatten
     fetcher = property(functools.lru_cache(maxsize=None)(lambda manager: _Fetcher(downloads, extractions, manager)))
 
-    def telling(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        def tell(manager: Any, url_or_urls: Any) -> Any:
-            paths = method(manager, url_or_urls)
-            for resource, path in zip(flatten(url_or_urls), flatten(paths)):
-                url = getattr(resource, "url", resource)
-                if url not in manager._url_infos:
-                    on_unverified(url, files.path(path))
-            return paths
+    def tell(method: Callable[[Any, Any], Any], manager: Any, url_or_urls: Any) -> Any:
+        paths = method(manager, url_or_urls)
+        for resource, path in zip(flatten(url_or_urls), flatten(paths)):
+            url = getattr(resource, "url", resource)
+            if url not in manager._url_infos:
+                on_unverified(url, files.path(path))
+        return paths
 
-        return tell
-
-    methods = {name: telling(getattr(manager_class, name)) for name in ("download", "download_and_extract")}
-    with replaced(manager_class, _downloader=fetcher, _extractor=fetcher, **methods):
-        with replaced(
-            _core("download.checksums"), compute_url_info=lambda file, **_: _url_info(downloads.checksum(file))
-        ):
-            yield
+    patches.wrap(manager_class, "download", tell)
+    patches.wrap(manager_class, "download_and_extract", tell)
+    patches.replace(manager_class, _downloader=fetcher, _extractor=fetcher)
+    patches.replace(_core("download.checksums"), compute_url_info=lambda file, **_: _url_info(downloads.checksum(file)))
 
 
 # Generating
 
 
-@contextlib.contextmanager
-def building_in_place(builder: Any, ready_made: Path | None, copy: Callable[[Path, Path], None]) -> Iterator[None]:
+def build_in_place(patches: Patches, builder: Any, ready_made: Path | None, copy: Callable[[Path, Path], None]) -> None:
     """Have `download_and_prepare` write straight into the builder's folder, and leave checks and messages to us."""
-    utils, folder, name = _core("utils"), files.path(builder.data_dir), builder.info.full_name
-    stock_incomplete_dir = utils.incomplete_dir
+    folder, name, gcs = files.path(builder.data_dir), builder.info.full_name, _core("utils.gcs_utils")
 
-    def incomplete_dir(dirname: Any, *args: Any, **kwargs: Any) -> Any:
+    def incomplete_dir(stock: Callable[..., Any], dirname: Any, *args: Any, **kwargs: Any) -> Any:
         if files.path(dirname) != folder:  # Another dataset, which this one is made from.
-            return stock_incomplete_dir(dirname, *args, **kwargs)
+            return stock(dirname, *args, **kwargs)
         folder.mkdir(parents=True, exist_ok=True)
         return contextlib.nullcontext(str(folder))
 
-    def quiet(_: Any) -> None:
-        pass
-
-    with replaced(utils, incomplete_dir=incomplete_dir, has_sufficient_disk_space=lambda *_, **__: True):
-        with replaced(_core("dataset_builder").DatasetBuilder, _log_download_bytes=quiet, _log_download_done=quiet):
-            with replaced(
-                _core("utils.gcs_utils"),
-                is_dataset_on_gcs=lambda dataset_name: ready_made is not None and dataset_name == name,
-                download_gcs_dataset=lambda *_, **__: copy(ready_made, folder),
-            ):
-                yield
+    patches.wrap(_core("utils"), "incomplete_dir", incomplete_dir)
+    patches.replace(_core("utils"), has_sufficient_disk_space=lambda *_, **__: True)
+    quiet = dict.fromkeys(["_log_download_bytes", "_log_download_done"], lambda _: None)
+    patches.replace(_core("dataset_builder").DatasetBuilder, **quiet)
+    patches.replace(gcs, is_dataset_on_gcs=lambda dataset_name: ready_made is not None and dataset_name == name)
+    patches.replace(gcs, download_gcs_dataset=lambda *_, **__: copy(ready_made, folder))
 
 
-@contextlib.contextmanager
-def counting_examples(meter: Meter) -> Iterator[None]:
+def count_examples(patches: Patches, meter: Meter) -> None:
     """Count what TFDS's progress bars would have shown."""
-    utils = _core("utils")
-    stock_tqdm = utils.tqdm
 
-    def tqdm(items: Any = None, *args: Any, desc: str = "", total: int | None = None, **kwargs: Any) -> Any:
+    def tqdm(stock: Any, items: Any = None, *args: Any, desc: str = "", total: int | None = None, **kwargs: Any) -> Any:
         if items is None or kwargs.get("unit") != " examples":
-            return stock_tqdm(items, *args, desc=desc, total=total, **{**kwargs, "disable": True})
+            return stock(items, *args, desc=desc, total=total, **{**kwargs, "disable": True})
         return meter.count("write" if desc.startswith("Shuffling") else "generate", "examples", total).each(items)
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(replaced(utils, tqdm=tqdm))
-        shard_writer = getattr(_core("writer"), "ShardWriter", None)  # For ShardBasedBuilder, which shows no bar.
-        if shard_writer is not None:
-            write, count = shard_writer.write, meter.count("generate", "examples")
-            stack.enter_context(
-                replaced(shard_writer, write=lambda self, examples, path: write(self, count.each(examples), path))
-            )
-        yield
+    patches.wrap(_core("utils"), "tqdm", tqdm)
+    shard_writer = getattr(_core("writer"), "ShardWriter", None)  # For ShardBasedBuilder, which shows no bar.
+    if shard_writer is not None:
+        count = meter.count("generate", "examples")
+        patches.wrap(shard_writer, "write", lambda write, self, examples, path: write(self, count.each(examples), path))
 
 
-@contextlib.contextmanager
-def beam_counters(counted: Callable[[str, int], None]) -> Iterator[None]:
+def follow_beam_counters(patches: Patches, counted: Callable[[str, int], None]) -> None:
     """Tell of each count that TFDS's Beam writers make in this process."""
 
-    def telling(stock: Callable[..., None]) -> Callable[..., None]:
-        def inc_counter(writer: Any, name: str, value: int = 1) -> None:
-            counted(name, value)
-            stock(writer, name, value)
+    def inc_counter(stock: Callable[..., None], writer: Any, name: str, value: int = 1) -> None:
+        counted(name, value)
+        stock(writer, name, value)
 
-        return inc_counter
-
-    with contextlib.ExitStack() as stack:
-        module = _core("writer")
-        for writer in filter(None, [module.BeamWriter, getattr(module, "NoShuffleBeamWriter", None)]):
-            stack.enter_context(replaced(writer, inc_counter=telling(writer.inc_counter)))
-        yield
+    for writer in filter(None, [_core("writer").BeamWriter, getattr(_core("writer"), "NoShuffleBeamWriter", None)]):
+        patches.wrap(writer, "inc_counter", inc_counter)

@@ -12,6 +12,7 @@ from ..records.scan import FRAME_BYTES
 from . import files, tfds_internals
 from .files import Path
 from .stalls import START_GRACE
+from .tfds_internals import Damage
 
 INFO = "dataset_info.json"
 _FEATURES = "features.json"
@@ -25,10 +26,6 @@ class Condition(NamedTuple):
     @property
     def ready(self) -> bool:
         return self.state == "ready"
-
-
-class _Damage(Exception):
-    pass
 
 
 class _Shard(NamedTuple):
@@ -51,27 +48,27 @@ def inspect(folder: Path, meter: Meter, verify: str = "sizes") -> Condition:
                 shards = _find_shards(split, present, count)
                 for shard in shards if verify == "records" else _doubtful(shards, split.num_bytes, folder):
                     _read_records(shard, info.file_format or "tfrecord", meter)
-        except _Damage as damage:
+        except Damage as damage:
             return Condition("damaged", str(damage))
     return Condition("ready")
 
 
 def _read_metadata(folder: Path, present: set[str], count: Count) -> Any:
     if INFO not in present:
-        raise _Damage(f"{INFO} is missing")
+        raise Damage(f"{INFO} is missing")
     documents = {}
     for name in sorted(present & {INFO, _FEATURES, "metadata.json"}):
         content = (folder / name).read_bytes()
         try:
             documents[name] = json.loads(content)
         except ValueError:
-            raise _Damage(f"{name} is not JSON") from None
+            raise Damage(f"{name} is not JSON") from None
         count.add()
     info = tfds_internals.parse_info(documents[INFO])
     if info is None or not info.name or not info.splits:
-        raise _Damage(f"{INFO} lists no splits")
+        raise Damage(f"{INFO} lists no splits")
     if info.file_format and _FEATURES not in present:  # A TFDS too old to record the format wrote no features either.
-        raise _Damage(f"{_FEATURES} is missing")
+        raise Damage(f"{_FEATURES} is missing")
     return info
 
 
@@ -79,12 +76,12 @@ def _find_shards(split: Any, present: set[str], count: Count) -> list[_Shard]:
     paths = [files.path(path) for path in split.filepaths] if split.shard_lengths else []
     missing = [path.name for path in paths if path.name not in present]
     if missing:
-        raise _Damage(f"{len(missing)} of {len(paths)} shards of '{split.name}' are missing, first {missing[0]}")
+        raise Damage(f"{len(missing)} of {len(paths)} shards of '{split.name}' are missing, first {missing[0]}")
 
     def measure(number: int) -> _Shard:
         shard = _Shard(paths[number], split.shard_lengths[number], paths[number].stat().length)
         if shard.examples and not shard.size:
-            raise _Damage(f"{shard.path.name} is empty")
+            raise Damage(f"{shard.path.name} is empty")
         count.add()
         return shard
 
@@ -105,9 +102,6 @@ def _doubtful(shards: list[_Shard], recorded_bytes: int, folder: Path) -> list[_
 
 def _read_records(shard: _Shard, file_format: str, meter: Meter) -> None:
     meter.excuse(START_GRACE)  # The reader may have to be imported.
-    try:
-        found = tfds_internals.count_records(shard.path, file_format, meter.touch)
-    except tfds_internals.CorruptShard as error:
-        raise _Damage(f"{shard.path.name} is cut short or corrupt ({error})") from None
+    found = tfds_internals.count_records(shard.path, file_format, meter.touch)
     if found not in (None, shard.examples):
-        raise _Damage(f"{shard.path.name} holds {found:,} examples, not {shard.examples:,}")
+        raise Damage(f"{shard.path.name} holds {found:,} examples, not {shard.examples:,}")

@@ -130,7 +130,7 @@ class Watch:
     def _interrupted(self) -> Ending:
         """The signal has been forwarded. Wait for the whole group: a shell dies at once, while its trainer saves."""
         number, grace = self._signals.received[0], self._settings.exit_timeout
-        if self._tree.wait_for_group(grace, self._is_hurried):
+        if self._tree.wait_for_all(grace, self._is_hurried, only_group=True):
             self._tree.end(grace, self._is_hurried)
         else:
             log.warning("Killing the command, which %s did not end.", _signal_name(number))

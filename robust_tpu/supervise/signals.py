@@ -49,11 +49,11 @@ class Signals:
     @contextlib.contextmanager
     def interrupting(self) -> Iterator[None]:
         """In here, a new signal that ends the run raises Interrupted."""
-        self._interruptible = True
+        before, self._interruptible = self._interruptible, True
         try:
             yield
         finally:
-            self._interruptible = False
+            self._interruptible = before and self._interruptible
 
     def _handle(self, number: int, _frame: object) -> None:
         if number == signal.SIGTSTP:

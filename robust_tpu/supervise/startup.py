@@ -20,7 +20,7 @@ try:
     __import__("sitecustomize")  # The user's own. If there is none, Python ignores the ImportError.
 finally:
     try:
-        from .link import connect
+        from robust_tpu.supervise.link import connect
     except (ImportError, SyntaxError) as error:
         with open(os.path.join(folder, "unguarded-" + str(os.getpid())), "w") as note:
             note.write(sys.executable + " cannot import robust_tpu (" + str(error) + ")\n")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import random
 import time
 import uuid
-from typing import Callable, Iterator, TypeVar
+from typing import Callable, TypeVar
 
 from ..base import arguments, causes
 from ..base.blocking import call_with_deadline
@@ -14,8 +13,7 @@ from ..base.deadline import Deadline
 from ..base.output import log
 from ..base.process_tree import ProcessTree
 from ..errors import RobustTPUError, StallError
-from ..model_dir import attempts, reports
-from ..model_dir import repair as model_dir
+from ..model_dir import attempts, repair as model_dir, reports
 from ..model_dir.attempts import Attempt
 from ..model_dir.repair import Saved
 from ..units import format_seconds
@@ -40,7 +38,6 @@ class Supervisor:
         self._helpers: list[ProcessTree] = []  # What --before-restart left running, such as a tunnel.
         self._saved: Saved | None = None
         self._said: set[str] = set()
-        self._reports: set[str] = set()  # Those from before the attempt.
         self._started = self._last_ended = time.monotonic()
 
     def run(self) -> int:
@@ -83,15 +80,13 @@ class Supervisor:
 
     def _attempt(self) -> Attempt:
         resumed_from, started_at, started = self._saved, time.time(), time.monotonic()
-        with self._signals.interrupting(), _survived("list the stall reports"):
-            self._reports = self._bounded(reports.names)
+        old_reports: set[str] = self._try("list the stall reports", reports.names, set())
         watch = Watch(self._settings, resumed_from, self._signals, self._tpu, self._said)
         outcome, cause, exit_code = watch.run()
         ended, awake = time.monotonic(), watch.elapsed()
         self._saved = watch.saved
         if outcome == policy.STALLED:
-            with self._signals.interrupting(), _survived("save the stall report"):
-                self._bounded(lambda folder: self._save_report(watch, cause))
+            self._try("save the stall report", lambda _: self._save_report(watch, cause, old_reports), None)
         with self._signals.interrupting():
             self._find_checkpoint(repair=outcome != policy.FINISHED)
             loss = self._tpu.why_unavailable() if self._tpu and outcome in (policy.FAILED, policy.STALLED) else None
@@ -113,14 +108,13 @@ class Supervisor:
         )
         self._last_ended = ended
         self._attempts.append(attempt)
-        with self._signals.interrupting(), _survived("write the log of attempts"):
-            self._bounded(lambda folder: attempts.append(folder, self._run_id, attempt))
+        self._try("write the log of attempts", lambda folder: attempts.append(folder, self._run_id, attempt), None)
         return attempt
 
-    def _save_report(self, watch: Watch, cause: str) -> None:
+    def _save_report(self, watch: Watch, cause: str, old_reports: set[str]) -> None:
         """Unless a watchdog has reported this stall."""
         folder, report = self._settings.model_dir, watch.report or causes.UNKNOWN.report("unknown", 0, 0, {})
-        if report.code in (causes.FROZEN.code, causes.NO_PROGRESS.code) or reports.names(folder) <= self._reports:
+        if report.code in (causes.FROZEN.code, causes.NO_PROGRESS.code) or reports.names(folder) <= old_reports:
             report.last_step, report.details["supervisor"] = watch.timeline.last_step, cause
             reports.save(report, folder)
 
@@ -137,10 +131,17 @@ class Supervisor:
 
     def _find_checkpoint(self, repair: bool = True) -> None:
         if repair:
-            with _survived("check the newest checkpoint"):
-                self._bounded(model_dir.repair)
-        with _survived("read the checkpoints"):
-            self._saved = self._bounded(model_dir.newest)
+            self._try("check the newest checkpoint", model_dir.repair, None)
+        self._saved = self._try("read the checkpoints", model_dir.newest, self._saved)
+
+    def _try(self, what: str, function: Callable[[str], T], otherwise: T) -> T:
+        """Trouble with the supervisor's own reading and writing is no reason to stop the training."""
+        try:
+            with self._signals.interrupting():
+                return self._bounded(function)
+        except Exception as error:
+            log.warning("Could not %s: %s", what, error.report.cause if isinstance(error, StallError) else error)
+            return otherwise
 
     def _bounded(self, function: Callable[[str], T]) -> T:
         folder = self._settings.model_dir
@@ -180,12 +181,3 @@ class Supervisor:
             helper.end(self._settings.exit_timeout)
         elif code:
             log.warning("--before-restart failed with exit code %d. Restarting all the same.", code)
-
-
-@contextlib.contextmanager
-def _survived(what: str) -> Iterator[None]:
-    """Trouble with the supervisor's own reading and writing is no reason to stop the training."""
-    try:
-        yield
-    except Exception as error:
-        log.warning("Could not %s: %s", what, error.report.cause if isinstance(error, StallError) else error)

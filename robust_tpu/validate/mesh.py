@@ -58,20 +58,7 @@ def validate_mesh(
         ignore: the codes to silence.
     """
     silenced = silenced_codes(ignore)
-    settings = MeshSettings(
-        mesh_shape=mesh_shape,
-        tpu_type=tpu_type,
-        topology=topology,
-        model_parallelism=model_parallelism,
-        ensemble_parallelism=ensemble_parallelism,
-        logical_cores_per_chip=logical_cores_per_chip,
-        layout=layout,
-        batch_size=batch_size,
-        outer_batch_size=outer_batch_size,
-        sequence_length=sequence_length,
-        dimensions=dimensions,
-    )
-    return conclude(mesh_problems(settings), silenced)
+    return conclude(mesh_problems(arguments.collect(MeshSettings, locals())), silenced)
 
 
 @dataclass(frozen=True)

@@ -333,12 +333,7 @@ def _stop_all() -> None:
         monitor.stop()
 
 
-def _forget_all() -> None:
-    """A forked child has none of the threads."""
-    _running.clear()
-    _streak.end(False, None)
-
-
 progress.listeners.append(_follow_work)
 at_script_end(_bound_the_exit)
-os.register_at_fork(after_in_child=_forget_all)
+os.register_at_fork(after_in_child=_running.clear)  # A forked child has none of the threads.
+os.register_at_fork(after_in_child=lambda: _streak.end(False, None))

@@ -138,8 +138,8 @@ class Timers:
                 self._used[allowance] = self._used.get(allowance, 0.0) + elapsed
             for phase in {self._wait, *self._phases}.difference(running):
                 phase.excuse(elapsed)
-            running = [phase for phase in running if phase is self._wait or self._is_part_of_the_step(phase)]
-        self._step_work += elapsed if running else 0.0
+        if any(phase is self._wait or self._is_part_of_the_step(phase) for phase in running):
+            self._step_work += elapsed
         self._now = now
 
     def _is_part_of_the_step(self, phase: Phase) -> bool:

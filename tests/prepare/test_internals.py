@@ -29,7 +29,7 @@ NAMES = {
     "registered": "DatasetNotFoundError imported_builder_cls",
     "splits": "SplitDict.from_proto",
     "utils": "Size has_sufficient_disk_space incomplete_dir tqdm",
-    "utils.file_utils": "list_data_dirs get_default_data_dir",
+    "utils.file_utils": "list_data_dirs",
     "utils.gcs_utils": "GCS_ROOT_DIR _is_gcs_disabled download_gcs_dataset is_dataset_on_gcs",
     "utils.py_utils": "is_notebook",
     "writer": "BeamWriter.inc_counter",
@@ -53,10 +53,11 @@ def test_the_names_of_a_builder_a_download_manager_and_a_path(tmp_path):
     assert [name for name in BUILDER if not has(builder, name)] == []
     assert [name for name in MANAGER if not has(manager, name)] == []
     assert has(builder.data_path, "_backend")
+    assert tfds_internals.data_dirs()[0].endswith("tensorflow_datasets")  # Its function differs between releases.
 
 
 def test_every_module_and_private_name_in_use_is_listed_here():
     source = inspect.getsource(tfds_internals)
     listed = {*re.findall(r"\w+", " ".join(NAMES.values())), *BUILDER, *MANAGER, "_backend"}
-    assert set(re.findall(r'_core\("([\w.]+)"\)', source)) - {"constants"} == set(NAMES)  # That one is for 4.9.2.
+    assert set(re.findall(r'_core\("([\w.]+)"\)', source)) - {"constants"} == set(NAMES)
     assert set(re.findall(r"(?<!self)\.(_[A-Za-z]\w*)", source)) <= listed

@@ -9,8 +9,7 @@ from google.cloud import tpu_v2
 from robust_tpu import ConfigError, StallError
 from robust_tpu.base import storage
 from robust_tpu.supervise import cloud
-from robust_tpu.supervise.cloud import CloudTpu
-from robust_tpu.supervise.cloud import api as cloud_api
+from robust_tpu.supervise.cloud import CloudTpu, api as cloud_api
 from tests.support import processes
 
 from .tpu_service import PARENT, TpuService, as_json, documented, error

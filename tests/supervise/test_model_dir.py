@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from robust_tpu.model_dir import checkpoint_index as bundle
-from robust_tpu.model_dir import repair as model_dir
+from robust_tpu.model_dir import checkpoint_index as bundle, repair as model_dir
 from robust_tpu.model_dir.checkpoints import latest_checkpoint
 from robust_tpu.model_dir.repair import Saved
 from tests.support.bucket import Bucket

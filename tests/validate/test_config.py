@@ -6,8 +6,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from robust_tpu import ConfigError, validate_tpu_config
-from robust_tpu.validate import hardware
-from robust_tpu.validate import problems as problem_log
+from robust_tpu.validate import hardware, problems as problem_log
 
 from .estimators import IS_TF1, REMOTE, Input, cluster, estimator, model_fn, tpu
 from .outcomes import errors, problems, summary

@@ -2,8 +2,7 @@
 
 import math
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from robust_tpu.base.deadline import AwakeClock
 from robust_tpu.watch.observers import AnnouncedDeadline

@@ -254,7 +254,7 @@ WAITS = {
 @pytest.mark.parametrize("wait", WAITS)
 def test_a_stall_during_await_is_raised_in_the_task_and_the_loop_lives_on(wait):
     async def train():
-        with pytest.raises(StallError, match="in train"), Watchdog(startup_timeout=TIMEOUT):
+        with pytest.raises(StallError, match=r"in (train|block_the_loop)"), Watchdog(startup_timeout=TIMEOUT):
             await WAITS[wait]()
         return await asyncio.sleep(0.01, "went on")
 

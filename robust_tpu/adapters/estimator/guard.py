@@ -54,9 +54,7 @@ def guard(
     """
     if not all(callable(getattr(type(estimator), name, None)) for name in _PARAMETERS):
         arguments.refuse("estimator", estimator, "not an Estimator", "For any other loop, use Watchdog.")
-    options = Options(
-        step_timeout, startup_timeout, grace, report_every, model_dir, on_stall, require_device, tpu_type, ignore
-    )
+    options = arguments.collect(Options, locals())
     _validate(estimator, options, mode="any")
     for name in _PARAMETERS:
         # A bound method, because train_and_evaluate may copy the estimator.

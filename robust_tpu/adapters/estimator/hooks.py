@@ -51,8 +51,7 @@ class GuardHook(StallHook):
     """The StallHook that `guard` adds to one call. A guard further in finds it among the hooks."""
 
     def __init__(self, monitor: Monitor) -> None:
-        self.monitor, self._options = monitor, monitor.options
-        self.ignore = monitor.options.ignore
+        self.monitor, self._options, self.ignore = monitor, monitor.options, monitor.options.ignore
 
 
 class RequireDeviceHook(_Hook):

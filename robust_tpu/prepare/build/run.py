@@ -10,6 +10,7 @@ import traceback
 from typing import Any
 
 from ...base.meter import Meter
+from ...base.patches import Patches
 from ...errors import PrepareError, RobustTPUError
 from .. import beam, claims, files, resources, tfds_internals, verify
 from ..claims import Claim
@@ -97,13 +98,12 @@ class _Build:
         downloads = Downloads(plan.places, options, meter)
         extractions = extract.Extractions(self._scratch, meter, options.check_space)
         try:
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(meter.otherwise("generate", "examples"))
-                stack.enter_context(tfds_internals.fetching_through(downloads, extractions, self._note_unverified))
-                stack.enter_context(tfds_internals.building_in_place(builder, plan.published.copy, self._copy))
-                stack.enter_context(tfds_internals.counting_examples(meter))
+            with Patches() as patches, meter.otherwise("generate", "examples"):
+                tfds_internals.fetch_through(patches, downloads, extractions, self._note_unverified)
+                tfds_internals.build_in_place(patches, builder, plan.published.copy, self._copy)
+                tfds_internals.count_examples(patches, meter)
                 if self._has_beam():
-                    stack.enter_context(beam.watched(options, meter))
+                    beam.watch(patches, options, meter)
                 builder.download_and_prepare(download_dir=plan.places.downloads, download_config=config)
         except Exception as error:
             raise self._explain(error, builder) from error
