@@ -51,7 +51,7 @@ def prepare_tfds(
         data_dir: a folder or a bucket's URL. By default TFDS's own.
         stall_timeout: the seconds without any advance after which the build is ended.
         report_every: the most seconds between two reports.
-        on_progress: called with each ProgressEvent, from any thread.
+        on_progress: called with each ProgressEvent, on a thread of its own, so that it cannot hold up the work.
         progress: "bars", "lines" (both on stderr), "json" (on stdout), "none", or "auto" for bars on a terminal.
         offline: make no network call: use only cached and manual files.
         lookup_timeout: the seconds to wait for TFDS's public bucket, or 0 not to ask it.

@@ -7,7 +7,7 @@ other thread is background work, which the run may be waiting for: it holds the 
 from __future__ import annotations
 
 import math
-from typing import Container, Iterator, NamedTuple
+from typing import Container, NamedTuple
 
 from ..base.deadline import Clock, Deadline
 from .options import Options
@@ -62,7 +62,7 @@ class Timers:
         self._catch_up()
         if not self._phases:
             return Reading(self._wait.name, self._wait.idle, self._wait.timeout)
-        own, holders = list(self._running(self._threads)), self._holders()
+        own, holders = self._running(self._threads), list(filter(self._holds, self._background()))
         nearest = min(own, key=lambda phase: phase.timeout - phase.idle)
         if not holders:
             return Reading(own[0].name, nearest.idle, nearest.timeout)
@@ -132,8 +132,9 @@ class Timers:
         """Put the time since the last call on the deadlines that were running."""
         now = self._clock()
         elapsed, running = now - self._now, [self._wait]
-        if self._phases:
-            running = [*self._background(), *(() if self._holders() else self._running(self._threads))]
+        if self._phases and elapsed:
+            running = self._background()
+            running += [] if any(map(self._holds, running)) else self._running(self._threads)
             for allowance in {self._allowance(phase) for phase in running if phase is not self._wait}:
                 self._used[allowance] = self._used.get(allowance, 0.0) + elapsed
             for phase in {self._wait, *self._phases}.difference(running):
@@ -145,22 +146,19 @@ class Timers:
     def _is_part_of_the_step(self, phase: Phase) -> bool:
         return phase.given is None and phase.thread in self._threads and not phase.endless
 
-    def _running(self, threads: Container[int]) -> Iterator[Phase]:
+    def _running(self, threads: Container[int]) -> list[Phase]:
         """The innermost phase of `threads`, and those around it as far as it no longer holds their time."""
+        running = []
         for phase in reversed(self._phases):
             if phase.thread in threads:
-                yield phase
+                running.append(phase)
                 if self._holds(phase):
-                    return
-        if threads is self._threads:
-            yield self._wait
+                    return running
+        return [*running, self._wait] if threads is self._threads else running
 
     def _background(self) -> list[Phase]:
         others = {phase.thread for phase in self._phases if phase.thread not in self._threads}
         return [phase for thread in others for phase in self._running([thread])]
-
-    def _holders(self) -> list[Phase]:
-        return [phase for phase in self._background() if self._holds(phase)]
 
     def _holds(self, phase: Phase) -> bool:
         used = 0.0 if phase.endless else self._used.get(self._allowance(phase), 0.0)
