@@ -56,13 +56,13 @@ class MissingExtraError(RobustTPUError, ImportError):
 
 
 class CorpusError(RobustTPUError):
-    """A corpus or vocabulary that cannot be used. A restart will not help."""
+    """A corpus or vocabulary that cannot be used. `exit_code` is 75 if the fault is transient, as a network's is."""
 
     exit_code = EXIT_BAD_DATA
 
 
 class PrepareError(RobustTPUError):
-    """A dataset that could not be prepared."""
+    """A dataset that could not be prepared. `exit_code` is 75 if the fault is transient."""
 
     exit_code = EXIT_BAD_DATA
 

@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENVS = ROOT / ".venvs"
 PYTHONS = {"estimator": "3.11", "legacy": "3.7", "current": "3.13", "lint": "3.11"}
+OLDEST_CLIENT = "google-cloud-tpu==1.18.0"  # The lowest that pyproject.toml allows.
 UV = "uv==0.13.15"
 
 
@@ -68,6 +69,8 @@ def make(uv, name):
     run(*install, "--compile-bytecode", "-r", f"requirements/{name}.txt")
     if name != "lint":
         run(*install, "--editable", ".")
+    if name == "estimator":  # A test puts this folder first on its path.
+        run(*install, "--target", venv / "oldest-client", OLDEST_CLIENT)
 
 
 def pin(uv, name):

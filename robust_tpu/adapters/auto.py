@@ -23,6 +23,11 @@ from .t5 import repairs
 _ADAPTERS = {
     "tensorflow_estimator.python.estimator.estimator": "estimator.guard:guard_estimators",
     "tensorflow_estimator.python.estimator.tpu.tpu_estimator": "estimator.guard:guard_estimators",
+    "tensorflow_estimator.python.estimator.training": "evaluators:follow_evaluator_task",
+    "tensorflow.python.training.checkpoint_utils": "evaluators:follow_waits",
+    "tensorflow.contrib.training.python.training.evaluation": "evaluators:follow_waits",
+    "orbax.checkpoint.checkpoint_utils": "evaluators:follow_waits",
+    "tensorflow.python.tpu.preempted_hook": "preemption:follow_preempted_hook",
     "mesh_tensorflow.transformer.utils": "t5.checks:check_runs",
     "t5.models.mtf_model": "t5.checks:check_models",
     "seqio.utils": "t5.datasets:prepare_visibly",
@@ -46,7 +51,7 @@ def guard_all(
 
     The options are those of `guard`, which covers one estimator. Call this at the top of the script: it imports no
     TensorFlow, and T5's repairs must come before T5's import. From here on, an uncaught StallError ends the process
-    at once with 75, a ConfigError with 78 and a CorpusError with 65. Nothing restarts it: `robust-tpu run` does.
+    at once with 75, a ConfigError with 78 and bad data with 65. Nothing restarts it: `robust-tpu run` does.
     """
     install(arguments.collect(Options, locals()))
 
@@ -57,19 +62,24 @@ def install(options: Options) -> None:
     if _options is None:
         _options = dataclasses.replace(options)
         repairs.install()
-        for name in _ADAPTERS:
-            after_import(name, functools.partial(_install_adapter, _ADAPTERS[name]))
+        for name, adapter in _ADAPTERS.items():
+            _install_when_imported(name, adapter)
     else:
         checks = {name: getattr(options, name) or getattr(_options, name) for name in ("require_device", "tpu_type")}
         vars(_options).update(vars(options), **checks, ignore=[*_options.ignore, *options.ignore])
-    if not isinstance(sys.excepthook, uncaught.ExitOnOurErrors):
-        sys.excepthook = uncaught.ExitOnOurErrors()
+    if not isinstance(sys.excepthook, uncaught.ExitOnKnownErrors):
+        sys.excepthook = uncaught.ExitOnKnownErrors()
 
 
-def _install_adapter(adapter: str, library: ModuleType) -> None:
-    def install_now(_: ModuleType) -> None:
-        module, _colon, function = adapter.partition(":")
-        getattr(importlib.import_module(f"{__package__}.{module}"), function)(library, _options)
+def _install_when_imported(library: str, adapter: str) -> None:
+    # TensorFlow may import its Estimator in the middle of its own import, and the guard needs both complete.
+    awaited = {library, "tensorflow"} if adapter.startswith("estimator.") else {library}
 
-    # TensorFlow may import its Estimator in the middle of its own import, and the adapter needs both complete.
-    after_import("tensorflow", install_now) if adapter.startswith("estimator.") else install_now(library)
+    def arrive(name: str, _: ModuleType) -> None:
+        awaited.remove(name)
+        if not awaited:
+            module, _colon, function = adapter.partition(":")
+            getattr(importlib.import_module(f"{__package__}.{module}"), function)(sys.modules[library], _options)
+
+    for name in tuple(awaited):
+        after_import(name, functools.partial(arrive, name))

@@ -78,7 +78,7 @@ class StallCallback(_Callback):
 
     def _end(self, function: str) -> None:
         if self._run is not None and self._run.function == function:
-            self._run.stop()
+            self._run.stop(finished=function == "train_function")
             self._run = None
 
 
@@ -113,8 +113,8 @@ class _Run(Adapter):
         if method is not None:
             self._patches.wrap(iterator, method, lambda *call: self._call(self.function, *call))
 
-    def stop(self) -> None:
-        self._monitor.stop()
+    def stop(self, finished: bool = False) -> None:
+        self._monitor.stop(finished)
         self._patches.undo()
         self._frame = None
 

@@ -65,7 +65,7 @@ class Watchdog:
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
         if self._monitor is not None:
-            self._monitor.stop()
+            self._monitor.stop(finished=error_type is None)
         if self._task is not None:
             self._task.raise_if_cancelled(error_type)
 

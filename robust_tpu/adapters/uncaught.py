@@ -1,4 +1,4 @@
-"""Giving the library's uncaught errors their own exit codes."""
+"""The kind of an uncaught error, and the exit code that it gets."""
 
 from __future__ import annotations
 
@@ -6,43 +6,92 @@ import contextlib
 import os
 import re
 import sys
+import sysconfig
+import traceback
 from types import TracebackType
+from typing import NamedTuple
 
-from ..errors import EXIT_BAD_DATA, RobustTPUError, StallError
+from ..base import failures
+from ..base.heartbeat import BAD_CONFIG, BAD_DATA, TRANSIENT, UNCLASSIFIED
+from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, EXIT_STALLED, RobustTPUError, StallError
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_KINDS = {EXIT_BAD_CONFIG: BAD_CONFIG, EXIT_BAD_DATA: BAD_DATA, EXIT_STALLED: TRANSIENT}
+_BAD_DATA_TYPE = re.compile(
+    r"\.(DataLossError|BadZipFile|BadGzipFile|LZMAError|UnpicklingError|UnidentifiedImageError|UnicodeDecodeError)$"
+    r"|^(zlib\.error|tarfile\.ReadError|google\.protobuf\.message\.DecodeError)$"
+)
+# TensorFlow's parsers and decoders raise InvalidArgumentError, and a generator's CorpusError arrives as text.
+_BAD_DATA_TEXT = re.compile(
+    r"\bCorpusError: |parse serialized Example|parse example input|is required but could not be found"
+    r"|Invalid (JPEG|PNG)|jpeg::Uncompress failed|Unknown image file format"
+    r"|Expect \d+ fields but have|could not correctly convert string"
+)
 
 
-def our_error(error: BaseException | None) -> tuple[int, BaseException] | None:
-    """If `error` is the library's, or was raised from one that is: the exit code, and that error."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
+class Failure(NamedTuple):
+    kind: str
+    error: BaseException  # The one in the chain that decided the kind.
+    exit_code: int | None = None  # None leaves it to Python.
+
+
+def classify(uncaught: BaseException) -> Failure:
+    for error in failures.chain(uncaught):
         if isinstance(error, RobustTPUError):
-            return error.exit_code, error
-        # Of an error in a dataset's generator, TensorFlow passes on only the text.
-        if type(error).__module__.startswith("tensorflow.") and re.search(r"\bCorpusError: ", str(error)):
-            return EXIT_BAD_DATA, error
-        error = error.__cause__
-    return None
+            return Failure(_KINDS.get(error.exit_code, UNCLASSIFIED), error, error.exit_code)
+        if error.__cause__ is None:  # One of ours that the script was only handling is not at fault.
+            break
+    foreign = [error for error in failures.chain(uncaught) if not isinstance(error, RobustTPUError)]
+    if failures.is_transient(uncaught):
+        return Failure(TRANSIENT, uncaught)
+    bad_data = next(filter(_is_bad_data, foreign), None)
+    if bad_data is not None:
+        return Failure(BAD_DATA, bad_data, EXIT_BAD_DATA)
+    return Failure(BAD_CONFIG if type(uncaught).__module__.startswith("absl.flags") else UNCLASSIFIED, uncaught)
 
 
-class ExitOnOurErrors:
+def place(error: BaseException) -> str:
+    """The error's type, and the last line of the user's own code that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = (
+        "site-packages",
+        "dist-packages",
+        sysconfig.get_path("stdlib"),
+        _PACKAGE,
+    )
+    own = [frame for frame in frames if not any(library in frame.filename for library in libraries)] or frames
+    return type(error).__name__ + "".join(f" in {frame.name}, line {frame.lineno}" for frame in own[-1:])
+
+
+def _is_bad_data(error: BaseException) -> bool:
+    if any(_BAD_DATA_TYPE.search(f"{parent.__module__}.{parent.__name__}") for parent in type(error).__mro__):
+        return True
+    if type(error).__module__.startswith("tensorflow."):
+        return _BAD_DATA_TEXT.search(str(getattr(error, "message", error))) is not None
+    return str(error).startswith(("DATA_LOSS:", "Compressed file ended before"))
+
+
+class ExitOnKnownErrors:
     """An excepthook, which calls the one before it."""
 
     def __init__(self) -> None:
         self._previous = sys.excepthook
 
-    def __call__(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        self._previous(kind, error, traceback)
-        ours = our_error(error)
-        if ours is None or hasattr(sys, "ps1") or sys.flags.inspect:
+    def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        self._previous(kind, error, trace)
+        _, error, code = classify(error)
+        if code is None or hasattr(sys, "ps1") or sys.flags.inspect:
             return
-        code, error = ours
         if not isinstance(error, StallError):
             sys.exit(code)
         from ..watch import errands
 
         errands.finish(error.report)
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be None, or closed.
-                stream.flush()
-        os._exit(code)  # A normal exit would wait for the threads that are stuck.
+        exit_at_once(code)  # A normal exit would wait for the threads that are stuck.
+
+
+def exit_at_once(code: int) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be None, or closed.
+            stream.flush()
+    os._exit(code)

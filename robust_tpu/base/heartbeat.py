@@ -9,6 +9,7 @@ import threading
 from typing import Any, Callable, NamedTuple
 
 FORMAT_VERSION = 1
+TRANSIENT, BAD_DATA, BAD_CONFIG, UNCLASSIFIED = "transient", "bad data", "bad config", "unclassified"
 
 # Also guards the watchdogs. A fork waits for it, so no child inherits it locked.
 lock = threading.RLock()
@@ -25,17 +26,28 @@ class Heartbeat(NamedTuple):
     step: int | None = None
     activity: int = 0  # Grows several times a second while a watchdog is armed, or a preparation or scan advances.
     error: str | None = None  # The uncaught exception, in a line.
-    exit_code: int | None = None  # Set if that exception is the library's.
+    exit_code: int | None = None  # Set if that exception has a code of its own.
     version: int = FORMAT_VERSION
     idle: float = 0.0
     deadline: float = 0.0
     cause: str | None = None  # The code of the latest stall.
     stalls: int = 0  # How many there have been in a row, at one step.
     report_dir: str | None = None  # Where the sentinel saves its report.
+    first_step: int | None = None
+    trained: bool = False  # Training has finished, and has not begun again.
+    relative_steps: bool = False  # It was told to make so many more steps, so another attempt would add as many.
+    waiting: bool = False  # For a checkpoint from another job.
+    evaluator: bool = False  # It has waited for one in the supervisor's folder.
+    notice: str | None = None  # A notice of preemption.
+    kind: str | None = None  # Of the error: one of the four above.
+    place: str | None = None  # The error's type, and where it was raised.
+    held_by: str | None = None  # Set once the script has ended: what may be keeping the process alive.
+    status: int | None = None  # The script's exit status, if that is known by then.
+    pipe: int | None = None  # The inode of standard output, if that is a pipe.
 
     def encode(self) -> bytes:
         """A line of JSON. It begins with a line end too, since a full pipe may have cut the line before."""
-        return f"\n{json.dumps(self._asdict())}\n".encode()
+        return f"\n{json.dumps(self._asdict(), ensure_ascii=False)}\n".encode(errors="backslashreplace")
 
 
 class Decoder:

@@ -61,6 +61,13 @@ class ProcessTree:
             return [process for process in psutil.Process(self._reaper.pid).children(True) if is_alive(process.pid)]
         return []
 
+    def cpu_seconds(self) -> float:
+        total = 0.0
+        for process in self.members():
+            with contextlib.suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
+        return total
+
     def signal_group(self, number: int) -> None:
         """Signal the command's process group, as a terminal would."""
         with contextlib.suppress(OSError):

@@ -20,6 +20,12 @@ def is_remote(path: PathLike) -> bool:
     return re.match(r"(?!file:)[a-z][a-z0-9+.-]+://", os.fspath(path)) is not None
 
 
+def meant_bucket(path: str) -> str | None:
+    """The gs:// URL that `path` is a near miss of, such as "gs:/bucket" or "GS://bucket"."""
+    match = re.fullmatch(r"\s*gc?s(?::/*|//+)(.*)", path, re.IGNORECASE | re.DOTALL)
+    return f"gs://{match[1]}" if match and path != f"gs://{match[1]}" else None
+
+
 def join(folder: PathLike, name: str) -> str:
     return f"{os.fspath(folder).rstrip('/')}/{name}"
 
@@ -65,6 +71,11 @@ def read_bytes(path: PathLike) -> bytes:
         with tf.io.gfile.GFile(path, "rb") as file:
             return file.read()
     return fs.cat_file(name)
+
+
+def read_range(path: PathLike, start: int, end: int) -> bytes:
+    fs, name = filesystem(path)
+    return fs.cat_file(name, start, end) if start < end else b""
 
 
 def read_if_there(path: PathLike) -> bytes | None:

@@ -35,13 +35,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="build nothing; exit 0 if all are ready, 1 if not, 65 if one cannot be built",
     )
     add("--progress", choices=STYLES, default="auto", help="json writes events and plans to stdout")
-    add("--report-every", type=float, default=10.0, metavar="S", help="seconds between reports (default: %(default)g)")
-    add("--stall-timeout", type=float, default=defaults.STALL_TIMEOUT, metavar="S", help="default: %(default)g")
+    add(
+        "--report-every",
+        type=arguments.duration,
+        default=10.0,
+        metavar="S",
+        help="seconds between reports (default: %(default)g)",
+    )
+    add(
+        "--stall-timeout",
+        type=arguments.duration,
+        default=defaults.STALL_TIMEOUT,
+        metavar="S",
+        help="default: %(default)g",
+    )
     add("--retries", type=int, default=defaults.RETRIES, metavar="N", help="of a download (default: %(default)s)")
     add("--offline", action="store_true", help="make no network call")
     add(
         "--lookup-timeout",
-        type=float,
+        type=arguments.duration,
         default=defaults.LOOKUP_TIMEOUT,
         metavar="S",
         help="0 skips TFDS's public bucket",

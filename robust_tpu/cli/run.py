@@ -26,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
     parser.add_argument("--model-dir", required=True, metavar="DIR", help="where the command saves: local or gs://")
 
-    group = parser.add_argument_group("deadlines")
+    group = parser.add_argument_group("deadlines", "A time is seconds, or has a unit: 90s, 10m, 1h.")
     _add_seconds(group, "--step-timeout", STEP_TIMEOUT, "for one step")
-    _add_seconds(group, "--startup-timeout", STARTUP_TIMEOUT, "for the first step, or the first checkpoint")
-    _add_seconds(group, "--checkpoint-timeout", None, "between checkpoints, without heartbeats (3 step timeouts)")
+    _add_seconds(group, "--startup-timeout", STARTUP_TIMEOUT, "for the first step or checkpoint")
+    _add_seconds(group, "--checkpoint-timeout", None, "between two files in DIR, without heartbeats (3 step timeouts)")
     _add_seconds(group, "--grace", RunSettings.exit_timeout, "for the command to end before it is killed")
 
     group = parser.add_argument_group("checks")
@@ -66,8 +66,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _add_seconds(group: argparse._ArgumentGroup, flag: str, default: float | None, purpose: str) -> None:
-    text = f"seconds {purpose}" if default is None else f"seconds {purpose} ({default:g})"
-    group.add_argument(flag, type=float, default=default, metavar="S", help=text)
+    text = f"time {purpose}" if default is None else f"time {purpose} ({default:g})"
+    group.add_argument(flag, type=arguments.duration, default=default, metavar="T", help=text)
 
 
 def _settings(args: argparse.Namespace) -> RunSettings:
@@ -76,6 +76,10 @@ def _settings(args: argparse.Namespace) -> RunSettings:
         arguments.refuse("command", "", "is missing", "Put it last, as in: -- python train.py")
     if not args.model_dir:
         arguments.refuse("--model-dir", "", "is empty", "Name the command's checkpoint folder.")
+    meant = storage.meant_bucket(args.model_dir)
+    if meant and not args.model_dir.startswith("gcs://"):
+        rule = "would be a local folder, as a bucket's URL starts with exactly 'gs://'"
+        arguments.refuse("--model-dir", args.model_dir, rule, f"Use {meant!r}.")
     if command:
         _check_program("command", command[0])
     for flag in ("step-timeout", "startup-timeout", "checkpoint-timeout", "grace", "recovery-timeout"):

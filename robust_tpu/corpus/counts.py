@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 
 from ..base import arguments, storage
+from ..base.failures import transient
 from ..errors import CorpusError
 from . import files
 from .entries import IGNORED, SPECIAL
@@ -54,4 +55,5 @@ def _write_once(filename: storage.PathLike, content: bytes) -> None:
             )
         storage.write_bytes(filename, content)
     except OSError as error:
-        raise CorpusError(f"{filename}: cannot be written ({error}). Name a file in a writable folder.") from error
+        unwritten = CorpusError(f"{filename}: cannot be written ({error}). Name a file in a writable folder.")
+        raise transient(unwritten, because=error) from error

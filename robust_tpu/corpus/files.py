@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterable, NamedTuple, TypeVar, Union
 
 from ..base import arguments, causes, storage
 from ..base.blocking import call_with_deadline
+from ..base.failures import transient
 from ..errors import CorpusError, RobustTPUError
 
 T = TypeVar("T")
@@ -137,4 +138,5 @@ def _guarded(path: str, call: Callable[[], T]) -> T:
     except FileNotFoundError as error:
         raise CorpusError(f"{path}: no such file. Check the path.") from error
     except Exception as error:  # Each remote file system has error types of its own.
-        raise CorpusError(f"{path}: cannot be read ({error}). Check the path and your access to it.") from error
+        unread = CorpusError(f"{path}: cannot be read ({error}). Check the path and your access to it.")
+        raise transient(unread, because=error) from error

@@ -10,6 +10,7 @@ from typing import Callable, Iterable, NamedTuple, NoReturn
 
 import numpy as np
 
+from ..base.failures import is_transient, transient
 from ..base.output import log
 from ..errors import CorpusError
 from . import cache, files, words
@@ -42,11 +43,15 @@ class Shard(NamedTuple):
                     if zlib.crc32(texts[-1]) != checksum:
                         self._changed(f"bytes {offset:,} to {offset + size:,} differ")
         except OSError as error:
+            if is_transient(error):
+                raise transient(CorpusError(f"{self.local}: cannot be read ({error.strerror}).")) from error
             self._changed(f"{self.local}: {error.strerror}")
         return texts
 
     def _changed(self, how: str) -> NoReturn:
         cache.Entry(self.path, self.encoding).forget()
+        if self.local != self.path:
+            raise transient(CorpusError(f"The cached copy of {self.path} was lost or changed ({how}). Run again."))
         raise CorpusError(
             f"{self.path} changed after it was scanned ({how}). Put the file back and resume, or start a new run."
         )
@@ -79,12 +84,11 @@ def scan(file: files.File, encoding: str | None, on_read: Callable[[int], None])
                     copy.write(chunk)
                 on_read(source.tell())
             if source.tell() != file.size:
-                raise CorpusError(f"{file.path} changed while it was scanned. Wait until it is complete.")
+                raise transient(CorpusError(f"{file.path} changed while it was scanned. Wait until it is complete."))
     except OSError as error:
-        raise CorpusError(
-            f"{file.path}: cannot write its plain copy to {entry.copy.parent} ({error.strerror}). "
-            "Set ROBUST_TPU_CACHE to a folder with room for the unpacked corpus."
-        ) from error
+        fix = "Set ROBUST_TPU_CACHE to a folder with room for the unpacked corpus."
+        fault = f"{file.path}: cannot write its plain copy to {entry.copy.parent} ({error.strerror})."
+        raise transient(CorpusError(f"{fault} {fix}")) from error
     local = str(entry.copy) if copy else file.path
     shard = Shard(file.path, encoding, local, indexer.position, indexer.sentences, indexer.blocks())
     try:

@@ -18,6 +18,7 @@ import numpy as np
 
 from ..base import storage
 from ..base.extras import tensorflow
+from ..base.failures import transient
 from ..base.progress import Reporter
 from ..errors import CorpusError
 from . import fingerprint
@@ -122,7 +123,8 @@ def _manifest(folder: storage.PathLike) -> dict[str, Any] | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise CorpusError(f"{path}: cannot be read ({error}). Name a folder that you have access to.") from error
+        unread = CorpusError(f"{path}: cannot be read ({error}). Name a folder that you have access to.")
+        raise transient(unread, because=error) from error
     except (ValueError, TypeError, KeyError):
         raise CorpusError(f"{path} was not written by export_tfrecords. Use another folder.") from None
     if version != FORMAT_VERSION:

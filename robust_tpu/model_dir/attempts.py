@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import textwrap
 from typing import Sequence
 
 from ..base import storage
+from ..base.failures import shorten
 from ..units import format_seconds
 
 FORMAT_VERSION = 1
@@ -23,7 +23,7 @@ class Attempt:
     outcome: str
     cause: str
     exit_code: int
-    advanced: bool  # Whether it left a new, whole checkpoint.
+    advanced: bool  # Whether it left a new, complete checkpoint, and resumed from the one before.
     from_step: int | None
     to_step: int | None
     last_step: int | None  # The last one that a heartbeat told of.
@@ -31,6 +31,12 @@ class Attempt:
     waited_seconds: float  # Before it started: backing off, and bringing the TPU back.
     seconds: float
     kept_seconds: float
+    error_kind: str | None = None  # None for a bare exit code or a signal.
+    error_place: str | None = None
+    steps_made: int | None = None  # From its first heartbeat to its last.
+    higher_checkpoint: bool = False  # Whether its new checkpoint has a higher number: of a step, an epoch or a save.
+    trained: bool = False
+    relative_steps: bool = False
 
     @property
     def lost_seconds(self) -> float:
@@ -38,7 +44,9 @@ class Attempt:
 
     @property
     def steps_gained(self) -> int | None:
-        return None if self.to_step is None else max(self.to_step - (self.from_step or 0), 0)
+        if self.to_step is None:
+            return None
+        return max(self.to_step - (self.from_step or 0), 0) if self.advanced else 0
 
 
 def append(model_dir: str, run: str, attempt: Attempt) -> None:
@@ -57,7 +65,7 @@ def table(attempts: Sequence[Attempt], wall_seconds: float) -> str:
         lines.append(f"{'...':>7}  the first {len(attempts) - _ROWS} are in {LOG_FILE}")
     for attempt in attempts[-_ROWS:]:
         gained = "-" if attempt.steps_gained is None else f"{attempt.steps_gained:,}"
-        cause = textwrap.shorten(describe(attempt), 84, placeholder=" ...")
+        cause = shorten(describe(attempt), 84)
         lines.append(f"{attempt.number:>7}  {gained:>12}  {format_seconds(attempt.lost_seconds):>12}  {cause}")
     kept = sum(attempt.kept_seconds for attempt in attempts)
     lines.append(f"{kept / wall_seconds:.0%} of {format_seconds(wall_seconds)} went into steps that were kept.")

@@ -6,17 +6,20 @@ tensor in the files PREFIX.data-00000-of-0000N; the first value gives N.
 
 from __future__ import annotations
 
+import contextlib
 from typing import Iterator
 
 from ..base import storage
+from .protobuf import Reader, integers
 
 _FOOTER_BYTES = 48
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _NUM_SHARDS, _SHARD, _OFFSET, _SIZE = 1, 3, 4, 5  # Field numbers.
+_OBJECT_GRAPH, _SAVE_COUNTER = b"_CHECKPOINTABLE_OBJECT_GRAPH", b"save_counter/.ATTRIBUTES/VARIABLE_VALUE"
 
 
 def damage(prefix: str) -> str | None:
-    """What is missing from a checkpoint, or None if it is whole. Sizes are checked, contents are not."""
+    """What is missing from a checkpoint, or None if it is complete. Sizes are checked, contents are not."""
     name = prefix.rpartition("/")[2]
     index = storage.read_if_there(f"{prefix}.index")
     if index is None:
@@ -38,6 +41,18 @@ def damage(prefix: str) -> str | None:
     return None
 
 
+def is_step(prefix: str, number: int) -> bool:
+    """A Saver numbers its checkpoints by step. A Checkpoint or its manager counts saves, unless given a number."""
+    with contextlib.suppress(FileNotFoundError, IndexError, KeyError, ValueError):
+        entries = _entries(storage.read_bytes(f"{prefix}.index"))
+        if _OBJECT_GRAPH not in entries or _SAVE_COUNTER not in entries:
+            return _OBJECT_GRAPH not in entries
+        counter, shards = entries[_SAVE_COUNTER], entries[b""][_NUM_SHARDS]
+        at, data = counter.get(_OFFSET, 0), f"{prefix}.data-{counter.get(_SHARD, 0):05}-of-{shards:05}"
+        return number != int.from_bytes(storage.read_range(data, at, at + 8), "little")
+    return True
+
+
 def _size(path: str) -> int | None:
     fs, name = storage.filesystem(path)
     try:
@@ -47,10 +62,7 @@ def _size(path: str) -> int | None:
 
 
 def _shard_sizes(index: bytes) -> list[int]:
-    footer = _Reader(index[-_FOOTER_BYTES:])
-    footer.varint(), footer.varint()  # The place of a block that TensorFlow leaves empty.
-    blocks = _block_values(index, footer)
-    header, *tensors = (_numbers(value) for block in blocks for value in _block_values(index, _Reader(block)))
+    header, *tensors = _entries(index).values()
     sizes = [0] * header.get(_NUM_SHARDS, 0)
     for tensor in tensors:
         shard = tensor.get(_SHARD, 0)
@@ -58,49 +70,22 @@ def _shard_sizes(index: bytes) -> list[int]:
     return sizes
 
 
-def _block_values(table: bytes, place: _Reader) -> Iterator[bytes]:
+def _entries(index: bytes) -> dict[bytes, dict[int, int]]:
+    """The integer fields of the header and of each tensor, by the tensor's name."""
+    footer = Reader(index[-_FOOTER_BYTES:])
+    footer.varint(), footer.varint()  # The place of a block that TensorFlow leaves empty.
+    blocks = (_block(index, Reader(place)) for _, place in _block(index, footer))
+    return {key: dict(integers(value)) for block in blocks for key, value in block}
+
+
+def _block(table: bytes, place: Reader) -> Iterator[tuple[bytes, bytes]]:
     start = place.varint()
     end = start + place.varint()
     if table[end] != 0:
         raise ValueError("a compressed block")
     restart_points = int.from_bytes(table[end - 4 : end], "little")
-    block = _Reader(table[start : end - 4 * (restart_points + 1)])
+    block, key = Reader(table[start : end - 4 * (restart_points + 1)]), b""
     while block:
-        _, key_bytes, value_bytes = block.varint(), block.varint(), block.varint()
-        block.take(key_bytes)
-        yield block.take(value_bytes)
-
-
-def _numbers(message: bytes) -> dict[int, int]:
-    """The integer fields of a protocol buffer, by field number."""
-    reader = _Reader(message)
-    numbers = {}
-    while reader:
-        field, wire_type = divmod(reader.varint(), 8)
-        if wire_type == 0:
-            numbers[field] = reader.varint()
-        else:
-            reader.take(reader.varint() if wire_type == 2 else 8 if wire_type == 1 else 4)
-    return numbers
-
-
-class _Reader:
-    def __init__(self, content: bytes) -> None:
-        self._content = content
-        self._at = 0
-
-    def __bool__(self) -> bool:
-        return self._at < len(self._content)
-
-    def take(self, count: int) -> bytes:
-        self._at += count
-        return self._content[self._at - count : self._at]
-
-    def varint(self) -> int:
-        value = shift = 0
-        while True:
-            byte = self.take(1)[0]
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value
-            shift += 7
+        shared_bytes, key_bytes, value_bytes = block.varint(), block.varint(), block.varint()
+        key = key[:shared_bytes] + block.take(key_bytes)
+        yield key, block.take(value_bytes)

@@ -1,90 +1,95 @@
-"""What the supervisor reads and mends in a model folder."""
+"""Making a job resume from its newest complete checkpoint. Nothing is ever deleted."""
 
 from __future__ import annotations
 
+import heapq
 import os
+import posixpath
 import re
 import time
-from typing import Any, NamedTuple
+from typing import Callable
 
 from ..base import storage
 from ..base.output import log
-from . import checkpoint_index, checkpoints
+from . import checkpoint_index, checkpoints, integrity
+from .folder import LARGEST_POINTER, ModelFolder
+from .layouts import Saved
 
-# Checkpoints of Keras, Orbax, Flax and PyTorch, which keep no `checkpoint` file.
-_OTHER_CHECKPOINT = re.compile(r"^(step[-_]?)?[0-9]+$|checkpoint|ckpt|\.(keras|h5|hdf5|pt|pth|safetensors)$")
-_NO_CHECKPOINT = re.compile(r"(?<![a-z])te?mp|^checkpoint(\.before-|$)|\.(log|txt|lock|meta|data-.*)$")
+SET_ASIDE = "robust_tpu_set_aside"
+_LATEST = 20  # A folder may hold many runs. Only the checkpoints that were written last are checked.
+_NO_OLDER = (
+    "The newest checkpoint looks damaged ({fault}), and there is no complete one before it. If the command cannot "
+    "read it, restore it, or {fix} to train from the start."
+)
 _STATE_LINE = re.compile(rb"""\s*(\w+ *: *(".*"|'.*'|[0-9.e+-]+))?\s*(#.*)?""")
-_ONE_NUMBER = re.compile(r"[^0-9]*([0-9]+)(\.[a-z][a-z0-9.]*)?")
 
 
-class Saved(NamedTuple):
-    """The newest checkpoint. Two of these differ if another was saved in between."""
-
-    name: str
-    step: int | None
-    written: str = ""  # Tells apart checkpoints that have no step.
-
-
-def newest(model_dir: str) -> Saved | None:
-    """The checkpoint that TensorFlow would resume from, or else the newest file that is named like one."""
-    latest = checkpoints.latest_checkpoint(model_dir)
-    if latest is not None and latest.step is not None:
-        return Saved(_basename(latest.path), latest.step)
-    listing = _listing(model_dir)
-    if latest is not None:
-        return Saved(_basename(latest.path), None, _written(listing.get(checkpoints.STATE_FILE, {})))
-    names = [name for name in listing if _OTHER_CHECKPOINT.search(name) and not _NO_CHECKPOINT.search(name)]
-    if not names:
-        return None
-    name = max(names, key=lambda name: (_written(listing[name]), _step_in(name) or 0))
-    return Saved(name, _step_in(name), _written(listing[name]))
+def repair(folder: ModelFolder, warn: Callable[[str], None]) -> bool:
+    """Pass over the newest checkpoints if they are truncated, as far as the last look saw. Returns whether any was."""
+    states = [path for path in folder.listing if posixpath.basename(path) == checkpoints.STATE_FILE]
+    states = [path for path in states if folder.listing[path].size <= LARGEST_POINTER and SET_ASIDE not in path]
+    states = heapq.nlargest(_LATEST, states, key=lambda path: folder.listing[path].written)
+    series = heapq.nlargest(_LATEST, folder.series.values(), key=lambda members: members[-1].written)
+    repaired = [_repair_tensorflow(folder, posixpath.dirname(path), warn) for path in states]
+    return any([*repaired, *(_set_aside_truncated(folder, members, warn) for members in series)])
 
 
-def is_advance(before: Saved | None, after: Saved | None) -> bool:
-    """Whether `after` holds work that `before` does not. Saving step 0, or the same step again, is no advance."""
-    if after is None or after.step is None or (before is not None and before.step is None):
-        return after is not None and after != before
-    return after.step > ((before and before.step) or 0)
+def _set_aside_truncated(folder: ModelFolder, members: list[Saved], warn: Callable[[str], None]) -> bool:
+    """Keras and Orbax resume from the highest number, so a truncated checkpoint has to move out of their sight."""
+    truncated, older = [], None
+    for saved in reversed(members):
+        known, fault = integrity.check(folder.path, saved.name, folder.listing)
+        if fault is None:
+            older = saved if known and saved.number is not None else None
+            break
+        truncated.append((saved, fault))
+    if truncated and older is None:
+        warn(_NO_OLDER.format(fault=truncated[0][1], fix="move it away"))
+    if not truncated or older is None:
+        return False
+    fs, root = storage.filesystem(folder.path)
+    for saved, fault in truncated:
+        target = f"{SET_ASIDE}/{_now()}/{saved.name}.truncated"
+        fs.makedirs(posixpath.dirname(storage.join(root, target)), exist_ok=True)
+        fs.mv(storage.join(root, saved.name), storage.join(root, target), recursive=True)
+        log.warning(
+            "The newest checkpoint is damaged: %s. Moved it to %s, to resume from %s.", fault, target, older.name
+        )
+    return True
 
 
-def repair(model_dir: str) -> None:
-    """If the newest checkpoint was cut short, make the `checkpoint` file name the newest whole one.
-
-    Nothing is deleted, and the old `checkpoint` file is kept under another name.
-    """
+def _repair_tensorflow(folder: ModelFolder, inner: str, warn: Callable[[str], None]) -> bool:
+    """Make the `checkpoint` file name the newest complete checkpoint, and keep the old file under another name."""
+    model_dir = storage.join(folder.path, inner).rstrip("/")
     state = checkpoints.read_state(model_dir)
     if state is None:
-        return
+        return False
     latest = checkpoints.state_field(state, "model_checkpoint_path")
     if latest and _STATE_LINE.fullmatch(state.rpartition(b"\n")[2]):
         fault, listed = _damage(model_dir, latest[0]), checkpoints.state_field(state, "all_model_checkpoint_paths")
     else:  # TensorFlow would ignore such a file, and train from the start.
         fault, listed = "the file 'checkpoint' is cut short", []
     if fault is None:
-        return
-    names = _up_to_last_whole(model_dir, listed)
+        return False
+    names = _up_to_last_complete(model_dir, listed)
     timestamps = _timestamps(state, len(names)) if names else []
-    names = names or _up_to_last_whole(model_dir, _saved_names(model_dir))
+    names = names or _up_to_last_complete(model_dir, _indexed(folder, inner))
     if names:
         _resume_from(model_dir, names, timestamps, state)
-        log.warning("The newest checkpoint is damaged: %s. Resuming from %s.", fault, _basename(names[-1]))
+        log.warning("The newest checkpoint is damaged: %s. Resuming from %s.", fault, posixpath.basename(names[-1]))
     elif latest:  # The command has the last word: its files may be of another kind, or on other hosts.
-        log.warning(
-            "The newest checkpoint looks damaged (%s), and there is no whole one before it. If the command cannot "
-            "read it, restore its files, or move the file 'checkpoint' away to train from the start.",
-            fault,
-        )
+        warn(_NO_OLDER.format(fault=fault, fix="move the file 'checkpoint' away"))
+    return bool(names)
 
 
-def _up_to_last_whole(model_dir: str, names: list[str]) -> list[str]:
+def _up_to_last_complete(model_dir: str, names: list[str]) -> list[str]:
     while names and _damage(model_dir, names[-1]):
         names = names[:-1]
     return names
 
 
 def _resume_from(model_dir: str, names: list[str], timestamps: list[str], state: bytes) -> None:
-    backup = time.strftime(f"{checkpoints.STATE_FILE}.before-%Y%m%dT%H%M%SZ", time.gmtime())
+    backup = f"{checkpoints.STATE_FILE}.before-{_now()}"
     storage.write_bytes(storage.join(model_dir, backup), state)
     lines = [f"model_checkpoint_path: {_quoted(names[-1])}"]
     lines += [f"all_model_checkpoint_paths: {_quoted(name)}" for name in names]
@@ -108,28 +113,12 @@ def _damage(model_dir: str, name: str) -> str | None:
     return checkpoint_index.damage(checkpoints.named_checkpoint(model_dir, name).path)
 
 
-def _saved_names(model_dir: str) -> list[str]:
-    """The TensorFlow checkpoints that have an index in the folder, oldest first."""
-    names = [file[: -len(".index")] for file in _listing(model_dir) if file.endswith(".index")]
-    return sorted(names, key=lambda name: checkpoints.named_checkpoint(model_dir, name).step or 0)
+def _indexed(folder: ModelFolder, inner: str) -> list[str]:
+    """The TensorFlow checkpoints that have an index in that subfolder, oldest first."""
+    indexes = [path for path in folder.listing if path.endswith(".index") and posixpath.dirname(path) == inner]
+    names = [posixpath.basename(path)[: -len(".index")] for path in indexes]
+    return sorted(names, key=lambda name: checkpoints.named_checkpoint("", name).step or 0)
 
 
-def _listing(folder: str) -> dict[str, dict[str, Any]]:
-    fs, path = storage.filesystem(folder)
-    try:
-        return {_basename(entry["name"]): entry for entry in fs.ls(path, detail=True)}
-    except FileNotFoundError:
-        return {}
-
-
-def _basename(path: str) -> str:
-    return path.rstrip("/").rpartition("/")[2]
-
-
-def _written(entry: dict[str, Any]) -> str:
-    return str(entry.get("updated") or entry.get("mtime") or "")
-
-
-def _step_in(name: str) -> int | None:
-    match = _ONE_NUMBER.fullmatch(re.sub(r"\.(h|hdf)5$", "", name))
-    return int(match[1]) if match else None
+def _now() -> str:
+    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())

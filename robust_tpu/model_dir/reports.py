@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
+from typing import Iterable
 
 from ..base import storage
 from ..report import StallReport
@@ -27,6 +28,6 @@ def save(report: StallReport, model_dir: storage.PathLike | None) -> None:
         report.path = report.path or path
 
 
-def names(model_dir: str) -> set[str]:
-    fs, path = storage.filesystem(model_dir)
-    return {name for name in fs.ls(path) if name.rpartition("/")[2].startswith("stall-")} if fs.isdir(path) else set()
+def names(paths: Iterable[str]) -> set[str]:
+    """The reports among a model folder's files."""
+    return {path for path in paths if path.startswith("stall-") and path.endswith(".json")}

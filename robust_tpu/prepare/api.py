@@ -8,6 +8,7 @@ import time
 from typing import Any, Callable, Iterator, Mapping
 
 from ..base import arguments
+from ..base.failures import transient
 from ..base.meter import Meter
 from ..base.progress import ProgressEvent, Reporter
 from ..base.storage import PathLike, is_remote
@@ -90,9 +91,8 @@ def reporting(
         except RobustTPUError:
             raise
         except Exception as error:
-            raise PrepareError(
-                f"{task} failed in phase '{reporter.reading.phase}': {type(error).__name__}: {error}"
-            ) from error
+            failure = f"{task} failed in phase '{reporter.reading.phase}': {type(error).__name__}: {error}"
+            raise transient(PrepareError(failure), because=error) from error
 
 
 def prepare(dataset: Any, options: Options, reporter: Reporter) -> Any:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ..base import arguments, stacks
 from ..base.deadline import Deadline
+from ..base.failures import transient
 from ..base.heartbeat import Heartbeat
 from ..base.meter import Reading
 from ..base.process_tree import ProcessTree, python_command
@@ -127,4 +128,5 @@ def _crash(code: int | None, folder: Path, phase: str) -> PrepareError:
         file.seek(max(os.path.getsize(file.name) - 4000, 0))
         output = file.read().decode(errors="replace").strip()
     tail = f" Its last output:\n{output}" if output else ""
-    return PrepareError(f"The build process {how} in phase '{phase}'.{hint}{tail}")
+    crash = PrepareError(f"The build process {how} in phase '{phase}'.{hint}{tail}")
+    return transient(crash) if code and code < 0 else crash

@@ -289,7 +289,8 @@ class _Fetcher:
         try:
             file, content = self._downloads.fetch(url, folder, expected, verify)
         except PrepareError as error:  # A builder may catch TFDS's error, to skip a file.
-            raise type("DownloadError", (PrepareError, download_error()), {})(str(error)) from None
+            both = type("DownloadError", (PrepareError, download_error()), {"exit_code": error.exit_code})
+            raise both(str(error)) from None
         return _core("download.downloader").DownloadResult(path=file, url_info=_url_info(content))
 
     def extract(self, archive: Any, method: Any, target: Any) -> Any:

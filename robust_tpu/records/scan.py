@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import tempfile
 import zlib
 from typing import Any, Callable, Iterator, NamedTuple
 
@@ -63,3 +64,15 @@ def _unpacked_size(path: str, kind: str, advance: Callable[[], None]) -> int | N
                 stream = zlib.decompressobj(_GZIP_OR_ZLIB) if stream.eof else stream
                 size, chunk = size + len(stream.decompress(chunk)), stream.unused_data
     return size if stream.eof else None
+
+
+def sound_at(path: str, offset: int) -> bool | None:
+    """Whether an uncompressed file is free of damage at `offset`. None if no record seems to begin there."""
+    with tensorflow().io.gfile.GFile(path, "rb") as file, tempfile.NamedTemporaryFile() as record:
+        file.seek(offset)
+        header = file.read(8)
+        if any(header[4:]):  # No record is that long.
+            return None
+        record.write(header + file.read(int.from_bytes(header, "little") + FRAME_BYTES - 8) if header else b"")
+        record.flush()
+        return scan(record.name, "", lambda: None).damage is None

@@ -3,67 +3,68 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
-from typing import NamedTuple
+from typing import Callable
 
 from ..base import causes, stacks, storage
+from ..base.blocking import call_with_deadline
 from ..base.deadline import AwakeClock
 from ..base.heartbeat import Heartbeat
 from ..base.output import log
-from ..base.process_tree import ProcessTree, is_alive
+from ..base.process_tree import ProcessTree
 from ..errors import EXIT_BAD_CONFIG, EXIT_STALLED
-from ..model_dir import repair as model_dir
-from ..model_dir.repair import Saved
+from ..model_dir.folder import Change, ModelFolder
 from ..report import StallReport
 from . import policy
-from .channel import Channel
+from .channel import Channel, is_connected
 from .cloud import CloudTpu
 from .deadlines import Deadlines, Fault
+from .endings import Accounts, Ending, shell_code, signal_name
+from .lingering import Lingering
+from .link import output_pipe
 from .poller import Poller
 from .settings import RunSettings
 from .signals import Signals
 from .timeline import Timeline
 
+STORAGE_SECONDS = 120.0
 _TICK_SECONDS = 0.1
 _LOCAL_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.25, 10.0
 _CONNECT_SECONDS = 10.0  # A Python connects before its first line, so by now a command that has not is none.
 _LEFTOVER_SECONDS = 1.0  # For helpers that end by themselves with the command, such as `tee`.
 
 
-class Ending(NamedTuple):
-    outcome: str
-    cause: str
-    exit_code: int
-
-
 class Watch:
-    """Runs the command once, and ends it if it stalls. `timeline` then tells how far it got.
-
-    `said` holds the warnings that are given only once in a run.
-    """
+    """Runs the command once, and ends it if it stalls. `timeline` then tells how far it got."""
 
     def __init__(
-        self, settings: RunSettings, resumed_from: Saved | None, signals: Signals, tpu: CloudTpu | None, said: set[str]
+        self,
+        settings: RunSettings,
+        folder: ModelFolder,
+        timeline: Timeline,
+        signals: Signals,
+        warn_once: Callable[[str], None],
     ) -> None:
-        self.timeline = Timeline(resumed_from)
-        self.saved = resumed_from  # The newest checkpoint seen.
-        self._settings, self._signals, self._tpu, self._said = settings, signals, tpu, said
+        self._settings, self._folder, self._signals, self._warn_once = settings, folder, signals, warn_once
         self._clock = AwakeClock()
         self._deadlines = Deadlines(settings, self._clock)
-        self._connected: set[int] = set()
-        self._failed: Heartbeat | None = None  # That of a process with an uncaught error.
-        self._failed_alive_at = 0.0
-        self._said_overdue = False
+        self._lingering: dict[int, Lingering] = {}
+        self._lingered = ""  # Why a process had to be made to exit.
+        self._said_overdue = self._has_trainer = False
+        self.timeline = timeline
+        self.accounts = Accounts(settings.exit_timeout, self._clock, output_pipe())
+        self.is_evaluator = False
         self.report: StallReport | None = None  # Of a stall that the supervisor found.
 
-    def run(self) -> Ending:
+    def run(self, tpu: CloudTpu | None) -> Ending:
         with contextlib.ExitStack() as stack:
             self._channel = stack.enter_context(contextlib.closing(Channel(self._settings.options)))
             tree = ProcessTree(self._settings.command, self._channel.environment(), str(self._channel.folder))
             self._tree = stack.enter_context(contextlib.closing(tree))
             stack.enter_context(self._signals.forwarded_to(tree))
-            self._checkpoints = stack.enter_context(self._poll_checkpoints())
-            self._preemption = stack.enter_context(self._tpu.poll_preemption()) if self._tpu else None
+            self._looks = stack.enter_context(self._poll_folder())
+            self._preemption = stack.enter_context(tpu.poll_preemption()) if tpu else None
             ending = None
             while ending is None:
                 code = tree.wait(_TICK_SECONDS)
@@ -73,43 +74,78 @@ class Watch:
                 tree.end(self._settings.exit_timeout, self._is_hurried)
             return ending
 
-    def elapsed(self) -> float:
-        return self._clock()
+    def take_changes(self) -> None:
+        """Take in what the looks at the model folder have found."""
+        while self._folder.changes:
+            self._see(self._folder.changes.popleft())
 
-    def _poll_checkpoints(self) -> Poller[Saved | None]:
-        folder = self._settings.model_dir
-        interval = _BUCKET_POLL_SECONDS if storage.is_remote(folder) else _LOCAL_POLL_SECONDS
-        interval = min(interval, self._settings.checkpoint_timeout / 10, self._settings.options.startup_timeout / 10)
-        return Poller(f"the checkpoints in {folder}", lambda: model_dir.newest(folder), self.saved, interval)
+    def _poll_folder(self) -> Poller[None]:
+        settings = self._settings
+        interval = _BUCKET_POLL_SECONDS if storage.is_remote(settings.model_dir) else _LOCAL_POLL_SECONDS
+        interval = min(interval, settings.checkpoint_timeout / 10, settings.options.startup_timeout / 10)
+        return Poller(f"the files in {settings.model_dir}", self._folder.look, None, interval)
+
+    def _look_now(self) -> None:
+        """A large folder is polled rarely, so no verdict rests on the last poll."""
+        with contextlib.suppress(Exception):  # The poller reports such errors.
+            call_with_deadline(self._folder.look, STORAGE_SECONDS, phase="model folder")
+        self.take_changes()
 
     def _listen(self) -> None:
-        now = self._clock()
-        for status in self._channel.read():
-            if status.error or status.pid not in self._connected:  # A new Python means that a shell went on.
-                self._failed, self._failed_alive_at = status if status.error else None, now
-            self._connected.add(status.pid)
-            self._deadlines.hear(status)
-            if status.step is not None:
-                self.timeline.hear_step(status.step, now)
-        self._deadlines.forget_ended(is_alive)
-        if self._failed is not None and self._failed.pid in self._deadlines.heard:
-            self._failed_alive_at = now
-        elif now - self._failed_alive_at > self._settings.exit_timeout:  # So does outliving the error for long.
-            self._failed = None
-        if self._checkpoints.value != self.saved:
-            self.saved = self._checkpoints.value
-            self._see_checkpoint(now)
+        for beat in self._channel.read():
+            self._hear(beat)
+        self._deadlines.forget(is_connected)
+        self.accounts.follow(self._deadlines.heard)
+        self.take_changes()
 
-    def _see_checkpoint(self, now: float) -> None:
-        if self.saved is None or self.saved.step == 0:  # Step 0 is saved before start-up is over.
+    def _hear(self, beat: Heartbeat) -> None:
+        progress = self._deadlines.progress
+        self._deadlines.hear(beat)
+        self.accounts.hear(beat, self.timeline.saves)
+        self.timeline.hear(beat, self._clock())
+        self._follow_role(beat)
+        if progress is not self._deadlines.progress:
+            self._tell_lingering()
+        if beat.waiting and self._deadlines.is_watched:
+            self._warn_once("The command waits for another job's checkpoints. No deadline runs meanwhile.")
+        self._warn_if_not_resumed()
+
+    def _follow_role(self, beat: Heartbeat) -> None:
+        """A command is an evaluator from its first wait until it trains, unless another Python runs beside that one."""
+        self._has_trainer |= len({other.evaluator for other, _ in self._deadlines.heard.values()}) > 1
+        still = self.is_evaluator and beat.first_step is None
+        self.is_evaluator = (beat.evaluator or still) and not self._has_trainer
+
+    def _see(self, change: Change) -> None:
+        if self.is_evaluator:  # The checkpoints are the trainer's.
+            if change.active is not None and not change.saved:
+                self._deadlines.see_file(is_training=False)
             return
-        self._deadlines.see_checkpoint()
-        self.timeline.see_checkpoint(self.saved, now)
-        self._warn_if_unchecked()
+        self.timeline.see(change, self._clock())
+        has_step = any(saved.number for saved in change.saved.values() if saved.step is not None)
+        if change.active is not None:
+            self._deadlines.see_file(has_step or self.timeline.saves_regularly)
+            self._tell_lingering()
+        if has_step:
+            self._warn_if_unchecked()
+        self._warn_if_not_resumed()
+
+    def _tell_lingering(self) -> None:
+        for lingering in self._lingering.values():
+            lingering.see_progress(self.timeline.saves, self._deadlines.is_watched)
+
+    def _warn_if_not_resumed(self) -> None:
+        evidence, self.timeline.went_back = self.timeline.went_back, None
+        if evidence is not None:
+            log.warning(
+                "The command did not resume: %s. Training from the start may overwrite the checkpoints in %s. "
+                "If that is not intended, stop it now, and make the script restore its newest checkpoint.",
+                *(evidence, self._settings.model_dir),
+            )
 
     def _warn_if_unchecked(self) -> None:
         if self._settings.asks_for_checks and not self._deadlines.has_heartbeats:
-            self._say_once("--require-device and --tpu-type were not checked: the command runs no guarded Estimator.")
+            self._warn_once("--require-device and --tpu-type were not checked: the command runs no guarded Estimator.")
 
     def _judge(self, code: int | None) -> Ending | None:
         """How the attempt ends, or None while it goes on."""
@@ -123,9 +159,49 @@ class Watch:
             return self._exited(code)
         if self._preemption is not None and self._preemption.value:
             return Ending(policy.PREEMPTED, self._preemption.value, EXIT_STALLED)
+        ended = [beat for beat, _ in self._deadlines.heard.values() if beat.held_by or beat.error]
+        over = [beat for beat in ended if self._follow_lingering(beat).is_over(beat)]
+        if over and not self._deadlines.is_watched:
+            return next(filter(None, map(self._end_lingering, over)), None)
+        return self._check_deadlines()
+
+    def _check_deadlines(self) -> Ending | None:
         self._warn_if_quiet()
         fault = self._deadlines.overdue()
+        if fault is not None and fault.cause is causes.NO_PROGRESS:
+            self._look_now()
+            self._listen()
+            fault = self._deadlines.overdue() if self._tree.wait(0) is None else None
         return self._stalled(fault) if fault else None
+
+    def _follow_lingering(self, beat: Heartbeat) -> Lingering:
+        if beat.pid not in self._lingering:
+            self._look_now()
+            has_trained = self.timeline.last_step is not None or self.timeline.saves > 0
+            facts = has_trained, self.timeline.saves, self._tree.cpu_seconds()
+            self._lingering[beat.pid] = Lingering(self._settings.exit_timeout, self._clock, *facts)
+        return self._lingering[beat.pid]
+
+    def _end_lingering(self, beat: Heartbeat) -> Ending | None:
+        """Only that process is ended, so that a shell script around it goes on."""
+        lingering = self._lingering[beat.pid]
+        if lingering.is_due(beat):
+            self._look_now()
+        if lingering.is_due(beat):
+            is_computing = lingering.is_computing(beat, self._tree.cpu_seconds())
+            if is_computing and (self._deadlines.patience_used() < 1 or not lingering.is_over(beat)):
+                return None
+            self._lingered = f"the script ended, but {beat.held_by or 'something'} kept the process alive"
+            log.warning("Ending process %d: %s.", beat.pid, self._lingered)
+            self._show_stacks(beat.pid)
+            self._channel.release(beat.pid)
+            lingering.release()
+        elif lingering.released is not None and lingering.released.expired:
+            if beat.pid == self._tree.pid:
+                return self._exited(beat.status if beat.status is not None else 1)
+            with contextlib.suppress(OSError):
+                os.kill(beat.pid, signal.SIGKILL)
+        return None
 
     def _interrupted(self) -> Ending:
         """The signal has been forwarded. Wait for the whole group: a shell dies at once, while its trainer saves."""
@@ -133,17 +209,17 @@ class Watch:
         if self._tree.wait_for_all(grace, self._is_hurried, only_group=True):
             self._tree.end(grace, self._is_hurried)
         else:
-            log.warning("Killing the command, which %s did not end.", _signal_name(number))
+            log.warning("Killing the command, which %s did not end.", signal_name(number))
             self._tree.signal_all(signal.SIGKILL)
-        code = self._tree.wait(_LEFTOVER_SECONDS)
-        return Ending(policy.INTERRUPTED, _signal_name(number), _shell_code(-number if code is None else code))
+        code = self._tree.wait(_LEFTOVER_SECONDS)  # A trainer that saves and exits with 0 has not finished.
+        return Ending(policy.INTERRUPTED, signal_name(number), shell_code(code or -number))
 
     def _is_hurried(self) -> bool:
         return len(self._signals.received) > 1
 
     def _check_guarded(self, ended: bool) -> Ending | None:
         """Say so if the command has no guard. If the user asked its Python for checks, that is an error."""
-        if self._connected:
+        if self.accounts.has_heard:
             return None
         reason = self._channel.why_unguarded(self._tree.pid)
         if reason is not None:
@@ -155,60 +231,29 @@ class Watch:
             reason = "it has started no Python that has robust_tpu and heeds PYTHONPATH (-E, -I and -S do not)"
         else:
             return None
-        self._say_once(f"The command is not guarded, and only its checkpoints are followed, because {reason}.")
+        self._warn_once(f"The command is not guarded, and only its files are followed, because {reason}.")
         return None
-
-    def _say_once(self, warning: str) -> None:
-        if warning not in self._said:
-            self._said.add(warning)
-            log.warning(warning)
 
     def _warn_if_quiet(self) -> None:
         halfway = self._deadlines.patience_used() > 0.5
         if halfway and not self._said_overdue:
-            log.warning("Half of the time allowed for a heartbeat or a checkpoint in --model-dir has passed.")
+            log.warning("Half of the time allowed for a heartbeat or a new file in --model-dir has passed.")
         self._said_overdue = halfway
 
+    def _show_stacks(self, pid: int) -> stacks.Stacks:
+        threads = self._channel.read_stacks(pid)
+        log.error("Stacks of process %d:\n%s", pid, stacks.format_stacks(threads).rstrip() or "(it gave none)")
+        return {f"process {pid}, {thread}": stack for thread, stack in threads.items()}
+
     def _stalled(self, fault: Fault) -> Ending:
-        error, dump = self._checkpoints.error, {}
-        text = fault.text + (f" (the checkpoints could not be read: {error})" if error else "")
+        text = fault.text + (f" (the files could not be read: {self._looks.error})" if self._looks.error else "")
         log.error("Ending the command: %s.", text)
-        for pid in self._deadlines.heard:
-            threads = self._channel.read_stacks(pid)
-            dump.update({f"process {pid}, {thread}": stack for thread, stack in threads.items()})
-            log.error("Stacks of process %d:\n%s", pid, stacks.format_stacks(threads).rstrip() or "(it gave none)")
+        dump = {name: stack for pid in self._deadlines.heard for name, stack in self._show_stacks(pid).items()}
         self.report = fault.cause.report(fault.phase, fault.deadline.idle, fault.deadline.timeout, dump)
-        return self._reported_error() or Ending(policy.STALLED, text, EXIT_STALLED)
+        return self.accounts.failure(self.timeline.last_step is not None) or Ending(policy.STALLED, text, EXIT_STALLED)
 
     def _exited(self, code: int) -> Ending:
-        cause = self._failed and self._failed.error
-        if code == 0:
-            cause = ""
+        ending = self.accounts.exited(code, self.timeline.saves, self.timeline.last_step is not None)
+        if ending.outcome == policy.FINISHED:
             self._warn_if_unchecked()
-        elif not cause:
-            cause = f"killed by {_signal_name(-code)}" if code < 0 else f"exit code {code}"
-        return self._reported_error() or Ending(policy.outcome_of(_shell_code(code)), cause, _shell_code(code))
-
-    def _reported_error(self) -> Ending | None:
-        """An error of the library counts even where a shell, or the script's own excepthook, hides its code."""
-        if self._failed is None or self._failed.exit_code is None:
-            return None
-        outcome = policy.outcome_of(self._failed.exit_code)
-        if (
-            outcome == policy.STALLED
-            and self._failed.cause == causes.WORKER.code
-            and self.timeline.last_step is not None
-        ):
-            outcome = policy.PREEMPTED  # A worker that never answered is more likely a wrong address.
-        return Ending(outcome, self._failed.error or "", self._failed.exit_code)
-
-
-def _shell_code(code: int) -> int:
-    return 128 - code if code < 0 else code
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+        return ending._replace(cause="; ".join(filter(None, [ending.cause, self._lingered])))

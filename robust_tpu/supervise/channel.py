@@ -6,18 +6,33 @@ import contextlib
 import json
 import os
 import pkgutil
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
-from ..base import causes, stacks
+from ..base import arguments, causes, stacks
 from ..base.heartbeat import Decoder, Heartbeat
+from ..base.process_tree import is_alive
 from ..watch.options import Options
 from .link import OPTIONS_FILES, PIPE_FILE, STACKS_FILE
+from .script_end import RELEASE_FILE
 
 
 class Channel:
     def __init__(self, options: Options) -> None:
+        self.folder = Path(os.devnull)
+        try:
+            self._open(options)
+        except OSError as error:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            rule = f"the supervisor cannot write its few small files there ({error.strerror})"
+            arguments.refuse(
+                "TMPDIR", os.environ.get("TMPDIR", "/tmp"), rule, "Free some space, or name another folder."
+            )
+        self._decoder = Decoder()
+
+    def _open(self, options: Options) -> None:
         self.folder = Path(os.path.abspath(tempfile.mkdtemp(prefix="robust-tpu-")))
         (self.folder / "sitecustomize.py").write_bytes(pkgutil.get_data(__name__, "startup.py") or b"")
         for name, keys in OPTIONS_FILES.items():
@@ -25,7 +40,6 @@ class Channel:
         (self.folder / STACKS_FILE).touch()
         os.mkfifo(self.folder / PIPE_FILE)
         self._pipe = os.open(self.folder / PIPE_FILE, os.O_RDWR | os.O_NONBLOCK)  # As a writer too: it never ends.
-        self._decoder = Decoder()
 
     def close(self) -> None:
         os.close(self._pipe)
@@ -48,8 +62,22 @@ class Channel:
         except FileNotFoundError:
             return None
 
+    def release(self, pid: int) -> None:
+        """Ask a process whose script has ended to wait no longer for its threads and exit handlers."""
+        with contextlib.suppress(OSError):
+            (self.folder / RELEASE_FILE.format(pid=pid)).touch()
+
     def read_stacks(self, pid: int) -> stacks.Stacks:
         return stacks.request_dump(pid, stacks.PARENT_SIGNAL, str(self.folder / STACKS_FILE))
+
+
+def is_connected(beat: Heartbeat) -> bool:
+    """Whether the sender still runs. After `exec` its process lives on, but no longer catches our signal."""
+    with contextlib.suppress(OSError):  # Only Linux tells.
+        caught = re.findall(r"SigCgt:\s*(\w+)", Path(f"/proc/{beat.pid}/status").read_text("latin-1"))
+        if caught and not beat.held_by and not int(caught[0], 16) >> (stacks.PARENT_SIGNAL - 1) & 1:
+            return False
+    return is_alive(beat.pid)
 
 
 def _with_cause(beat: Heartbeat) -> Heartbeat:

@@ -5,21 +5,19 @@ The two ends may be different releases in different environments, so `connect` s
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import json
 import os
-import re
+import stat
 import sys
 from types import TracebackType
 from typing import Any
 
-from ..adapters import auto
-from ..adapters.uncaught import our_error
+from ..adapters import auto, preemption
 from ..base import heartbeat, stacks
-from ..errors import StallError
 from ..model_dir import reports
 from ..watch.options import Options
+from .script_end import ScriptEnd
 
 PIPE_FILE, STACKS_FILE = "pipe", "stacks"
 # A child of the first release fails on a key that it doesn't know, so only the second file gains new ones.
@@ -27,7 +25,6 @@ OPTIONS_FILES = {
     "options.json": ("step_timeout", "startup_timeout", "require_device", "tpu_type", "ignore"),
     "more_options.json": ("model_dir",),
 }
-_TEXT_LIMIT = 160  # Keeps a message within the size that a pipe takes in one piece.
 
 
 def connect(folder: str) -> None:
@@ -37,22 +34,31 @@ def connect(folder: str) -> None:
         with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, name)) as file:
             options.update((key, value) for key, value in json.load(file).items() if key in keys)
     stacks.dump_on_signal(stacks.PARENT_SIGNAL, os.path.join(folder, STACKS_FILE))
-    link = _Link(os.path.join(folder, PIPE_FILE))
+    link = _Link(os.path.join(folder, PIPE_FILE), ScriptEnd(folder))
     sys.excepthook = link.on_uncaught
     reports.supervised_dir = options.pop("model_dir", None)  # Each estimator keeps a folder of its own.
     auto.install(Options(grace=None, **options))  # The supervisor is the last resort.
     heartbeat.subscribers.append(link.send)
-    atexit.register(_tell_error)  # For a script that has its own excepthook.
-    heartbeat.update()
+    preemption.follow_term_handlers()
+    heartbeat.update(pipe=output_pipe())
+
+
+def output_pipe() -> int | None:
+    """The inode of this process's standard output, if that is a pipe."""
+    with contextlib.suppress(OSError):
+        output = os.fstat(1)
+        return output.st_ino if stat.S_ISFIFO(output.st_mode) else None
+    return None
 
 
 class _Link:
-    def __init__(self, pipe: str) -> None:
+    def __init__(self, pipe: str, end: ScriptEnd) -> None:
+        self._end = end
         self._pipe, self._excepthook, self._first_pid = pipe, sys.excepthook, os.getpid()
 
     def on_uncaught(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        _tell_error()
         self._excepthook(kind, error, traceback)
+        self._end.tell_error()
 
     def send(self, beat: heartbeat.Heartbeat) -> None:
         if beat.pid != self._first_pid and not beat.activity:  # A forked copy speaks only if it trains.
@@ -65,16 +71,3 @@ class _Link:
                 os.write(pipe, beat.encode())
             finally:
                 os.close(pipe)
-
-
-def _tell_error() -> None:
-    uncaught = getattr(sys, "last_value", None)
-    if uncaught is None or hasattr(sys, "ps1"):
-        return
-    code, error = our_error(uncaught) or (None, uncaught)
-    if isinstance(error, StallError):
-        text, cause = f"{error.report.cause}, in phase '{error.report.phase}'", error.report.code
-    else:
-        text, cause = " ".join(f"{type(error).__name__}: {error}".split()), None
-    text = re.sub(r".*?(?=\bCorpusError: )", "", text, count=1).rstrip(": ")
-    heartbeat.update(error=text[:_TEXT_LIMIT], exit_code=code, cause=cause)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
+import time
 from typing import Callable, Generic, TypeVar
 
 from ..base.output import log
 
 T = TypeVar("T")
+_REST, _LONGEST_REST = 30, 300.0  # After a call, rest this many times as long as it took, but no longer than this.
 
 
 class Poller(Generic[T]):
@@ -27,10 +29,13 @@ class Poller(Generic[T]):
         self._closed.set()
 
     def _poll(self) -> None:
-        while not self._closed.wait(self._interval):
+        took = 0.0
+        while not self._closed.wait(max(self._interval, min(_REST * took, _LONGEST_REST))):
+            began = time.monotonic()
             try:
                 self.value, self.error = self._ask(), None
             except Exception as error:
                 if self.error is None:
                     log.warning("Could not read %s, and will ask again: %s", self._what, error)
                 self.error = error
+            took = time.monotonic() - began

@@ -10,21 +10,23 @@ from typing import Callable, TypeVar
 from ..base import arguments, causes
 from ..base.blocking import call_with_deadline
 from ..base.deadline import Deadline
+from ..base.heartbeat import TRANSIENT
 from ..base.output import log
 from ..base.process_tree import ProcessTree
 from ..errors import RobustTPUError, StallError
-from ..model_dir import attempts, repair as model_dir, reports
+from ..model_dir import attempts, repair, reports
 from ..model_dir.attempts import Attempt
-from ..model_dir.repair import Saved
+from ..model_dir.folder import ModelFolder
 from ..units import format_seconds
 from . import policy
-from .attempt import Watch
+from .attempt import STORAGE_SECONDS, Watch
 from .cloud import CloudTpu
+from .endings import Ending
 from .settings import RunSettings
 from .signals import Interrupted, Signals
+from .timeline import Gain, Timeline
 
 T = TypeVar("T")
-_STORAGE_SECONDS = 120.0
 
 
 class Supervisor:
@@ -36,8 +38,9 @@ class Supervisor:
         self._signals = Signals()
         self._attempts: list[Attempt] = []
         self._helpers: list[ProcessTree] = []  # What --before-restart left running, such as a tunnel.
-        self._saved: Saved | None = None
+        self._folder = ModelFolder(settings.model_dir)
         self._said: set[str] = set()
+        self._is_evaluator = False
         self._started = self._last_ended = time.monotonic()
 
     def run(self) -> int:
@@ -75,79 +78,105 @@ class Supervisor:
                 if self._signals.received:  # It came while the attempt was ending for another reason.
                     raise Interrupted
                 log.warning("%s. Restarting in %s.", ended, format_seconds(decision.delay))
+                if attempt.relative_steps:
+                    self._warn_once("The script calls train(steps=N), so each restart adds N steps. Pass max_steps.")
                 time.sleep(decision.delay)
                 self._prepare_restart(attempt)
 
     def _attempt(self) -> Attempt:
-        resumed_from, started_at, started = self._saved, time.time(), time.monotonic()
-        old_reports: set[str] = self._try("list the stall reports", reports.names, set())
-        watch = Watch(self._settings, resumed_from, self._signals, self._tpu, self._said)
-        outcome, cause, exit_code = watch.run()
-        ended, awake = time.monotonic(), watch.elapsed()
-        self._saved = watch.saved
-        if outcome == policy.STALLED:
-            self._try("save the stall report", lambda _: self._save_report(watch, cause, old_reports), None)
-        with self._signals.interrupting():
-            self._find_checkpoint(repair=outcome != policy.FINISHED)
-            loss = self._tpu.why_unavailable() if self._tpu and outcome in (policy.FAILED, policy.STALLED) else None
-        if loss:
-            outcome, cause = policy.PREEMPTED, loss
-        attempt = Attempt(
-            number=len(self._attempts) + 1,
-            outcome=outcome,
-            cause=cause,
-            exit_code=exit_code,
-            advanced=model_dir.is_advance(resumed_from, self._saved),
-            from_step=resumed_from.step if resumed_from else None,
-            to_step=self._saved.step if self._saved else None,
-            last_step=watch.timeline.last_step,
-            started_at=started_at,
-            waited_seconds=started - self._last_ended,
-            seconds=ended - started,
-            kept_seconds=min(watch.timeline.kept_seconds(self._saved, awake), ended - started),
+        started_at, started, old_reports = time.time(), time.monotonic(), reports.names(self._folder.listing)
+        reached = max((attempt.last_step or 0 for attempt in self._attempts), default=None)
+        watch = Watch(
+            self._settings, self._folder, Timeline(self._folder.newest, reached), self._signals, self._warn_once
         )
+        watch.is_evaluator = self._is_evaluator
+        self._folder.changes.clear()
+        ending = watch.run(self._tpu)
+        ended = time.monotonic()
+        self._try("read the model folder", self._folder.look)
+        watch.take_changes()
+        self._is_evaluator = watch.is_evaluator
+        ending = self._reconsider(ending)
+        if ending.outcome == policy.STALLED or (ending.failure and ending.failure.cause):
+            self._try("save the stall report", lambda: self._save_report(watch, ending, old_reports))
+        attempt = self._record(watch, ending, started_at, started - self._last_ended, ended - started)
         self._last_ended = ended
         self._attempts.append(attempt)
-        self._try("write the log of attempts", lambda folder: attempts.append(folder, self._run_id, attempt), None)
+        self._try("write the log of attempts", lambda: attempts.append(self._folder.path, self._run_id, attempt))
         return attempt
 
-    def _save_report(self, watch: Watch, cause: str, old_reports: set[str]) -> None:
+    def _reconsider(self, ending: Ending) -> Ending:
+        """The checkpoints and the TPU may explain a failure."""
+        repaired = ending.outcome != policy.FINISHED and self._repair()
+        if repaired and ending.failure and ending.outcome in (policy.BAD_DATA, policy.FAILED):
+            ending = ending._replace(outcome=policy.FAILED, failure=ending.failure._replace(kind=TRANSIENT))
+        if self._tpu is None or ending.outcome not in (policy.FAILED, policy.STALLED):
+            return ending
+        with self._signals.interrupting():
+            loss = self._tpu.why_unavailable()
+        return Ending(policy.PREEMPTED, loss, ending.exit_code) if loss else ending
+
+    def _record(self, watch: Watch, ending: Ending, started_at: float, waited: float, seconds: float) -> Attempt:
+        timeline, first, last = watch.timeline, watch.timeline.first_step, watch.timeline.last_step
+        gain = Gain() if watch.is_evaluator else timeline.gain(self._folder.newest)
+        return Attempt(
+            number=len(self._attempts) + 1,
+            outcome=ending.outcome,
+            cause=ending.cause,
+            exit_code=ending.exit_code,
+            last_step=last,
+            started_at=started_at,
+            waited_seconds=waited,
+            seconds=seconds,
+            error_kind=ending.failure.kind if ending.failure else None,
+            error_place=ending.failure.place if ending.failure else None,
+            steps_made=None if first is None or last is None else last - first,
+            trained=watch.accounts.trained,
+            relative_steps=watch.accounts.relative_steps,
+            **gain._replace(kept_seconds=min(gain.kept_seconds, seconds))._asdict(),
+        )
+
+    def _save_report(self, watch: Watch, ending: Ending, old_reports: set[str]) -> None:
         """Unless a watchdog has reported this stall."""
-        folder, report = self._settings.model_dir, watch.report or causes.UNKNOWN.report("unknown", 0, 0, {})
-        if report.code in (causes.FROZEN.code, causes.NO_PROGRESS.code) or reports.names(folder) <= old_reports:
-            report.last_step, report.details["supervisor"] = watch.timeline.last_step, cause
-            reports.save(report, folder)
+        report = watch.report or causes.UNKNOWN.report("unknown", 0, 0, {})
+        is_ours = report.code in (causes.FROZEN.code, causes.NO_PROGRESS.code)
+        if is_ours or reports.names(self._folder.listing) <= old_reports:
+            report.last_step, report.details["supervisor"] = watch.timeline.last_step, ending.cause
+            reports.save(report, self._folder.path)
 
     def _open_model_dir(self) -> None:
         """Later faults of the storage may pass, but one at the start is most likely a wrong path or missing rights."""
         try:
-            self._bounded(model_dir.newest)
+            _bounded(self._folder.look)
         except RobustTPUError:
             raise
         except Exception as error:
             rule = f"cannot be read ({type(error).__name__}: {error})"
             arguments.refuse("--model-dir", self._settings.model_dir, rule, "Name the command's checkpoint folder.")
-        self._find_checkpoint()
+        self._repair()
 
-    def _find_checkpoint(self, repair: bool = True) -> None:
-        if repair:
-            self._try("check the newest checkpoint", model_dir.repair, None)
-        self._saved = self._try("read the checkpoints", model_dir.newest, self._saved)
+    def _repair(self) -> bool:
+        """An evaluator's supervisor must not touch a checkpoint that the trainer is still writing."""
+        if self._is_evaluator or not self._try(
+            "check the checkpoints", lambda: repair.repair(self._folder, self._warn_once)
+        ):
+            return False
+        self._try("read the model folder", self._folder.look)
+        return True
 
-    def _try(self, what: str, function: Callable[[str], T], otherwise: T) -> T:
+    def _try(self, what: str, function: Callable[[], T]) -> T | None:
         """Trouble with the supervisor's own reading and writing is no reason to stop the training."""
         try:
             with self._signals.interrupting():
-                return self._bounded(function)
+                return _bounded(function)
         except Exception as error:
             log.warning("Could not %s: %s", what, error.report.cause if isinstance(error, StallError) else error)
-            return otherwise
+            return None
 
-    def _bounded(self, function: Callable[[str], T]) -> T:
-        folder = self._settings.model_dir
-        return call_with_deadline(
-            lambda: function(folder), _STORAGE_SECONDS, phase="model folder", cause=causes.STORAGE
-        )
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._said:
+            self._said.add(warning)
+            log.warning("%s", warning)
 
     def _prepare_restart(self, attempt: Attempt) -> None:
         """The user's command may set up a TPU that we recreate, or else recreate the one that we wait for."""
@@ -155,7 +184,8 @@ class Supervisor:
             self._wait_for_tpu()
         self._before_restart(attempt)
         self._wait_for_tpu()
-        self._find_checkpoint()
+        self._try("read the model folder", self._folder.look)
+        self._repair()
 
     def _wait_for_tpu(self) -> None:
         if self._tpu is not None:
@@ -181,3 +211,7 @@ class Supervisor:
             helper.end(self._settings.exit_timeout)
         elif code:
             log.warning("--before-restart failed with exit code %d. Restarting all the same.", code)
+
+
+def _bounded(function: Callable[[], T]) -> T:
+    return call_with_deadline(function, STORAGE_SECONDS, phase="model folder", cause=causes.STORAGE)

@@ -14,19 +14,18 @@ from .problems import error, softened, warning
 from .settings import UNKNOWN, Settings
 
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]")
-_MISTYPED_SCHEME = re.compile(r"\s*gc?s(:/*|//+)(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
 _THIS_MACHINE = re.compile(r"localhost|127\.[0-9.]+|0\.0\.0\.0|\[::1?\]")
 _MOVE = "Use a gs:// path. If every host mounts this folder, ignore this code."
 
 
 def spelling(settings: Settings) -> Iterator[Problem]:
     for field, path in _paths(settings):
-        mistyped = _MISTYPED_SCHEME.fullmatch(path)
+        mistyped = storage.meant_bucket(path)
         if path.startswith("gs://"):
             yield from _bucket_name(field, path)
         elif mistyped:
             rule = "TensorFlow takes a path for a bucket only if it starts with exactly 'gs://'"
-            yield warning("bad-storage-path", field, path, rule, f"Use {'gs://' + mistyped['rest']!r}.")
+            yield warning("bad-storage-path", field, path, rule, f"Use {mistyped!r}.")
 
 
 def reach(settings: Settings, mode: str) -> Iterator[Problem]:

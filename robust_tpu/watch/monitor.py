@@ -98,7 +98,8 @@ class Monitor:
     def stopped(self) -> bool:
         return self._id not in _running
 
-    def stop(self) -> None:
+    def stop(self, finished: bool = False) -> None:
+        """`finished` says that the run came to its end, with no error."""
         with lock:
             if _running.pop(self._id, None) is None:
                 return
@@ -106,8 +107,9 @@ class Monitor:
                 interrupt.withdraw(self.owner)
             self._stalling = False
             _streak.end(self.error is not None, self._position())
-            heartbeat.update(stalls=_streak.count)
             self._publish()
+            trained = {"trained": True} if finished and self.timers.step is not None else {}
+            heartbeat.update(stalls=_streak.count, **trained)
         self._stopped.set()
         if threading.current_thread() is not self._thread and self._thread.is_alive():
             self._thread.join()
@@ -125,8 +127,9 @@ class Monitor:
         self._adapters.remove(adapter)
 
     def resumed_at(self, step: int | None) -> None:
-        if self.timers.step is None:
+        if self.timers.step is None and step is not None:
             self.timers.step = step
+            heartbeat.update(first_step=step, trained=False)
 
     def beat(self, step: int | None = None, runs: int = 1) -> None:
         """Runs returned. That is progress, unless `step` is the same as last time."""
@@ -134,6 +137,8 @@ class Monitor:
         with lock:
             before = self.timers.step
             took = self.timers.beat(step, self._threads if thread in self._threads else [thread], runs)
+            if before is None and step is not None:
+                heartbeat.update(first_step=step, trained=False)
             if took is not None:
                 self.pace.add_steps(1 if step is None or before is None else max(step - before, 1), took)
             if not self.timers.unmoved_steps:

@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import os
+import shutil
 import tarfile
 import zipfile
 
@@ -210,6 +211,29 @@ def test_a_packed_shard_that_changes_is_read_as_scanned_and_stops_a_resume(tmp_p
     assert next(data.iter_batches(1, 3))["next_token_id"].tolist() == [[3, 4, 5]]
     with pytest.raises(CorpusError, match="The data differs"):
         dataset(path, vocab).iter_batches(1, 3, fingerprint=data.fingerprint(1, 3))
+
+
+def test_a_lost_cache_file_is_transient(tmp_path, vocab):
+    path = write(tmp_path / "shard", gzip.compress(b"a b c"))
+    data = dataset(path, vocab)
+    shutil.rmtree(os.environ["ROBUST_TPU_CACHE"])
+    with pytest.raises(CorpusError, match="cached copy") as failure:
+        next(data.iter_batches(1, 3))
+    assert failure.value.exit_code == 75
+    assert next(dataset(path, vocab).iter_batches(1, 3))["next_token_id"].tolist() == [[3, 4, 5]]
+
+
+@pytest.mark.parametrize(
+    ("error", "exit_code"), [(ConnectionResetError, 75), (TimeoutError, 75), (PermissionError, 65)]
+)
+def test_a_store_that_drops_the_connection_is_no_bad_data(vocab, monkeypatch, error, exit_code):
+    def fail(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.glob", fail)
+    with pytest.raises(CorpusError, match="cannot be read") as failure:
+        dataset("memory://corpus/*", vocab)
+    assert failure.value.exit_code == exit_code
 
 
 def test_held_out_files_are_flagged_or_left_out(tmp_path, vocab, caplog):

@@ -20,7 +20,7 @@ def test_gcsfs_writes_lists_reads_and_deletes(monkeypatch):
         assert fs.isdir(f"{folder}/sub")
         assert fs.cat_file(f"{folder}/sub/large", start=3, end=6) == b"\3\4\5"
         fs.mv(f"{folder}/a b.txt", f"{folder}/c")
-        child = python("-c", f"from robust_tpu import storage; print(storage.read_bytes('{bucket.url('d/c')}'))")
+        child = python("-c", f"from robust_tpu.base import storage; print(storage.read_bytes('{bucket.url('d/c')}'))")
         assert child.stdout == "b'one\\r\\n\\ntwo\\n'\n", child.stderr
         fs.rm(folder, recursive=True)
         assert not bucket.objects

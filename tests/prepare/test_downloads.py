@@ -65,8 +65,16 @@ def test_a_server_without_ranges_is_asked_from_the_start(prepare, origin):
 
 def test_a_server_that_always_cuts_is_given_up(prepare, origin):
     url = origin.serve("a.tar.gz", TAR, itertools.repeat(cut(300)), ranges=False)
-    with pytest.raises(PrepareError, match="failed 6 times: cut short at 300"):
+    with pytest.raises(PrepareError, match="failed 6 times: cut short at 300") as failure:
         prepare(unpacking(url, TAR))
+    assert failure.value.exit_code == 75
+
+
+@pytest.mark.parametrize(("code", "exit_code"), [(503, 75), (404, 65)])
+def test_only_a_permanent_fault_is_bad_data_also_from_the_build_process(prepare_apart, origin, code, exit_code):
+    with pytest.raises(PrepareError, match=f"HTTP {code}") as failure:
+        prepare_apart(unpacking(origin.serve("a.tar.gz", TAR, itertools.repeat(status(code)))), retries=0)
+    assert failure.value.exit_code == exit_code
 
 
 def test_a_silent_connection_is_dropped_and_resumed(prepare, origin, events, monkeypatch):

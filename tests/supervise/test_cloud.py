@@ -1,7 +1,10 @@
 """The real google-cloud-tpu client against a stand-in service."""
 
+import os
+import re
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from google.cloud import tpu_v2
@@ -90,6 +93,23 @@ def test_a_preempted_node_comes_back_with_the_same_settings(service, bring_back,
     assert service.resources[NODE]["state"] == "READY"
 
 
+@pytest.mark.parametrize("name", [NODE, QUEUED])
+def test_settings_that_are_newer_than_the_client_are_kept(service, bring_back, name):
+    newer = {"bootDiskConfig": {"customerEncryptionKey": {"kmsKeyName": "k"}}}
+    resource = service.resources[name] = node("PREEMPTED") if name == NODE else queued("SUSPENDED")
+    (resource if name == NODE else resource["tpu"]["nodeSpec"][0]["node"]).update(newer)
+    bring_back(name)
+    (body,) = service.bodies
+    assert (body if name == NODE else body["tpu"]["nodeSpec"][0]["node"]).items() >= newer.items()
+
+
+def test_an_operations_error_reaches_the_user(service, bring_back):
+    service.resources[QUEUED] = queued("SUSPENDED")
+    service.operation_errors = [{"code": 7, "message": "no right to use this queue"}] * 3
+    with pytest.raises(ConfigError, match="no right to use this queue"):
+        bring_back(QUEUED)
+
+
 def test_a_topology_and_several_networks_are_kept(service, bring_back):
     kept = {
         "accelerator_config": {"type_": "V4", "topology": "2x4x4"},
@@ -113,7 +133,8 @@ def test_a_suspended_queued_resource_comes_back_with_the_same_settings(service, 
 
 def test_every_field_that_the_client_calls_output_is_left_out():
     output = documented(tpu_v2.Node, "Output only") | documented(tpu_v2.QueuedResource, "Output only")
-    assert {"state", "id"} <= output <= cloud_api._OUTPUT
+    assert {"state", "id"} <= output
+    assert set(cloud_api.with_json_names(dict.fromkeys(output))) <= cloud_api._OUTPUT
 
 
 def outcome(service, bring_back, name):
@@ -224,7 +245,7 @@ def test_a_tpu_that_its_owner_deletes_later_stays_deleted(service, bring_back):
         bring_back()
 
 
-@pytest.mark.parametrize("content", ['{"version": 2, "settings": {}}', '{"vers', "[]"])
+@pytest.mark.parametrize("content", ['{"version": 3, "settings": {}}', '{"vers', "[]"])
 def test_saved_settings_that_cannot_be_read_are_not_overwritten(service, bring_back, tmp_path, content):
     service.resources[NODE] = node("PREEMPTED")
     with pytest.raises(StallError):
@@ -277,7 +298,7 @@ import functools, sys
 from google.cloud import tpu_v2
 from robust_tpu import cli
 from robust_tpu.supervise import cloud
-from tests.supervise.tpu_service import client
+from tests.supervise.tpu_client import client
 tpu_v2.TpuClient = functools.partial(client, sys.argv[1])
 cloud.POLL_SECONDS = 0.01
 sys.exit(cli.main(sys.argv[2:]))
@@ -287,6 +308,21 @@ sys.exit(cli.main(sys.argv[2:]))
 def command(service, job, *words):
     flags = ["--model-dir", job.model_dir, "--backoff", 0, "--cloud-tpu", NODE, "--recreate-tpu"]
     return [sys.executable, "-c", CLI, service.host, "run", *flags, *words]
+
+
+@pytest.mark.stacks("estimator")
+@pytest.mark.parametrize("name", [NODE, QUEUED])
+def test_the_oldest_client_that_is_declared_brings_a_spot_tpu_back_as_one(service, job, name):
+    oldest = Path(sys.prefix, "oldest-client")
+    (version,) = re.findall(r"google-cloud-tpu>=([\d.]+)", (processes.ROOT / "pyproject.toml").read_text())
+    assert (oldest / f"google_cloud_tpu-{version}.0.dist-info").exists()
+    spot = {"scheduling_config": {"spot": True}}
+    service.resources[name] = node("PREEMPTED", **spot) if name == NODE else queued("SUSPENDED")
+    words = command(service, job, "--cloud-tpu", name, "--", "true")
+    words[2] = f"from google.cloud import tpu_v2; assert tpu_v2.__version__ == '{version}.0'\n{words[2]}"
+    result = processes.run(*words, env=dict(os.environ, PYTHONPATH=str(oldest)))
+    assert result.returncode == 0, result.stderr
+    assert service.created == [tpu_v2.Node({**SETTINGS, **spot}) if name == NODE else request(SETTINGS)]
 
 
 def test_a_dry_run_shows_the_plan_and_changes_nothing(service, job):

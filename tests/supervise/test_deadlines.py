@@ -28,14 +28,14 @@ def test_the_first_checkpoint_has_the_startup_timeout():
 
 def test_later_checkpoints_have_their_own_timeout():
     watched = Watched()
-    watched.at(900).see_checkpoint()
+    watched.at(900).see_file(is_training=True)
     falls_due(watched, 1200)
 
 
 def test_that_timeout_grows_with_the_intervals_seen():
     watched = Watched()
-    watched.at(100).see_checkpoint()
-    watched.at(350).see_checkpoint()
+    watched.at(100).see_file(is_training=True)
+    watched.at(350).see_file(is_training=True)
     falls_due(watched, 350 + 3 * 250)
 
 
@@ -75,27 +75,28 @@ def test_between_guarded_calls_a_job_has_the_startup_timeout_again():
     watched = Watched()
     watched.at(50).hear(Heartbeat(1, "step", 100, activity=1))
     watched.at(60).hear(Heartbeat(1, activity=2))
-    watched.at(61).see_checkpoint()
+    watched.at(61).see_file(is_training=True)
     falls_due(watched, 1061)
 
 
 def test_a_process_that_has_ended_is_not_frozen():
     watched = Watched()
     watched.at(0).hear(Heartbeat(1, "step", 100, activity=1))
-    watched.forget_ended(lambda pid: False)
+    watched.forget(lambda beat: False)
     falls_due(watched, 1000)
 
 
-def test_a_process_must_exit_after_an_uncaught_error():
-    ours, other = Watched(), Watched()
-    ours.at(10).hear(Heartbeat(1, error="CorpusError: x", exit_code=65))
-    other.at(10).hear(Heartbeat(1, error="KeyError: x"))
-    assert falls_due(ours, 40) == "the process did not exit after CorpusError: x"
-    falls_due(other, 110)
-
-
-def test_threads_that_go_on_saving_after_an_error_are_left_to_it():
+def test_a_file_from_startup_extends_it_and_never_shortens_it():
     watched = Watched()
-    watched.at(10).hear(Heartbeat(1, error="KeyError: x"))
-    watched.at(100).see_checkpoint()
-    falls_due(watched, 200)
+    watched.at(10).see_file(is_training=False)
+    assert watched.at(990).overdue() is None
+    watched.see_file(is_training=False)
+    falls_due(watched, 1290)
+
+
+def test_an_evaluator_has_no_deadline_while_it_waits_but_a_trainer_beside_it_has():
+    watched = Watched()
+    watched.hear(Heartbeat(1, activity=1, waiting=True))
+    assert watched.at(10**6).overdue() is None
+    watched.hear(Heartbeat(2, activity=1))
+    falls_due(watched, 10**6 + 1000)

@@ -36,14 +36,14 @@ def test_a_new_checkpoint_resets_the_count_and_preemptions_do_not_count(job):
         if attempt == 5:
             os.kill(os.getpid(), signal.SIGTERM)
         if attempt < 7:
-            raise KeyError("x")
+            raise ConnectionError("x")
         save(100)
     """
     result = job.run(job.python(script))
     assert result.returncode == 0
     assert job.logged("outcome") == [*["failed"] * 4, "preempted", "failed", "finished"]
     assert job.logged("steps_gained") == [None, None, 40, 0, 0, 0, 60]
-    assert job.logged("cause")[3:5] == ["KeyError: 'x'", "killed by SIGTERM"]
+    assert job.logged("cause")[3:5] == ["ConnectionError: x", "killed by SIGTERM"]
 
 
 def test_max_restarts_caps_a_run_that_advances(job):
@@ -139,6 +139,9 @@ def test_checkpoints_are_followed_in_a_bucket_without_tensorflow(job, monkeypatc
         (["--", __file__], "is not executable"),
         (["--step-timeout", "0", "--", "true"], "--step-timeout=0.0"),
         (["--startup-timeout", "nan", "--", "true"], "--startup-timeout=nan"),
+        (["--model-dir", "gs:/bucket/model", "--", "true"], "Use 'gs://bucket/model'"),
+        (["--model-dir", "GS://bucket/model", "--", "true"], "Use 'gs://bucket/model'"),
+        (["--grace", "0m", "--", "true"], "--grace=0.0"),
         (["--backoff", "inf", "--", "true"], "--backoff=inf"),
         (["--max-restarts", "-1", "--", "true"], "--max-restarts=-1"),
         (["--before-restart", "true && true", "--", "true"], "is not run by a shell"),

@@ -47,7 +47,7 @@ def test_a_child_that_cannot_help_itself_is_ended_with_its_stacks(job, fault, st
 STALLS = {
     "raised": (WATCHED.format("hang()", "train()"), "unknown"),
     "in a folder of its own": ("with robust_tpu.Watchdog(1, 0.3, model_dir=here / 'own'): hang()", "unknown"),
-    "last resort": (f"import ctypes\nwith robust_tpu.Watchdog(1, 0.3, grace=0.3): {HOLD_GIL}", "native-code"),
+    "last resort": ("with robust_tpu.Watchdog(1, 0.3, grace=0.3): sum(range(10**15))", "native-code"),
     "not by a watchdog": ("raise robust_tpu.StallError(robust_tpu.StallReport('x', 2, 1, code='builder'))", "builder"),
     "found by the supervisor": ("save(1); hang()", "no-progress"),
     "exit code": ("sys.exit(75)", "unknown"),
@@ -93,7 +93,7 @@ def test_any_other_command_is_followed_by_its_checkpoints(job):
     result = job.run(shell(script, [job.model_dir]), "--step-timeout", 1)
     assert result.returncode == 0
     assert (job.logged("outcome"), job.logged("to_step")) == (["stalled", "finished"], [8, 8])
-    assert result.stderr.count("only its checkpoints are followed") == 1
+    assert result.stderr.count("only its files are followed") == 1
 
 
 def test_a_command_that_never_saves_is_given_up(job):

@@ -10,15 +10,17 @@ import re
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
-from google.auth.credentials import AnonymousCredentials
 from google.cloud import tpu_v2
-from google.cloud.tpu_v2.services.tpu.transports import TpuRestTransport
+from google.protobuf import json_format
 
 from tests.support.bucket import QuietServer
 
+from .tpu_client import client
+
 PARENT = "projects/p/locations/z"
 _KINDS = {"nodes": (tpu_v2.Node, "nodeId"), "queuedResources": (tpu_v2.QueuedResource, "queuedResourceId")}
-_REAL_CLIENT = tpu_v2.TpuClient
+_NEWER_FIELD = "bootDiskConfig"  # The service has it, and the client's types do not.
+_METADATA = {"@type": "type.googleapis.com/google.cloud.common.OperationMetadata", "verb": "create"}
 
 
 def documented(message_type, marker):
@@ -27,12 +29,8 @@ def documented(message_type, marker):
 
 
 def as_json(message):
-    return json.loads(type(message).to_json(message, use_integers_for_enums=False))
-
-
-def client(host, transport):
-    assert transport == "rest"
-    return _REAL_CLIENT(transport=TpuRestTransport(host=host, url_scheme="http", credentials=AnonymousCredentials()))
+    """As the service writes it, with no field that has its default value."""
+    return json_format.MessageToDict(type(message).pb(message))
 
 
 class TpuService:
@@ -42,6 +40,7 @@ class TpuService:
         self.resources = {}
         self.requests = []  # (method, name)
         self.created = []
+        self.bodies = []  # The same, as JSON.
         self.violations = []
         self.before = lambda method, name: None
         self.operation_errors = []  # Each fails one creation.
@@ -90,7 +89,8 @@ class TpuService:
         if name in self.resources:
             return error(409)
         try:
-            message = message_type.from_json(body, ignore_unknown_fields=False)
+            known = json.loads(body, object_hook=lambda fields: {k: v for k, v in fields.items() if k != _NEWER_FIELD})
+            message = message_type.from_json(json.dumps(known), ignore_unknown_fields=False)
             _check(message)
         except Exception as violation:
             self.violations.append(violation)
@@ -98,6 +98,7 @@ class TpuService:
         if self.operation_errors:
             return self._start(lambda: None, error=self.operation_errors.pop())
         self.created.append(message)
+        self.bodies.append(json.loads(body))
         self.resources[name] = {**as_json(message), "name": name}
         self._set_state(name, "CREATING")
         return self._start(lambda: self._set_state(name, "READY" if message_type is tpu_v2.Node else "ACTIVE"))
@@ -107,9 +108,9 @@ class TpuService:
 
     def _start(self, finish, **result):
         name = f"{PARENT}/operations/{len(self._operations)}"
-        self._operations[name] = {"name": name}
+        self._operations[name] = {"name": name, "metadata": _METADATA}
         self._pending += [lambda: None] * 2 + [finish, lambda: self._operations[name].update(result, done=True)]
-        return 200, {"name": name}
+        return 200, self._operations[name]
 
     def _advance(self):
         """Time passes with each request, so an operation is done a few requests later."""

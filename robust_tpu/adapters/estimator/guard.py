@@ -10,7 +10,7 @@ import types
 import weakref
 from typing import Any, Callable, Generator, Iterable, Iterator, TypeVar
 
-from ...base import arguments
+from ...base import arguments, heartbeat
 from ...base.storage import PathLike
 from ...model_dir.checkpoints import latest_checkpoint
 from ...watch.monitor import Monitor
@@ -155,12 +155,15 @@ class _Call:
     @contextlib.contextmanager
     def _monitored(self) -> Iterator[Monitor]:
         self._validate()
+        if self.name == "train":
+            heartbeat.update(evaluator=False, relative_steps=self._given.get("steps") is not None)
         monitor = Monitor(
             dataclasses.replace(self.options, model_dir=self.options.model_dir or self.estimator.model_dir)
         )
         restore_ctrl_c = thread_state.remember_ctrl_c()
         try:
             yield monitor
+            monitor.stop(finished=True)
         finally:
             monitor.stop()
             restore_ctrl_c()

@@ -40,7 +40,7 @@ class SessionWatch(Adapter):
         self._global_step = tf.train.get_global_step() if origin.training else None
         self._steps = StepTracker()
         self._raw: RawSession | None = None
-        self._armed = self._made = False
+        self._armed = self._made = self._is_local = False
         self._last_error: BaseException | None = None
         self._board = Board(self._options.model_dir)
         self._inside = threading.Lock()
@@ -69,11 +69,11 @@ class SessionWatch(Adapter):
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self.monitor.call(thread_state.carry(lambda: function(*args, **kwargs)))
 
-    def _disarm(self) -> None:
+    def _disarm(self, finished: bool = False) -> None:
         self._patches.undo()
         self._restore_ctrl_c()
         if not self._borrowed:
-            self.monitor.stop()
+            self.monitor.stop(finished)
 
     def _enter(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a method of the session with the clock running. One thread at a time is watched."""
@@ -138,7 +138,8 @@ class SessionWatch(Adapter):
         monitor = self.monitor
         self._refuse_after_stall()
         self._drop_old_session()
-        if workers.is_remote(master):
+        self._is_local = not workers.is_remote(master)
+        if not self._is_local:
             workers.wait_for(master, config, monitor)
         if self._made:  # The worker is back, and restoring and compiling take as long as at the start.
             monitor.expect(RECOVERY, self._options.slow_timeout)
@@ -212,12 +213,15 @@ class SessionWatch(Adapter):
         if self._raw is not None:
             deadline = self.monitor.timers.step_deadline
             self._raw.close_within = min(deadline, CLOSE_AFTER_ERROR_SECONDS) if exception_type else deadline
+        if self._steps.unread_runs and self.monitor.error is None and self._is_local:
+            self._count_steps(None)  # The supervisor compares the exact steps at which attempts fail.
         self.monitor.touch()
         self.monitor.expect("end", self._options.slow_timeout)
         try:
             self._enter(close, exception_type)
             if exception_type is None:
                 self._board.flush()
+                self._disarm(finished=True)
         finally:
             self._disarm()
 

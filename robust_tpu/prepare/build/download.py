@@ -8,6 +8,7 @@ import threading
 import time
 from typing import NoReturn
 
+from ...base.failures import transient
 from ...base.meter import Meter
 from ...base.storage import is_remote
 from ...errors import PrepareError
@@ -17,7 +18,7 @@ from ..files import Path
 from ..options import Options
 from ..places import Places
 from ..tfds_internals import Content
-from .transfer import PermanentFault, Transfer, TransientFault
+from .transfer import PermanentFault, RetriesExhausted, Transfer, TransientFault
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 _SHORTEST_TIMEOUT = 30.0
@@ -125,7 +126,7 @@ class Downloads:
     def _give_up(self, transfer: Transfer, fault: TransientFault, attempts: int) -> NoReturn:
         if transfer.total is None or transfer.size >= transfer.total:  # There is nothing to resume.
             transfer.discard()
-        raise PermanentFault(f"failed {attempts} time{'s' * (attempts > 1)}: {fault}") from None
+        raise RetriesExhausted(f"failed {attempts} time{'s' * (attempts > 1)}: {fault}") from None
 
     def _pause(self, url: str, fault: TransientFault, failures: int) -> None:
         pause = max(min(_FIRST_PAUSE * 2 ** min(failures - 1, 16), _LONGEST_PAUSE), fault.pause)
@@ -167,7 +168,8 @@ class Downloads:
         if self._manual_files.setdefault(name, url) != url:
             raise PrepareError(f"{url} {fault}. {file} cannot stand for both it and {self._manual_files[name]}.")
         if not file.exists():
-            raise PrepareError(f"{url} {fault}.\nIf you have the right file, put it at {file} and run again.")
+            error = PrepareError(f"{url} {fault}.\nIf you have the right file, put it at {file} and run again.")
+            raise transient(error) if isinstance(fault, RetriesExhausted) else error
         self._meter.note(f"{url} {fault}; using {file}")
         transfer.filename = name
         try:

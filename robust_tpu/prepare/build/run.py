@@ -9,6 +9,7 @@ import tempfile
 import traceback
 from typing import Any
 
+from ...base.failures import transient
 from ...base.meter import Meter
 from ...base.patches import Patches
 from ...errors import PrepareError, RobustTPUError
@@ -86,7 +87,7 @@ class _Build:
 
     def _publish(self, work_folder: Path) -> None:
         if self._held[0].is_lost():
-            raise PrepareError(f"Another prepare has taken over {self._destination}.")
+            raise transient(PrepareError(f"Another prepare has taken over {self._destination}."))
         publish(work_folder, self._name, self._destination, self._nearby, self._meter)
 
     def _generate(self) -> None:
@@ -106,7 +107,7 @@ class _Build:
                     beam.watch(patches, options, meter)
                 builder.download_and_prepare(download_dir=plan.places.downloads, download_config=config)
         except Exception as error:
-            raise self._explain(error, builder) from error
+            raise transient(self._explain(error, builder), because=error) from error
         finally:
             self._remove_unfinished_downloads()
 

@@ -16,11 +16,11 @@ from typing import Any, Callable, Iterable, Iterator
 import requests
 import urllib3
 
+from ...base.failures import TRANSIENT_STATUSES
 from ...base.storage import write_bytes
 from .. import files, tfds_internals
 
 FORMAT_VERSION = 1
-_TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _LONGEST_PAUSE = 300.0
 
 
@@ -34,6 +34,10 @@ class TransientFault(Exception):
 
 class PermanentFault(Exception):
     """A failure that every attempt would meet."""
+
+
+class RetriesExhausted(PermanentFault):
+    """Transient faults, for longer than this run waits."""
 
 
 class Transfer:
@@ -150,7 +154,7 @@ def _validator(headers: Any) -> str | None:
 
 def _check_status(response: Any) -> None:
     status = f"HTTP {response.status_code} {response.reason}".strip()
-    if response.status_code in _TRANSIENT_STATUSES:
+    if response.status_code in TRANSIENT_STATUSES:
         raise TransientFault(status, _pause(response.headers.get("Retry-After", "")))
     if response.status_code in (404, 410):
         raise PermanentFault(f"is gone ({status})")

@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ...base import stacks
+from ...base.failures import transient
 from ...base.meter import Meter
 from ...errors import PrepareError, RobustTPUError
 from .. import beam, stalls, tfds_internals
@@ -60,9 +61,10 @@ def _run(folder: str, meter: Meter) -> RobustTPUError | None:
                     importlib.import_module("apache_beam")
             build(plan, options, meter)
     except RobustTPUError as error:
-        return PrepareError(str(error))
+        return transient(PrepareError(str(error)), because=error)
     except BaseException as error:
-        return (plan and explain_shortage(error, plan)) or PrepareError(f"The build failed: {describe(error)}")
+        failure = (plan and explain_shortage(error, plan)) or PrepareError(f"The build failed: {describe(error)}")
+        return transient(failure, because=error)
     return None
 
 

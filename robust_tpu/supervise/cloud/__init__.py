@@ -14,10 +14,10 @@ from ...base.output import log
 from ...errors import StallError
 from ..poller import Poller
 from . import states
-from .api import CallFailed, Reading, TpuApi, bounded
+from .api import CallFailed, Reading, TpuApi, bounded, with_json_names
 from .states import Action
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has the client's field names, and 2 the service's.
 POLL_SECONDS = 10.0
 _REPEAT_SECONDS = 60.0  # How often to say that nothing has changed.
 _MAX_REFUSALS = 3
@@ -147,6 +147,8 @@ class CloudTpu:
 
 def _settings_in(content: bytes) -> dict[str, Any] | None:
     record = json.loads(content)
+    if record["version"] == 1:
+        return with_json_names(record["settings"])
     if record["version"] != FORMAT_VERSION:
         raise ValueError(f"format version {record['version']} needs a later release")
     return record["settings"]

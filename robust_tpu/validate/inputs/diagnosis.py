@@ -6,6 +6,7 @@ import re
 from typing import Any, Callable, Iterator, Sequence
 
 from ...base.extras import tensorflow
+from ...base.failures import own_words
 from ...errors import Problem
 from ...records import scan
 from ..problems import error, product
@@ -56,12 +57,7 @@ def files_in(graph: Any) -> list[str]:
 
 
 def _summary(failure: BaseException) -> str:
-    """The error's own words on one line, without TensorFlow's stack and node names."""
-    text = str(getattr(failure, "message", failure))
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    noise = re.compile(r'\[\[|File "|Detected at|Node: |Graph execution error|Original stack|in (user|converted) code')
-    text = " ".join(line for line in lines if not noise.match(line))
-    return re.sub(r"\{\{.*?\}\} ?", "", text)[-500:] or "it raised an error"
+    return own_words(failure)[-500:] or "it raised an error"
 
 
 def _no_files(summary: str) -> Problem:

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from robust_tpu.model_dir import checkpoint_index as bundle, repair as model_dir
+from robust_tpu.model_dir import checkpoint_index
 from robust_tpu.model_dir.checkpoints import latest_checkpoint
-from robust_tpu.model_dir.repair import Saved
 from tests.support.bucket import Bucket
+
+from .folders import looked_at, newest, repaired
 
 INDEX, FIRST_SHARD, LAST_SHARD = (
     f"model.ckpt-30.{end}" for end in ("index", "data-00000-of-00002", "data-00001-of-00002")
@@ -57,9 +58,9 @@ def resumed_step(folder):
 
 def test_a_whole_checkpoint_is_left_alone(folder):
     before = contents(folder)
-    model_dir.repair(str(folder))
+    repaired(folder)
     assert contents(folder) == before
-    assert model_dir.newest(str(folder)) == Saved("model.ckpt-30", 30)
+    assert newest(folder) == [("model.ckpt-30", 30)]
 
 
 @pytest.mark.parametrize("name", [INDEX, FIRST_SHARD, LAST_SHARD])
@@ -70,7 +71,7 @@ def test_a_cut_checkpoint_is_passed_over_and_nothing_is_deleted(folder, name, ke
     with pytest.raises((tf.errors.OpError, IndexError, RuntimeError, ValueError)):
         resumed_step(folder)
     before = contents(folder)
-    model_dir.repair(str(folder))
+    repaired(folder)
     assert resumed_step(folder) == 20
     assert name in caplog.text
     after = contents(folder)
@@ -82,7 +83,7 @@ def test_a_cut_checkpoint_is_passed_over_and_nothing_is_deleted(folder, name, ke
 def test_it_goes_back_as_far_as_it_must(folder):
     for name in (INDEX, "model.ckpt-20.index"):
         os.truncate(folder / name, 5)
-    model_dir.repair(str(folder))
+    repaired(folder)
     assert resumed_step(folder) == 10
 
 
@@ -90,25 +91,24 @@ def test_a_cut_state_file_does_not_lose_the_training(folder):
     state = (folder / "checkpoint").read_bytes()
     for length in range(len(state)):
         (folder / "checkpoint").write_bytes(state[:length])
-        model_dir.repair(str(folder))
+        repaired(folder)
         assert resumed_step(folder) == 30, length
 
 
 def test_a_state_file_edited_by_hand_is_respected(folder):
     (folder / "checkpoint").write_bytes(b"# Go back.\r\n  model_checkpoint_path: 'model.ckpt-10'  # Before 'NaN'")
     before = contents(folder)
-    model_dir.repair(str(folder))
+    repaired(folder)
     assert contents(folder) == before
     assert resumed_step(folder) == 10
 
 
-def test_with_no_whole_checkpoint_the_user_is_told_and_nothing_changes(folder, caplog):
+def test_with_no_whole_checkpoint_the_user_is_told_and_nothing_changes(folder):
     for index in folder.glob("*.index"):
         os.truncate(index, 5)
     before = contents(folder)
-    model_dir.repair(str(folder))
+    assert "no complete one before it" in repaired(folder)
     assert contents(folder) == before
-    assert "no whole one before it" in caplog.text
 
 
 def test_absolute_paths_with_any_characters_survive(tmp_path):
@@ -116,16 +116,16 @@ def test_absolute_paths_with_any_characters_survive(tmp_path):
     folder.mkdir()
     save(folder)
     os.truncate(folder / LAST_SHARD, 1)
-    model_dir.repair(str(folder))
+    repaired(folder)
     assert resumed_step(folder) == 20
 
 
 def test_an_index_of_several_blocks_is_read_to_its_end(tmp_path):
     save(tmp_path, steps=[30], variables=150)
     assert (tmp_path / INDEX).stat().st_size > 2**18
-    assert bundle.damage(str(tmp_path / "model.ckpt-30")) is None
+    assert checkpoint_index.damage(str(tmp_path / "model.ckpt-30")) is None
     os.truncate(tmp_path / LAST_SHARD, 59_999)
-    assert bundle.damage(str(tmp_path / "model.ckpt-30")) == f"{LAST_SHARD} has 59,999 of its 60,000 bytes"
+    assert checkpoint_index.damage(str(tmp_path / "model.ckpt-30")) == f"{LAST_SHARD} has 59,999 of its 60,000 bytes"
 
 
 @pytest.mark.stacks("estimator", "current")
@@ -133,10 +133,10 @@ def test_the_checkpoints_of_a_checkpoint_manager_are_mended_too(tmp_path):
     checkpoint = tf.train.Checkpoint(text=tf.Variable("ab"), weights=tf.Variable([1.0]))
     manager = tf.train.CheckpointManager(checkpoint, str(tmp_path), max_to_keep=3)
     first, second = manager.save(), manager.save()
-    model_dir.repair(str(tmp_path))
+    repaired(tmp_path)
     assert tf.train.latest_checkpoint(str(tmp_path)) == second
     os.truncate(f"{second}.data-00000-of-00001", 9)
-    model_dir.repair(str(tmp_path))
+    repaired(tmp_path)
     assert tf.train.CheckpointManager(checkpoint, str(tmp_path), max_to_keep=3).checkpoints == [first]
 
 
@@ -145,41 +145,32 @@ def test_a_cut_checkpoint_in_a_bucket(folder, monkeypatch):
         bucket.serve_gcsfs(monkeypatch)
         bucket.objects.update({f"m/{name}": content for name, content in contents(folder).items()})
         bucket.objects[f"m/{LAST_SHARD}"] = b"cut"
-        model_dir.repair(bucket.url("m"))
-        assert model_dir.newest(bucket.url("m")).step == 20
+        repaired(bucket.url("m"))
+        assert newest(bucket.url("m")) == [("model.ckpt-20", 20)]
         assert "delete" not in {request.operation for request in bucket.requests}
 
 
-@pytest.mark.parametrize(
-    ("name", "step"),
-    [("500", 500), ("step_7", 7), ("checkpoint_12", 12), ("weights.03.h5", 3), ("ckpt-9.index", 9), ("last.pt", None)],
-)
-def test_checkpoints_of_other_libraries_are_seen(tmp_path, name, step):
-    (tmp_path / name).touch()
-    assert model_dir.newest(str(tmp_path))[:2] == (name, step)
+def test_a_checkpoint_in_a_subfolder_is_found_and_repaired(folder, tmp_path):
+    os.truncate(folder / LAST_SHARD, 1)
+    repaired(tmp_path)
+    assert (resumed_step(folder), newest(tmp_path)) == (20, [("model/model.ckpt-20", 20)])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "events.out.tfevents.1.host",
-        "robust_tpu_attempts.jsonl",
-        "stall-20260101-1.json",
-        "ckpt.log",
-        "checkpoint.before-20260101T000000Z",
-        "model.ckpt-5_temp",
-        "model.ckpt-5.data-00000-of-00001",
-        "5.orbax-checkpoint-tmp-1",
-    ],
-)
-def test_logs_and_unfinished_saves_are_no_checkpoints(tmp_path, name):
-    (tmp_path / name).touch()
-    assert model_dir.newest(str(tmp_path)) is None
+@pytest.mark.stacks("estimator", "current")
+@pytest.mark.parametrize("number", [None, 500])
+def test_a_managers_number_is_a_step_only_if_it_was_given_one(tmp_path, number):
+    manager = tf.train.CheckpointManager(tf.train.Checkpoint(weights=tf.Variable([1.0])), str(tmp_path), 3)
+    manager.save(), manager.save(number)
+    assert newest(tmp_path) == [(f"ckpt-{number or 2}", number)]
 
 
-def test_only_a_later_step_or_a_new_file_is_an_advance():
-    zero, five, old, new = Saved("a-0", 0), Saved("a-5", 5), Saved("a", None, "1"), Saved("a", None, "2")
-    assert all(model_dir.is_advance(*pair) for pair in [(None, five), (zero, five), (None, old), (old, new)])
-    assert not any(
-        model_dir.is_advance(*p) for p in [(None, zero), (five, five), (five, zero), (old, old), (five, None)]
-    )
+def test_an_event_file_shows_life_only_when_its_step_rises(tmp_path):
+    folder, shown = looked_at(tmp_path), []
+    with tf.Graph().as_default():
+        writer = tf.summary.FileWriter(str(tmp_path / "train"))
+    for step, size in [(0, 1), (5, 1), (5, 1), (300, 9 << 20), (200, 1), (301, 1)]:
+        writer.add_summary(tf.Summary(value=[tf.Summary.Value(tag="x" * size, simple_value=1)]), step)
+        writer.flush()
+        folder.look()
+        shown.append(folder.changes.pop().active is not None)
+    assert shown == [False, True, False, True, False, True]

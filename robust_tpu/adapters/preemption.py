@@ -1,0 +1,48 @@
+"""Telling the supervisor of a notice of preemption that the exit code would hide."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import types
+from typing import Any, Callable
+
+from ..base import heartbeat
+from ..base.patches import Patches
+
+
+class _Noting:
+    """Stands for a handler of TERM."""
+
+    def __init__(self, handler: Callable[..., object]) -> None:
+        self.handler = handler
+
+    def __call__(self, *args: Any) -> object:
+        heartbeat.update(notice="the command got SIGTERM")
+        return self.handler(*args)
+
+
+def follow_term_handlers() -> None:
+    """A trainer that handles TERM saves and exits with 0. The script still gets its own handlers back."""
+
+    def unwrapped(handler: Any) -> Any:
+        return handler.handler if isinstance(handler, _Noting) else handler
+
+    def set_handler(stock: Callable[..., Any], number: int, handler: Any) -> Any:
+        return unwrapped(stock(number, _Noting(handler) if number == signal.SIGTERM and callable(handler) else handler))
+
+    native = sys.modules["_signal"]  # Beneath `signal`, so that `from signal import signal` is covered too.
+    Patches().wrap(native, "signal", set_handler)
+    Patches().wrap(native, "getsignal", lambda stock, number: unwrapped(stock(number)))
+
+
+def follow_preempted_hook(module: types.ModuleType, _options: object) -> None:
+    """CloudTPUPreemptedHook calls `os._exit(1)` when the TPU is gone."""
+
+    def exit_now(code: int) -> None:
+        heartbeat.update(notice="CloudTPUPreemptedHook found the TPU preempted")
+        os._exit(code)
+
+    if hasattr(module, "os"):
+        Patches().replace(module, os=types.SimpleNamespace(**{**vars(os), "_exit": exit_now}))

@@ -1,0 +1,103 @@
+"""Following a model folder: its checkpoints, and what has changed since the last look."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import posixpath
+import threading
+from typing import NamedTuple
+
+from ..base import storage
+from ..base.output import log
+from . import checkpoint_index, checkpoints, layouts
+from .activity import OURS, Activity
+from .layouts import Saved
+from .listing import MAX_ENTRIES, Entry, Listing, list_folder
+
+KERAS_BACKUP = "training_metadata.json"  # BackupAndRestore's count of epochs.
+LARGEST_POINTER = 16 << 20
+
+
+class Change(NamedTuple):
+    saved: dict[str, Saved]  # By series, the last of its checkpoints that are new or rewritten.
+    active: str | None  # A file that shows that the job is alive.
+
+
+class ModelFolder:
+    """Each `look` but the first adds to `changes`, if anything has changed. Any thread may look."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.listing: Listing = {}
+        self.series: dict[str, list[Saved]] = {}
+        self.changes: collections.deque[Change] = collections.deque()
+        self._pointers: dict[tuple[str, Entry], Saved | None] = {}
+        self._activity, self._lock = Activity(path), threading.Lock()
+        self._looked = False
+
+    @property
+    def newest(self) -> dict[str, Saved]:
+        return {key: members[-1] for key, members in self.series.items()}
+
+    def look(self) -> None:
+        with self._lock:
+            listing = list_folder(self.path)
+            if len(listing) == MAX_ENTRIES > len(self.listing):
+                log.warning("%s holds over %s files, and only that many are followed.", self.path, f"{MAX_ENTRIES:,}")
+            if listing != self.listing:
+                series = self._find(listing)
+                if self._looked:
+                    self.changes.append(Change(self._saved_since(series), self._active_file(listing)))
+                self.listing, self.series = listing, series
+            self._looked = True
+
+    def _find(self, listing: Listing) -> dict[str, list[Saved]]:
+        names = (checkpoints.STATE_FILE, KERAS_BACKUP)
+        keys = [(path, listing[path]) for path in listing if path.rpartition("/")[2] in names and not OURS.search(path)]
+        self._pointers = {key: self._pointers[key] if key in self._pointers else self._read(*key) for key in keys}
+        pointed = {path: saved for (path, _), saved in self._pointers.items() if saved is not None}
+        folders = {posixpath.dirname(path) for path in pointed if path.endswith(checkpoints.STATE_FILE)}
+
+        def is_tensorflows(path: str) -> bool:
+            return path.endswith(".index") and posixpath.dirname(path) in folders
+
+        others = (path for path in listing if path not in pointed and not is_tensorflows(path))
+        series = layouts.find(listing, others, storage.is_remote(self.path))
+        for path, saved in sorted(pointed.items(), key=lambda item: item[1].written):
+            series[layouts.series_of(path)] = [saved]
+        return series
+
+    def _read(self, path: str, entry: Entry) -> Saved | None:
+        """The checkpoint that a file points to, if that has a number."""
+        folder = posixpath.dirname(storage.join(self.path, path))
+        with contextlib.suppress(FileNotFoundError, KeyError, TypeError, ValueError):
+            if path.endswith(KERAS_BACKUP):
+                epoch = json.loads(storage.read_bytes(storage.join(self.path, path)))["epoch"]
+                return Saved(path, int(epoch), layouts.OTHER, entry.written)
+            latest = checkpoints.latest_checkpoint(folder) if entry.size <= LARGEST_POINTER else None
+            if latest is not None and latest.step is not None:
+                meaning = layouts.STEP if checkpoint_index.is_step(latest.path, latest.step) else layouts.COUNT
+                name = posixpath.join(posixpath.dirname(path), posixpath.basename(latest.path))
+                return Saved(name, latest.step, meaning, entry.written)
+        return None
+
+    def _saved_since(self, series: dict[str, list[Saved]]) -> dict[str, Saved]:
+        saved: dict[str, Saved] = {}
+        for key, members in series.items():
+            before = {old.name: old.written for old in self.series.get(key, [])}
+            saved.update((key, new) for new in members if new.name not in before or new.written != before[new.name])
+        return saved
+
+    def _active_file(self, listing: Listing) -> str | None:
+        """Telling a log takes a read, so documents go last. Every event file is read, to keep up with it."""
+        changed = sorted((path for path in listing if self.listing.get(path) != listing[path]), key=layouts.is_document)
+
+        def counts(path: str) -> bool:
+            return self._activity.shown_by(path, self.listing.get(path), listing[path])
+
+        events = [path for path in changed if "tfevents" in path and counts(path)]
+        return next(
+            (path for path in changed if "tfevents" not in path and counts(path)), events[0] if events else None
+        )

@@ -1,0 +1,32 @@
+"""What the supervisor does with a model folder, in one call each."""
+
+from robust_tpu.model_dir import repair
+from robust_tpu.model_dir.folder import ModelFolder
+
+
+def looked_at(path):
+    folder = ModelFolder(str(path))
+    folder.look()
+    return folder
+
+
+def newest(path):
+    """The name and the step of the newest checkpoint of each series."""
+    return sorted((saved.name, saved.step) for saved in looked_at(path).newest.values())
+
+
+def repaired(path):
+    """Repair the folder, and return the warnings about what could not be."""
+    warnings = []
+    repair.repair(looked_at(path), warnings.append)
+    return "\n".join(warnings)
+
+
+def write(root, *names, content=b"x"):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content)
+
+
+def contents(root):
+    return sorted(path.read_bytes() for path in root.rglob("*") if path.is_file())
