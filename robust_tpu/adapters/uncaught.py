@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import sys
@@ -87,11 +86,4 @@ class ExitOnKnownErrors:
         from ..watch import errands
 
         errands.finish(error.report)
-        exit_at_once(code)  # A normal exit would wait for the threads that are stuck.
-
-
-def exit_at_once(code: int) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be None, or closed.
-            stream.flush()
-    os._exit(code)
+        failures.exit_at_once(code)  # A normal exit would wait for the threads that are stuck.

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-import re
 from typing import Any, Callable, Mapping, NoReturn, TypeVar
 
 from ..errors import ConfigError, Problem
 
 T = TypeVar("T")
 DEVICE_TYPES = ("GPU", "TPU")
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def refuse(field: str, value: Any, rule: str, fix: str) -> NoReturn:
@@ -28,18 +26,6 @@ def seconds(field: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         refuse(field, value, "must be a number of seconds above 0", "Pass, say, 600.")
     return float(value)
-
-
-def duration(text: str) -> float:
-    """A command line's seconds, or a number with a unit.
-
-    >>> [duration(text) for text in ("45", "90s", "10m", "1.5h", "1h30m", "inf")]
-    [45.0, 90.0, 600.0, 5400.0, 5400.0, inf]
-    """
-    parts = re.findall(r"(\d+\.?\d*|\.\d+) ?([smhd]) ?", text)
-    if parts and "".join(map("".join, parts)) == text.replace(" ", ""):
-        return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
-    return float(text)
 
 
 def integer(field: str, value: Any, *, minimum: int = 1) -> int:

@@ -1,10 +1,13 @@
-"""What can be told from any exception: whether it is transient, and its one telling line."""
+"""Handling any exception: whether it is transient, its one telling line, and exiting on it."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import errno
+import os
 import re
+import sys
 from typing import Iterator, TypeVar
 
 from ..errors import EXIT_STALLED, RobustTPUError
@@ -74,6 +77,14 @@ def telling_line(error: BaseException) -> str:
 def shorten(text: str, limit: int) -> str:
     half = (limit - len(" ... ")) // 2
     return text if len(text) <= limit else f"{text[:half]} ... {text[-half:]}"
+
+
+def exit_at_once(code: int) -> None:
+    """End the process without waiting for threads or exit handlers."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be None, or closed.
+            stream.flush()
+    os._exit(code)
 
 
 def _is_transient_itself(error: BaseException) -> bool:

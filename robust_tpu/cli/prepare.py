@@ -18,6 +18,7 @@ from ..prepare.api import prepare, reporting
 from ..prepare.options import Options
 from ..prepare.plan import Plan, make_plan
 from ..prepare.resources import format_size
+from .durations import duration
 
 EXIT_NOT_READY = 1
 FORMAT_VERSION = 1
@@ -37,14 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--progress", choices=STYLES, default="auto", help="json writes events and plans to stdout")
     add(
         "--report-every",
-        type=arguments.duration,
+        type=duration,
         default=10.0,
         metavar="S",
         help="seconds between reports (default: %(default)g)",
     )
     add(
         "--stall-timeout",
-        type=arguments.duration,
+        type=duration,
         default=defaults.STALL_TIMEOUT,
         metavar="S",
         help="default: %(default)g",
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--offline", action="store_true", help="make no network call")
     add(
         "--lookup-timeout",
-        type=arguments.duration,
+        type=duration,
         default=defaults.LOOKUP_TIMEOUT,
         metavar="S",
         help="0 skips TFDS's public bucket",

@@ -16,6 +16,7 @@ from ..supervise.settings import RunSettings
 from ..supervise.supervisor import Supervisor
 from ..validate import hardware, problems
 from ..watch.options import STARTUP_TIMEOUT, STEP_TIMEOUT, Options
+from .durations import duration
 
 _CHECKPOINT_TIMEOUT_IN_STEPS = 3
 _LONGEST_BACKOFF = 86_400
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _add_seconds(group: argparse._ArgumentGroup, flag: str, default: float | None, purpose: str) -> None:
     text = f"time {purpose}" if default is None else f"time {purpose} ({default:g})"
-    group.add_argument(flag, type=arguments.duration, default=default, metavar="T", help=text)
+    group.add_argument(flag, type=duration, default=default, metavar="T", help=text)
 
 
 def _settings(args: argparse.Namespace) -> RunSettings:

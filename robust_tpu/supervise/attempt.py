@@ -111,10 +111,9 @@ class Watch:
         self._warn_if_not_resumed()
 
     def _follow_role(self, beat: Heartbeat) -> None:
-        """A command is an evaluator from its first wait until it trains, unless another Python runs beside that one."""
+        """A command is an evaluator from its first wait, unless another Python runs beside that one."""
         self._has_trainer |= len({other.evaluator for other, _ in self._deadlines.heard.values()}) > 1
-        still = self.is_evaluator and beat.first_step is None
-        self.is_evaluator = (beat.evaluator or still) and not self._has_trainer
+        self.is_evaluator = beat.evaluator and not self._has_trainer
 
     def _see(self, change: Change) -> None:
         if self.is_evaluator:  # The checkpoints are the trainer's.

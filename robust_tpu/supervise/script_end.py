@@ -25,12 +25,11 @@ from ..errors import EXIT_STALLED, StallError
 
 RELEASE_FILE = "release-{pid}"  # The supervisor makes it when the process must stop waiting.
 RELEASE_SECONDS = 2.0
-# The functions in which argparse, absl and Click refuse a command line, and the variable that says why.
+# The functions in which argparse and absl refuse a command line, and the variable that says why.
 _USAGE_ERRORS = {
     ("argparse", "error"): "message",
     ("absl.app", "parse_flags_with_usage"): "error",
     ("absl.app", "usage"): "detailed_error",
-    ("click.core", "main"): "e",
 }
 
 
@@ -94,7 +93,7 @@ class ScriptEnd:
         for _ in range(10):
             signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
             time.sleep(RELEASE_SECONDS / 10)
-        uncaught.exit_at_once(EXIT_STALLED if self._status is None else self._status)
+        failures.exit_at_once(EXIT_STALLED if self._status is None else self._status)
 
 
 def _stop_waiting(*_: object) -> None:
@@ -105,7 +104,7 @@ def _usage_error() -> str | None:
     for frame, _ in traceback.walk_stack(None):
         variable = _USAGE_ERRORS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
         why = frame.f_locals.get(variable) if variable else None
-        if why is not None and (variable != "e" or getattr(why, "exit_code", None) == 2):
+        if why is not None:
             return failures.shorten(f"usage error: {failures.own_words(Exception(why))}", failures.LINE_LIMIT)
     return None
 

@@ -89,13 +89,13 @@ class Supervisor:
         watch = Watch(
             self._settings, self._folder, Timeline(self._folder.newest, reached), self._signals, self._warn_once
         )
-        watch.is_evaluator = self._is_evaluator
         self._folder.changes.clear()
         ending = watch.run(self._tpu)
         ended = time.monotonic()
         self._try("read the model folder", self._folder.look)
         watch.take_changes()
-        self._is_evaluator = watch.is_evaluator
+        # An evaluator may fail before its first wait.
+        self._is_evaluator = watch.is_evaluator or (self._is_evaluator and watch.timeline.last_step is None)
         ending = self._reconsider(ending)
         if ending.outcome == policy.STALLED or (ending.failure and ending.failure.cause):
             self._try("save the stall report", lambda: self._save_report(watch, ending, old_reports))
@@ -118,7 +118,7 @@ class Supervisor:
 
     def _record(self, watch: Watch, ending: Ending, started_at: float, waited: float, seconds: float) -> Attempt:
         timeline, first, last = watch.timeline, watch.timeline.first_step, watch.timeline.last_step
-        gain = Gain() if watch.is_evaluator else timeline.gain(self._folder.newest)
+        gain = Gain() if self._is_evaluator else timeline.gain(self._folder.newest)
         return Attempt(
             number=len(self._attempts) + 1,
             outcome=ending.outcome,

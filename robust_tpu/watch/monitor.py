@@ -9,26 +9,23 @@ import itertools
 import logging
 import math
 import os
-import sys
 import threading
 import time
 from typing import Any, Callable, Iterator, TypeVar
 
 from ..base import causes, heartbeat, progress, storage
 from ..base.blocking import CallThread
-from ..base.deadline import AwakeClock, Deadline
+from ..base.deadline import AwakeClock
 from ..base.heartbeat import Heartbeat, lock
 from ..base.output import log_later, logs
 from ..base.patches import at_script_end
 from ..base.stacks import thread_stacks
-from ..errors import EXIT_STALLED, StallError
+from ..errors import StallError
 from ..model_dir import reports
 from ..report import StallReport
-from . import diagnosis, errands, interrupt, observers
-from .last_resort import last_resort
+from . import diagnosis, errands, escalation, interrupt, observers
 from .options import Options
 from .pace import Pace
-from .streak import Streak
 from .timers import Reading, Timers
 
 T = TypeVar("T")
@@ -39,8 +36,6 @@ STEPS_STANDING_STILL = 10_000  # So many in a row are a stall even before the de
 _ids = itertools.count(1)
 _running: dict[int, Monitor] = {}
 _enclosing: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("robust_tpu_watchdogs", default=())
-_streak = Streak()
-_after_stall = Deadline(math.inf)  # The grace period after the latest stall.
 
 
 class Adapter:
@@ -106,10 +101,10 @@ class Monitor:
             if self._stalling:
                 interrupt.withdraw(self.owner)
             self._stalling = False
-            _streak.end(self.error is not None, self._position())
+            escalation.streak.end(self._position(), self.error is not None, finished)
             self._publish()
             trained = {"trained": True} if finished and self.timers.step is not None else {}
-            heartbeat.update(stalls=_streak.count, **trained)
+            heartbeat.update(stalls=escalation.streak.count, **trained)
         self._stopped.set()
         if threading.current_thread() is not self._thread and self._thread.is_alive():
             self._thread.join()
@@ -219,10 +214,9 @@ class Monitor:
 
     def _follow_work(self, thread: int, began_at: float) -> None:
         """An advancing prepare or scan is progress. One that steps have run beside can hide a hang only for a while."""
-        beside_steps = thread not in self._threads and self._stepped_at is not None and self._stepped_at > began_at
-        if not self._stalling and not (
-            beside_steps and time.time() - (self._stepped_at or 0) > self.options.slow_timeout
-        ):
+        stepped_at = self._stepped_at or 0.0
+        beside_steps = thread not in self._threads and stepped_at > began_at
+        if not self._stalling and not (beside_steps and time.time() - stepped_at > self.options.slow_timeout):
             self.touch()
 
     def _position(self) -> object:
@@ -286,7 +280,7 @@ class Monitor:
         try:
             self.error = error = StallError(self._diagnose(reading))
             errands.start(error.report, self.options)
-            self._end_if_hopeless(error.report)
+            escalation.count_stall(self._id, self._position(), error.report, self.options.grace)
         finally:
             self._reported.set()
             if not self._calling and not any(adapter.deliver() for adapter in self._adapters):
@@ -306,26 +300,6 @@ class Monitor:
         report.last_step, report.last_step_at = self.timers.step, self._stepped_at
         return report
 
-    def _end_if_hopeless(self, report: StallReport) -> None:
-        global _after_stall
-        grace = self.options.grace or math.inf
-        _after_stall = Deadline(grace, time.monotonic)
-        _streak.add(self._id, self._position(), report.idle_seconds)
-        heartbeat.update(stalls=_streak.count, cause=report.code)
-        in_notebook = isinstance(getattr(sys, "last_value", None), StallError)  # Nothing caught an earlier one.
-        if _streak.is_hopeless(grace) and not in_notebook:
-            log_later(logging.ERROR, "robust_tpu: %d stalls in a row were caught. Ending the process.", _streak.count)
-            errands.finish(report)
-            os._exit(EXIT_STALLED)
-
-
-def _bound_the_exit() -> None:
-    """After a stall, exit handlers and other threads may well be waiting for the same thing."""
-    ends_by_the_stall = _streak.count and (hasattr(sys, "last_value") or not _after_stall.expired)
-    if ends_by_the_stall and not _running and math.isfinite(_after_stall.timeout):
-        error = "a thread or an exit handler keeps the process alive after its StallError"
-        last_resort.send(Heartbeat(os.getpid(), "exit", _after_stall.timeout, error=error))
-
 
 def _follow_work(thread: int, began_at: float) -> None:
     for monitor in list(_running.values()):
@@ -339,6 +313,5 @@ def _stop_all() -> None:
 
 
 progress.listeners.append(_follow_work)
-at_script_end(_bound_the_exit)
+at_script_end(lambda: None if _running else escalation.bound_the_exit())
 os.register_at_fork(after_in_child=_running.clear)  # A forked child has none of the threads.
-os.register_at_fork(after_in_child=lambda: _streak.end(False, None))

@@ -21,10 +21,13 @@ class Streak:
         self._idle += idle
         self._across = watchdog != self._first_watchdog
 
-    def end(self, watchdog_stalled: bool, position: object) -> None:
-        """A watchdog was stopped at `position`. Unless that is where it last stalled, the streak is over."""
-        if not watchdog_stalled or position != self._position:
-            self.count = 0
+    def clear(self) -> None:
+        self.count = 0
+
+    def end(self, position: object, stalled: bool, finished: bool) -> None:
+        """A watchdog was stopped. The streak is over if its run got past its stall, or finished without one."""
+        if position != self._position if stalled else finished:
+            self.clear()
 
     def is_hopeless(self, grace: float) -> bool:
         return self.count >= MAX_STALLS and self._idle > max(grace, _SECONDS_ACROSS_WATCHDOGS * self._across)

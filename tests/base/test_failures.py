@@ -1,3 +1,4 @@
+import argparse
 import errno
 import gzip
 import socket
@@ -9,8 +10,8 @@ import requests
 
 from robust_tpu import ConfigError, CorpusError
 from robust_tpu.adapters.uncaught import classify
-from robust_tpu.base import arguments
 from robust_tpu.base.failures import LINE_LIMIT, telling_line, transient
+from robust_tpu.cli.durations import duration
 
 
 def caused(error, cause):
@@ -64,5 +65,5 @@ def test_a_long_message_keeps_its_end_and_cannot_control_the_terminal():
 
 @pytest.mark.parametrize("text", ["", "m", "10x", "10 minutes", "1h30", "-5m"])
 def test_what_is_no_duration_is_refused(text):
-    with pytest.raises(ValueError, match="could not convert"):
-        arguments.duration(text)
+    with pytest.raises(argparse.ArgumentTypeError, match="is no duration"):
+        duration(text)

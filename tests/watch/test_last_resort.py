@@ -119,7 +119,7 @@ with Watchdog(0.2, grace=0.5) as w:
 """,
     "exit handler": """
 atexit.register(time.sleep, 600)
-with Watchdog(startup_timeout=0.2, grace=0.5):
+with Watchdog(), Watchdog(startup_timeout=0.2, grace=0.5):
     time.sleep(600)
 """,
     "stuck pool after sys.exit": """

@@ -14,7 +14,7 @@ import pytest
 
 from robust_tpu import StallError
 from robust_tpu.base.deadline import AwakeClock
-from robust_tpu.watch import monitor
+from robust_tpu.watch import escalation, monitor
 from robust_tpu.watch.options import Options
 from robust_tpu.watch.streak import MAX_STALLS, Streak
 
@@ -189,12 +189,12 @@ def current(monkeypatch):
     threads = {**vars(threading), "get_ident": lambda: current.program.thread, "Thread": lambda **_: no_thread}
     monkeypatch.setattr(monitor, "threading", SimpleNamespace(**threads))
     monkeypatch.setattr(monitor, "AwakeClock", lambda: AwakeClock(source=lambda: current.program.now))
-    monkeypatch.setattr(monitor, "_streak", Streak())
+    monkeypatch.setattr(escalation, "streak", Streak())
     monkeypatch.setattr(monitor.diagnosis, "is_debugging", lambda: current.program.debugging)
-    monkeypatch.setattr(monitor.os, "_exit", lambda code: setattr(current.program, "ended", True))
+    monkeypatch.setattr(escalation, "exit_at_once", lambda code: setattr(current.program, "ended", True))
     monkeypatch.setattr(monitor, "thread_stacks", lambda *_: {})
     monkeypatch.delattr("sys.last_value", raising=False)
-    silenced = "Monitor._publish Pace.report errands.start errands.finish log_later"
+    silenced = "Monitor._publish Pace.report errands.start errands.finish escalation.log_later"
     for name in [*silenced.split(), "interrupt.interrupt", "interrupt.withdraw", "interrupt.prepare_this_thread"]:
         monkeypatch.setattr(f"robust_tpu.watch.monitor.{name}", lambda *_: None)
     return current
@@ -214,4 +214,4 @@ def test_no_healthy_sequence_stalls_and_every_stuck_one_does_in_bounded_time(cur
             assert any(program.stalls() for _ in itertools.islice(hang, BOUND)), seed
         assert program.ended == swallows, seed
         program.core.stop()
-        monitor._streak.end(False, None)
+        escalation.streak.clear()

@@ -78,7 +78,7 @@ def test_stalls_under_separate_watchdogs_are_one_streak_until_a_run_gets_further
     for watchdog in range(5):
         assert not streak.is_hopeless(grace=60)
         streak.add(watchdog, "step 7", idle=600)
-        streak.end(True, "step 7")
+        streak.end("step 7", stalled=True, finished=False)
     assert streak.is_hopeless(grace=60)
     streak.add(5, "step 8", idle=600)
     assert not streak.is_hopeless(grace=60)
