@@ -49,13 +49,14 @@ class ModelFolder:
             if listing != self.listing:
                 series = self._find(listing)
                 if self._looked:
-                    self.changes.append(Change(self._saved_since(series), self._active_file(listing)))
+                    self.changes.append(Change(self._saved_since(series, listing), self._active_file(listing)))
                 self.listing, self.series = listing, series
             self._looked = True
 
     def _find(self, listing: Listing) -> dict[str, list[Saved]]:
         names = (checkpoints.STATE_FILE, KERAS_BACKUP)
-        keys = [(path, listing[path]) for path in listing if path.rpartition("/")[2] in names and not OURS.search(path)]
+        keys = [(path, listing[path]) for path in listing if path.endswith(names)]
+        keys = [key for key in keys if posixpath.basename(key[0]) in names and not OURS.search(key[0])]
         self._pointers = {key: self._pointers[key] if key in self._pointers else self._read(*key) for key in keys}
         pointed = {path: saved for (path, _), saved in self._pointers.items() if saved is not None}
         folders = {posixpath.dirname(path) for path in pointed if path.endswith(checkpoints.STATE_FILE)}
@@ -83,16 +84,19 @@ class ModelFolder:
                 return Saved(name, latest.step, meaning, entry.written)
         return None
 
-    def _saved_since(self, series: dict[str, list[Saved]]) -> dict[str, Saved]:
+    def _saved_since(self, series: dict[str, list[Saved]], listing: Listing) -> dict[str, Saved]:
         saved: dict[str, Saved] = {}
         for key, members in series.items():
             before = {old.name: old.written for old in self.series.get(key, [])}
-            saved.update((key, new) for new in members if new.name not in before or new.written != before[new.name])
+            for new in members:
+                is_unchanged = new.name in listing and self.listing.get(new.name) == listing[new.name]
+                if before.get(new.name) != new.written and not is_unchanged:
+                    saved[key] = new
         return saved
 
     def _active_file(self, listing: Listing) -> str | None:
         """Telling a log takes a read, so documents go last. Every event file is read, to keep up with it."""
-        changed = sorted((path for path in listing if self.listing.get(path) != listing[path]), key=layouts.is_document)
+        changed = sorted((path for path, _ in listing.items() - self.listing.items()), key=layouts.is_document)
 
         def counts(path: str) -> bool:
             return self._activity.shown_by(path, self.listing.get(path), listing[path])

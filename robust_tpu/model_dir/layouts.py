@@ -6,8 +6,9 @@ Names decide only what counts as a checkpoint, and never whether a job is alive.
 from __future__ import annotations
 
 import functools
+import heapq
 import re
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable, Iterator, NamedTuple
 
 from .activity import OURS
 from .listing import Listing
@@ -15,6 +16,8 @@ from .listing import Listing
 ORBAX_METADATA, ORBAX_COMMIT = "_CHECKPOINT_METADATA", "commit_success.txt"
 STEP, LIKELY_STEP, COUNT, OTHER = "step", "likely step", "count", "other"  # What the number in a name stands for.
 
+_ALIKE = 200  # Of the paths that differ only in their digits, this many of the last by name and by time are read.
+_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 _UNFINISHED = re.compile(r"(?<![a-z])(te?mp|tempstate\d*|partial|incomplete)(?![a-z])|\.(bkp|meta|data-\d+-of-\d+)$")
 _WEIGHTS = re.compile(r"\.(keras|h5|hdf5|pt|pth|safetensors|msgpack|eqx|index)$")
 _STATE_WORD = re.compile(
@@ -67,7 +70,7 @@ def find(listing: Listing, paths: Iterable[str], remote: bool) -> dict[str, list
     """The finished checkpoints among `paths`, by series, oldest first."""
     marked = {path.rpartition("/")[0] for path in listing if path.endswith((ORBAX_METADATA, ORBAX_COMMIT))}
     found: dict[str, Saved] = {}
-    for path in paths:
+    for path in _latest(paths, listing):
         saved = _marked_folder(path, marked) or _named(path)
         if saved is not None and not (OURS.search(path) or _UNFINISHED.search(path.lower())):
             written = listing[path].written
@@ -78,6 +81,17 @@ def find(listing: Listing, paths: Iterable[str], remote: bool) -> dict[str, list
         series.setdefault(series_of(saved.name), []).append(saved)
     finished = {key: _committed(members, listing, remote) for key, members in series.items()}
     return {key: _in_order(members) for key, members in finished.items() if members}
+
+
+def _latest(paths: Iterable[str], listing: Listing) -> Iterator[str]:
+    """This keeps a folder of very many numbered files cheap."""
+    alike: dict[bytes, list[str]] = {}
+    for path in paths:
+        alike.setdefault(path.encode(errors="replace").translate(_DIGITS), []).append(path)
+    for group in alike.values():
+        if len(group) > 2 * _ALIKE:
+            group = [*{*sorted(group)[-_ALIKE:], *heapq.nlargest(_ALIKE, group, lambda path: listing[path].written)}]
+        yield from group
 
 
 def _marked_folder(path: str, marked: set[str]) -> Saved | None:
@@ -91,7 +105,7 @@ def _marked_folder(path: str, marked: set[str]) -> Saved | None:
     return None
 
 
-@functools.lru_cache(maxsize=200_000)
+@functools.lru_cache(maxsize=100_000)
 def _named(path: str) -> Saved | None:
     prefixes = [path[: end.start()] for end in re.finditer("/|$", path.rstrip("/"))]
     name, document = prefixes[-1].rpartition("/")[2].lower(), is_document(path)

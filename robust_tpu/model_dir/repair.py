@@ -26,7 +26,7 @@ _STATE_LINE = re.compile(rb"""\s*(\w+ *: *(".*"|'.*'|[0-9.e+-]+))?\s*(#.*)?""")
 
 def repair(folder: ModelFolder, warn: Callable[[str], None]) -> bool:
     """Pass over the newest checkpoints if they are truncated, as far as the last look saw. Returns whether any was."""
-    states = [path for path in folder.listing if posixpath.basename(path) == checkpoints.STATE_FILE]
+    states = [path for path in folder.listing if f"/{path}".endswith(f"/{checkpoints.STATE_FILE}")]
     states = [path for path in states if folder.listing[path].size <= LARGEST_POINTER and SET_ASIDE not in path]
     states = heapq.nlargest(_LATEST, states, key=lambda path: folder.listing[path].written)
     series = heapq.nlargest(_LATEST, folder.series.values(), key=lambda members: members[-1].written)

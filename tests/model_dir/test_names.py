@@ -108,6 +108,18 @@ def test_past_the_limit_the_shallow_files_are_followed_with_a_warning(tmp_path, 
     assert "only that many are followed" in caplog.text
 
 
+def test_among_very_many_numbered_files_the_highest_and_the_rewritten_are_seen(tmp_path):
+    write(tmp_path, *(f"step_{step}" for step in range(2000, 1000, -1)))
+    folder = looked_at(tmp_path)
+    assert newest(tmp_path) == [("step_2000", 2000)]
+    (tmp_path / "step_2000").unlink()
+    folder.look()
+    assert folder.changes.pop() == ({}, None)
+    os.utime(tmp_path / "step_1500", (2**32, 2**32))
+    folder.look()
+    assert [saved.step for saved in folder.changes.pop().saved.values()] == [1500]
+
+
 def test_a_bucket_is_listed_with_its_subfolders_in_a_request_for_each_thousand_objects(monkeypatch):
     with Bucket() as bucket:
         bucket.serve_gcsfs(monkeypatch)
