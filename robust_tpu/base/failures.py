@@ -8,6 +8,7 @@ import errno
 import os
 import re
 import sys
+from inspect import getattr_static
 from typing import Iterator, TypeVar
 
 from ..errors import EXIT_STALLED, RobustTPUError
@@ -59,7 +60,7 @@ def transient(error: E, because: BaseException | None = None) -> E:
 
 def own_words(error: BaseException) -> str:
     """The message on one line, without the stacks and node names that TensorFlow puts in it."""
-    message = getattr(error, "message", None)
+    message = getattr(error, "message", None) if type(error).__module__.startswith("tensorflow") else None
     lines = re.sub(r"\{\{.*?\}\} ?", "", message if isinstance(message, str) else str(error)).splitlines()
     if any(map(_STACK_LINE.match, lines)):
         nested = [line for line in lines if _NESTED_ERROR.match(line.lstrip())]
@@ -88,8 +89,8 @@ def exit_at_once(code: int) -> None:
 
 
 def _is_transient_itself(error: BaseException) -> bool:
-    owners = (error, getattr(error, "response", None))
-    statuses = [getattr(owner, name, None) for owner in owners for name in ("code", "status", "status_code")]
+    owners = (error, getattr_static(error, "response", None))
+    statuses = [getattr_static(owner, name, None) for owner in owners for name in ("code", "status", "status_code")]
     return (
         any(_TRANSIENT_TYPE.search(parent.__name__) for parent in type(error).__mro__)
         or (isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS)

@@ -51,7 +51,7 @@ class Shard(NamedTuple):
     def _changed(self, how: str) -> NoReturn:
         cache.Entry(self.path, self.encoding).forget()
         if self.local != self.path:
-            raise transient(CorpusError(f"The cached copy of {self.path} was lost or changed ({how}). Run again."))
+            raise transient(CorpusError(f"The cached copy of {self.path} changed after it was scanned ({how})."))
         raise CorpusError(
             f"{self.path} changed after it was scanned ({how}). Put the file back and resume, or start a new run."
         )

@@ -278,7 +278,8 @@ class Monitor:
     def _stall(self, reading: Reading) -> None:
         self.error = error = StallError(StallReport(*reading))
         try:
-            self.error = error = StallError(self._diagnose(reading))
+            # Filled in place: gathering evidence cancels the session, whose next run then raises this very error.
+            vars(error.report).update(vars(self._diagnose(reading)))
             errands.start(error.report, self.options)
             escalation.count_stall(self._id, self._position(), error.report, self.options.grace)
         finally:

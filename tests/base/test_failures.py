@@ -50,7 +50,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize(("kind", "error"), [(kind, error) for kind in KINDS for error in KINDS[kind]])
+@pytest.mark.parametrize(("kind", "error"), [(kind, error) for kind in KINDS for error in KINDS[kind]], ids=repr)
 def test_the_kind_of_an_error(kind, error):
     assert classify(error).kind == kind
     assert (classify(error).exit_code == 65) == (kind == "bad data")

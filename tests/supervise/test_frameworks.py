@@ -12,7 +12,7 @@ for path in paths:
             writer.write(b"%04d" % number)
 os.truncate(paths[1], 15 * 20 + 15)
 def records():
-    return tf.data.TFRecordDataset(paths).map(lambda text: [tf.strings.to_number(text)])
+    return tf.data.TFRecordDataset(paths).map(lambda text: tf.strings.to_number([text]))
 """
 ESTIMATOR = "from tests.watch.jobs import generated, make_estimator, ones\n"
 ESTIMATOR += "estimator = make_estimator('Estimator', model, save_checkpoints_steps=10)\n"
