@@ -19,7 +19,7 @@ LINE_LIMIT = 300
 # Class names, which spares importing requests, aiohttp, botocore, Google's clients and TensorFlow.
 _TRANSIENT_TYPE = re.compile(
     r"Connect(ion|or)?(Error|Closed)|Disconnected|Timeout|Unavailable|AbortedError|DeadlineExceeded|IncompleteRead"
-    r"|ChunkedEncoding|ClientPayload|^ProtocolError|RetryError|TransportError|gaierror|SSLEOFError"
+    r"|ChunkedEncoding|ClientPayload|^ProtocolError|RetryError|TransportError|gaierror|SSLEOFError|^timeout$"
 )
 _TRANSIENT_ERRNOS = {errno.EIO, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENOTCONN}
 TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
