@@ -83,11 +83,14 @@ class ScriptEnd:
         holder = f"thread {threads[1][:100]!r}" if threads[1:] else "an exit handler"
         heartbeat.update(held_by=holder, status=self._status)
         with contextlib.suppress(RuntimeError):  # The first releases of Python 3.12 start no thread this late.
-            _thread.start_new_thread(self._leave_on_request, ())
+            started = threading.Event()
+            _thread.start_new_thread(self._leave_on_request, (started,))  # Not one that an exit handler could join.
+            started.wait()  # Python 3.7 would let it begin in the middle of shutting down.
         signal.signal(INTERRUPT_SIGNAL, _stop_waiting)
 
-    def _leave_on_request(self) -> None:
+    def _leave_on_request(self, started: threading.Event) -> None:
         """If the main thread can be made to stop waiting, Python exits as usual, with the script's true status."""
+        started.set()
         while not os.path.exists(self._release_file):
             time.sleep(0.1)
         for _ in range(10):

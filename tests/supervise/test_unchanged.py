@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -59,6 +60,13 @@ def test_the_script_sees_no_difference(job, form, customize):
     supervised = report(job.run, command)
     assert supervised == report(processes.run, *command)
     assert (supervised["customized"], supervised["input"]) == (customize, "typed")
+
+
+def test_a_script_that_exits_at_once_does_so_in_silence(job):
+    loop = 'for run in $(seq 20); do "$0" -c pass || exit; done'
+    result = job.run(["sh", "-c", loop, sys.executable])
+    assert result.returncode == 0
+    assert re.match(r"\S+ \S+ robust-tpu: Summary\n", result.stderr), result.stderr
 
 
 def test_a_traceback_is_the_scripts_own(job):
