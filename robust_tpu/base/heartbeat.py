@@ -47,7 +47,8 @@ class Heartbeat(NamedTuple):
 
     def encode(self) -> bytes:
         """A line of JSON. It begins with a line end too, since a full pipe may have cut the line before."""
-        return f"\n{json.dumps(self._asdict(), ensure_ascii=False)}\n".encode(errors="backslashreplace")
+        fields = {name: value for name, value in zip(self._fields, self) if value is not None}
+        return f"\n{json.dumps(fields, ensure_ascii=False)}\n".encode(errors="backslashreplace")
 
 
 class Decoder:

@@ -229,7 +229,8 @@ class Monitor:
 
     def _announce(self) -> None:
         with lock:
-            if self._announced.change(self._read().deadline) and not self.stopped:
+            deadline = math.inf if self.clock.paused else self.timers.read_as_of_last_call().deadline
+            if self._announced.change(deadline) and not self.stopped:
                 self._publish()
 
     def _send_heartbeat(self) -> None:

@@ -53,9 +53,16 @@ def _wait_for_overdue() -> Heartbeat | None:
                 return None
             for beat in decoder.feed(received):
                 deadline = Deadline(beat.seconds_left, clock)
-        with contextlib.suppress(psutil.Error):
-            clock.paused = psutil.Process(beat.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            clock.paused = False
+        else:
+            clock.paused = _is_stopped(beat.pid)
     return beat._replace(idle=beat.idle + deadline.idle)
+
+
+def _is_stopped(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
 
 
 def _explain(beat: Heartbeat, dump: stacks.Stacks) -> None:

@@ -43,7 +43,7 @@ class Timers:
         self._now = clock()
         self._moved_at: float | None = None
         self._unmoved_at = self._longest_step = self._step_work = 0.0
-        self._wait = Phase("startup", options.startup_timeout, lambda: self._now)  # For the next step.
+        self._wait = Phase("startup", options.startup_timeout, self._time)  # For the next step.
         self._phases: list[Phase] = []  # The open ones, oldest first.
         self._used: dict[object, float] = {}  # Of each allowance.
         self._set_timeouts()
@@ -60,10 +60,13 @@ class Timers:
     def read(self) -> Reading:
         """The run has stalled if `idle` is past `deadline`."""
         self._catch_up()
+        return self.read_as_of_last_call()
+
+    def read_as_of_last_call(self) -> Reading:
         if not self._phases:
             return Reading(self._wait.name, self._wait.idle, self._wait.timeout)
         own, holders = self._running(self._threads), list(filter(self._holds, self._background()))
-        nearest = min(own, key=lambda phase: phase.timeout - phase.idle)
+        nearest = own[0] if len(own) == 1 else min(own, key=lambda phase: phase.timeout - phase.idle)
         if not holders:
             return Reading(own[0].name, nearest.idle, nearest.timeout)
         holder = max(holders, key=lambda phase: phase.timeout - phase.idle)
@@ -81,9 +84,10 @@ class Timers:
 
     def enter(self, name: str, timeout: float | None, thread: int, endless: bool = False) -> Phase:
         self._catch_up()
-        self._phases.append(Phase(name, timeout, lambda: self._now, thread, endless))
-        self._set_timeouts()
-        return self._phases[-1]
+        phase = Phase(name, timeout, self._time, thread, endless)
+        phase.timeout = timeout or self._default_timeout()
+        self._phases.append(phase)
+        return phase
 
     def leave(self, phase: Phase) -> None:
         self._catch_up()
@@ -92,11 +96,7 @@ class Timers:
     def restart(self) -> None:
         """Start the run's deadlines again."""
         self._catch_up()
-        self._used.clear()
-        self._step_work = 0.0
-        for phase in [self._wait, *self._phases]:
-            if phase is self._wait or phase.thread in self._threads or phase.given == math.inf:
-                phase.restart()
+        self._restart()
 
     def beat(self, step: int | None, threads: Container[int], runs: int = 1) -> float | None:
         """Runs returned on one of `threads`. Returns the time since the last step, if this is one and no first one."""
@@ -110,7 +110,7 @@ class Timers:
         self.step = self.step if step is None else step
         self.unnumbered_steps += step is None
         self.unmoved_steps, self._moved_at, self._threads = 0, self._now, threads
-        self.restart()
+        self._restart()
         self.expect(STEP, None)
         for phase in self._phases:
             if phase.given == math.inf and phase.thread not in threads:  # Steps go on beside it, perhaps for ever.
@@ -122,26 +122,45 @@ class Timers:
         self.unmoved_steps = 0
         self.restart()
 
+    def _restart(self) -> None:
+        self._used.clear()
+        self._step_work = 0.0
+        for phase in [self._wait, *self._phases]:
+            if phase is self._wait or phase.thread in self._threads or phase.given == math.inf:
+                phase.restart()
+
+    def _time(self) -> float:
+        return self._now
+
+    def _default_timeout(self) -> float:
+        return max(self.step_deadline, self._wait.timeout)
+
     def _set_timeouts(self) -> None:
         self._wait.timeout = self._wait.given or self.step_deadline
         for phase in self._phases:
             if phase.thread in self._threads or phase.given != math.inf:
-                phase.timeout = phase.given or max(self.step_deadline, self._wait.timeout)
+                phase.timeout = phase.given or self._default_timeout()
 
     def _catch_up(self) -> None:
         """Put the time since the last call on the deadlines that were running."""
         now = self._clock()
-        elapsed, running = now - self._now, [self._wait]
-        if self._phases and elapsed:
-            running = self._background()
-            running += [] if any(map(self._holds, running)) else self._running(self._threads)
-            for allowance in {self._allowance(phase) for phase in running if phase is not self._wait}:
-                self._used[allowance] = self._used.get(allowance, 0.0) + elapsed
-            for phase in {self._wait, *self._phases}.difference(running):
-                phase.excuse(elapsed)
-        if any(phase is self._wait or self._is_part_of_the_step(phase) for phase in running):
+        elapsed = now - self._now
+        if not self._phases:
             self._step_work += elapsed
+        elif elapsed:
+            self._spend(elapsed)
         self._now = now
+
+    def _spend(self, elapsed: float) -> None:
+        running = self._background()
+        running += [] if any(map(self._holds, running)) else self._running(self._threads)
+        for allowance in {self._allowance(phase) for phase in running if phase is not self._wait}:
+            self._used[allowance] = self._used.get(allowance, 0.0) + elapsed
+        for phase in (self._wait, *self._phases):
+            if phase not in running:
+                phase.excuse(elapsed)
+        if self._wait in running or any(map(self._is_part_of_the_step, running)):
+            self._step_work += elapsed
 
     def _is_part_of_the_step(self, phase: Phase) -> bool:
         return phase.given is None and phase.thread in self._threads and not phase.endless
@@ -158,7 +177,7 @@ class Timers:
 
     def _background(self) -> list[Phase]:
         others = {phase.thread for phase in self._phases if phase.thread not in self._threads}
-        return [phase for thread in others for phase in self._running([thread])]
+        return [phase for thread in others for phase in self._running([thread])] if others else []
 
     def _holds(self, phase: Phase) -> bool:
         used = 0.0 if phase.endless else self._used.get(self._allowance(phase), 0.0)
