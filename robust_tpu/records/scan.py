@@ -68,11 +68,13 @@ def _unpacked_size(path: str, kind: str, advance: Callable[[], None]) -> int | N
 
 def sound_at(path: str, offset: int) -> bool | None:
     """Whether an uncompressed file is free of damage at `offset`. None if no record seems to begin there."""
+    if tensorflow().io.gfile.stat(path).length <= offset:
+        return True
     with tensorflow().io.gfile.GFile(path, "rb") as file, tempfile.NamedTemporaryFile() as record:
         file.seek(offset)
         header = file.read(8)
         if any(header[4:]):  # No record is that long.
             return None
-        record.write(header + file.read(int.from_bytes(header, "little") + FRAME_BYTES - 8) if header else b"")
+        record.write(header + file.read(int.from_bytes(header, "little") + FRAME_BYTES - 8))
         record.flush()
         return scan(record.name, "", lambda: None).damage is None

@@ -27,8 +27,7 @@ def find_damage(error: Any) -> str | None:
 
 
 def _search(error: Any, offset: int | None) -> str | None:
-    named = files_in(error.op.graph) if error.op is not None else []
-    named = named or _files_of_live_graphs() or _files_of_eager_datasets()
+    named = files_in(error.op.graph) if error.op is not None else _files_of_eager_datasets()
     opened = [file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") == "r"]
     kinds = {path: scan.compression(path) for path in [*opened, *named]}
     sound = {path: None if kinds[path] or offset is None else scan.sound_at(path, offset) for path in kinds}
@@ -38,12 +37,6 @@ def _search(error: Any, offset: int | None) -> str | None:
         if found.damage and (found.records or path in named):  # An open file may be of any other kind.
             return f"{path}: {found.damage}"
     return None
-
-
-def _files_of_live_graphs() -> list[str]:
-    """TensorFlow 2 does not always attach the op to a session's error."""
-    graph_type = tensorflow().Graph
-    return [path for thing in gc.get_objects() if type(thing) is graph_type for path in files_in(thing)]
 
 
 def _files_of_eager_datasets() -> list[str]:
