@@ -76,6 +76,8 @@ def make(uv, name):
 def pin(uv, name):
     # t5 requires tfds-nightly, which would overwrite the folder of tensorflow-datasets.
     flags = ["--quiet", "--no-header", "--no-annotate", "--no-emit-package", "tfds-nightly"]
+    if name == "current":  # Likewise, tf-keras requires tensorflow, and this stack has tensorflow-cpu.
+        flags += ["--no-emit-package", "tensorflow"]
     files = [f"requirements/{name}.in", "-o", f"requirements/{name}.txt"]
     run(uv, "pip", "compile", "--python", find_python(uv, PYTHONS[name]), *flags, *files)
 

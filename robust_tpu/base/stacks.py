@@ -67,8 +67,13 @@ def thread_stacks(first: int | None = None, continued_on: int | None = None) -> 
 
 
 def dump_on_signal(number: int, path_or_descriptor: str | int) -> None:
-    """Let another process call `request_dump`. The handler is in C, so it works while the GIL is held."""
-    faulthandler.register(number, open(path_or_descriptor, "ab"))  # noqa: SIM115
+    """Let another process call `request_dump`. The handler is in C, so it works while the GIL is held.
+
+    The descriptor is never closed: by the time Python exits, the script may have closed it and the number be another's.
+    """
+    is_path = isinstance(path_or_descriptor, str)
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+    faulthandler.register(number, os.open(str(path_or_descriptor), flags) if is_path else int(path_or_descriptor))
 
 
 def request_dump(pid: int, number: int, path_or_descriptor: str | int) -> Stacks:
