@@ -14,8 +14,8 @@ _NAMES = {
     "adapters.auto": "guard_all",
     "adapters.estimator.guard": "guard",
     "adapters.estimator.hooks": "RequireDeviceHook StallHook",
-    "adapters.keras_callback": "StallCallback",
-    "adapters.loop": "Watchdog",
+    "adapters.keras.callback": "StallCallback",
+    "adapters.loop": "Watchdog beat",
     "base.progress": "ProgressEvent",
     "corpus.counts": "write_vocabulary",
     "corpus.dataset": "ShardedLMDataset",
@@ -42,8 +42,8 @@ if TYPE_CHECKING:
     from .adapters.auto import guard_all as guard_all
     from .adapters.estimator.guard import guard as guard
     from .adapters.estimator.hooks import RequireDeviceHook as RequireDeviceHook, StallHook as StallHook
-    from .adapters.keras_callback import StallCallback as StallCallback
-    from .adapters.loop import Watchdog as Watchdog
+    from .adapters.keras.callback import StallCallback as StallCallback
+    from .adapters.loop import Watchdog as Watchdog, beat as beat
     from .base.progress import ProgressEvent as ProgressEvent
     from .corpus.counts import write_vocabulary as write_vocabulary
     from .corpus.dataset import ShardedLMDataset as ShardedLMDataset

@@ -67,6 +67,12 @@ class PrepareError(RobustTPUError):
     exit_code = EXIT_BAD_DATA
 
 
+class TrainingError(RobustTPUError):
+    """Training that leads nowhere: its input gave no batch, or its loss is NaN. A restart will not help."""
+
+    exit_code = EXIT_BAD_DATA
+
+
 class StallError(RobustTPUError):
     """Work stopped advancing. `report` says where and, as far as is known, why.
 

@@ -41,6 +41,10 @@ class StallReport:
         idle, deadline = format_seconds(self.idle_seconds), format_seconds(self.deadline_seconds)
         return f"no progress for {idle} in phase '{self.phase}' (deadline {deadline})"
 
+    @property
+    def summary(self) -> str:
+        return f"{self.cause}, in phase '{self.phase}'"
+
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2, default=str)
 

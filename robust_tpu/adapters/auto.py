@@ -5,18 +5,18 @@ This is imported before a supervised script's first line, so it imports nothing 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import importlib
 import sys
 from types import ModuleType
 from typing import Iterable
 
-from ..base import arguments
+from ..base import arguments, heartbeat
 from ..base.imports import after_import
+from ..base.patches import at_script_end
 from ..base.storage import PathLike
 from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
-from . import uncaught
+from . import requested, uncaught
 from .t5 import repairs
 
 # By import name, the function that is called with that module and the options.
@@ -28,11 +28,18 @@ _ADAPTERS = {
     "tensorflow.contrib.training.python.training.evaluation": "evaluators:follow_waits",
     "orbax.checkpoint.checkpoint_utils": "evaluators:follow_waits",
     "tensorflow.python.tpu.preempted_hook": "preemption:follow_preempted_hook",
+    "tensorflow.python.distribute.failure_handling.failure_handling": "tf2:follow_preemption",
+    "tensorflow": "tf2:install",
+    "keras": "keras.hooks:install",
+    "tf_keras": "keras.hooks:install",
+    "jax": "jax:install",
+    "jax.experimental.multihost_utils": "jax:follow_preemption",
+    "orbax.checkpoint.checkpoint_manager": "jax:follow_orbax",
+    "robust_tpu.corpus.batches": "batches:install",
     "mesh_tensorflow.transformer.utils": "t5.checks:check_runs",
     "t5.models.mtf_model": "t5.checks:check_models",
     "seqio.utils": "t5.datasets:prepare_visibly",
 }
-_options: Options | None = None
 
 
 def guard_all(
@@ -46,27 +53,26 @@ def guard_all(
     require_device: str | None = None,
     tpu_type: str | None = None,
     ignore: Iterable[str] = (),
+    stop_on_nan: bool = False,
 ) -> None:
-    """Guard and validate every Estimator and TPUEstimator of this process, as `robust-tpu run` does.
+    """Watch this process's Estimators, Keras models, tf.functions and JAX functions, as `robust-tpu run` does.
 
-    The options are those of `guard`, which covers one estimator. Call this at the top of the script: it imports no
-    TensorFlow, and T5's repairs must come before T5's import. From here on, an uncaught StallError ends the process
-    at once with 75, a ConfigError with 78 and bad data with 65. Nothing restarts it: `robust-tpu run` does.
+    The options are those of `guard`, and `stop_on_nan` makes a loss of NaN an error instead of a warning. Call this
+    at the top of the script: it imports no framework, and T5's repairs must come before T5's import. From here on, an
+    uncaught StallError ends the process at once with 75, a ConfigError with 78 and bad data with 65. Nothing
+    restarts it: `robust-tpu run` does.
     """
     install(arguments.collect(Options, locals()))
 
 
 def install(options: Options) -> None:
-    """A later call replaces the timeouts, and adds to the checks."""
-    global _options
-    if _options is None:
-        _options = dataclasses.replace(options)
+    is_first = requested.options is None
+    requested.add(options)
+    if is_first:
         repairs.install()
+        at_script_end(_warn_of_unmade_checks)
         for name, adapter in _ADAPTERS.items():
             _install_when_imported(name, adapter)
-    else:
-        checks = {name: getattr(options, name) or getattr(_options, name) for name in ("require_device", "tpu_type")}
-        vars(_options).update(vars(options), **checks, ignore=[*_options.ignore, *options.ignore])
     if not isinstance(sys.excepthook, uncaught.ExitOnKnownErrors):
         sys.excepthook = uncaught.ExitOnKnownErrors()
 
@@ -78,8 +84,33 @@ def _install_when_imported(library: str, adapter: str) -> None:
     def arrive(name: str, _: ModuleType) -> None:
         awaited.remove(name)
         if not awaited:
-            module, _colon, function = adapter.partition(":")
-            getattr(importlib.import_module(f"{__package__}.{module}"), function)(sys.modules[library], _options)
+            _install_adapter(library, adapter)
 
     for name in tuple(awaited):
         after_import(name, functools.partial(arrive, name))
+
+
+def _install_adapter(library: str, adapter: str) -> None:
+    module, _, function = adapter.partition(":")
+    try:
+        getattr(importlib.import_module(f"{__package__}.{module}"), function)(sys.modules[library], requested.options)
+    except Exception as error:
+        requested.hears_all = False
+        _warn(
+            f"cannot follow this version of {library} ({type(error).__name__}: {error}). The job goes on. "
+            "To have its steps watched, call robust_tpu.beat(step)."
+        )
+
+
+def _warn_of_unmade_checks() -> None:
+    """A helper script that trains nothing is left to the supervisor, which knows if another Python did."""
+    has_failed = hasattr(sys, "last_value")
+    if not has_failed and (heartbeat.current().activity or not heartbeat.subscribers):
+        for warning in requested.new_warnings():
+            _warn(warning)
+
+
+def _warn(text: str) -> None:
+    from ..base.output import log  # Importing logging takes a while.
+
+    log.warning("robust_tpu: %s", text)

@@ -9,6 +9,7 @@ from typing import Any, Callable
 from ..base import heartbeat, storage
 from ..base.patches import Patches
 from ..model_dir import reports
+from .implicit import watchdog
 
 
 def follow_waits(module: Any, _options: object) -> None:
@@ -34,6 +35,7 @@ def follow_evaluator_task(module: Any, _options: object) -> None:
 def _waiting(folder: Any, wait: Callable[[], Any]) -> Any:
     if threading.current_thread() is not threading.main_thread():  # The main one may well be training.
         return wait()
+    watchdog.disarm()
     heartbeat.update(active=True, waiting=True, **({"evaluator": True} if _is_supervised(folder) else {}))
     try:
         return wait()

@@ -13,12 +13,41 @@ from ..base.stacks import Frame
 from ..base.storage import PathLike
 from ..errors import StallError
 from ..watch.diagnosis import Evidence
-from ..watch.monitor import Adapter, Monitor
+from ..watch.monitor import Adapter, Monitor, running
 from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
-from . import thread_state
+from . import implicit, requested, thread_state
+from .evidence import Libraries
 
 T = TypeVar("T")
 _LOOP_SECONDS = 0.3  # An event loop that runs no callback for this long is blocked.
+_entered: list[Watchdog] = []
+
+
+def beat(step: SupportsInt | None = None, *, loss: Any = None) -> None:
+    """Say that a step is done, to whatever watches this process. If nothing does, this does nothing.
+
+    >>> for step in range(3):
+    ...     beat(step, loss=0.5)
+
+    Args:
+        step: The step's number. With it, a call counts as progress only if the number has changed.
+        loss: A number or a tensor, to be checked for NaN. A tensor is read on another thread, so the loop never waits.
+
+    Raises:
+        RobustTPUError: With `stop_on_nan`, if this loss or a recent one is NaN.
+    """
+    if requested.options is None and not running:
+        return
+    number = None if step is None else int(step)
+    if _entered:
+        _entered[-1].beat(number)
+    elif implicit.watchdog.armed is None and running:  # A hook or a callback counts the steps itself.
+        for monitor in list(running.values()):
+            monitor.touch()
+    else:
+        implicit.watchdog.stepped(number, implicit.BEAT, sys._getframe(1))
+    if loss is not None:
+        implicit.watchdog.saw_loss(loss, number)
 
 
 class Watchdog:
@@ -58,12 +87,15 @@ class Watchdog:
     def __enter__(self) -> Watchdog:
         if self._monitor is not None and not self._monitor.stopped:
             raise RuntimeError("This Watchdog is already in use. Use watchdog.phase() inside it, or another Watchdog.")
-        self._monitor = Monitor(self._options)
+        self._monitor = Monitor(self._options, Libraries())
         self._task = _Task.of(self._monitor)
         self._pid, self._beaten_at = os.getpid(), 0.0
+        _entered.append(self)
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
+        if self in _entered:
+            _entered.remove(self)
         if self._monitor is not None:
             self._monitor.stop(finished=error_type is None)
         if self._task is not None:

@@ -23,6 +23,7 @@ class Origin(NamedTuple):
     hooks: list[Any]
     training: bool
     model_dir: str | None
+    unbounded_evaluation: bool  # An Estimator's, with no number of steps.
 
 
 def _callers() -> Iterator[FrameType]:
@@ -46,7 +47,21 @@ def find_origin() -> Origin:
     makers = frames[depth + 1 : depth + 5]
     training = any(frame.f_code.co_name == "MonitoredTrainingSession" for frame in makers)
     training = training or any(isinstance(hook, tf.train.StopAtStepHook) for hook in session._hooks)
-    return Origin(session, session._hooks, training, _model_dir(makers, session._hooks))
+    evaluates = any(frame.f_code.co_name == "_evaluate_once" for frame in makers)
+    is_unbounded = evaluates and all(getattr(hook, "_num_evals", None) is None for hook in session._hooks)
+    return Origin(session, session._hooks, training, _model_dir(makers, session._hooks), is_unbounded)
+
+
+def last_step(hooks: list[Any]) -> int | None:
+    """Where the stop hook of an Estimator or a TPUEstimator will end training."""
+    stop_hooks = [hook for hook in hooks if type(hook).__name__.endswith("StopAtStepHook")]
+    return min((int(hook._last_step) for hook in stop_hooks if getattr(hook, "_last_step", None)), default=None)
+
+
+def add_to_finalized(graph: Any, build: Callable[[], Any]) -> Any:
+    graph._unsafe_unfinalize()
+    with graph.as_default():
+        return build()
 
 
 def _model_dir(makers: list[FrameType], hooks: list[Any]) -> str | None:

@@ -18,8 +18,10 @@ T = TypeVar("T")
 
 
 def capture() -> ContextManager[None]:
-    """This thread's context variables and its scopes of TensorFlow, Keras and gin, to be entered on another."""
+    """This thread's context variables and its scopes of TensorFlow, Keras, JAX and gin, to be entered on another."""
     scopes = [scope for library, read in _LIBRARIES.items() if library in sys.modules for scope in read()]
+    modules = [sys.modules[name] for name in _THREAD_LOCAL_MODULES if name in sys.modules]
+    scopes += [scope for module in modules for scope in _thread_local_scopes(module)]
     return _entered(contextvars.copy_context(), scopes)
 
 
@@ -50,9 +52,8 @@ def _gin_scopes() -> list[Callable[[], ContextManager[Any]]]:
     return [lambda: gin.config_scope(names)] if names else []
 
 
-def _keras_scopes() -> list[Callable[[], ContextManager[Any]]]:
-    """Keras 3 keeps its "global" settings, such as the dtype policy, for each thread."""
-    module = sys.modules["keras.src.backend.common.global_state"]
+def _thread_local_scopes(module: Any) -> list[Callable[[], ContextManager[Any]]]:
+    """For a module that keeps "global" settings for each thread, such as Keras's dtype policy."""
     stores = [value for value in vars(module).values() if isinstance(value, threading.local)]
     settings = [dict(vars(store)) for store in stores]
 
@@ -64,11 +65,12 @@ def _keras_scopes() -> list[Callable[[], ContextManager[Any]]]:
     return [adopt]
 
 
-_LIBRARIES = {
+_LIBRARIES: dict[str, Callable[[], list[Callable[[], ContextManager[Any]]]]] = {
     "gin": _gin_scopes,
     "tensorflow": lambda: importlib.import_module(f"{__package__}.tf_internals").thread_scopes(),
-    "keras.src.backend.common.global_state": _keras_scopes,
+    "jax": lambda: importlib.import_module(f"{__package__}.jax").thread_scopes(),
 }
+_THREAD_LOCAL_MODULES = ("keras.src.backend.common.global_state", "jax._src.mesh", "flax.core.spmd")
 
 
 @contextlib.contextmanager

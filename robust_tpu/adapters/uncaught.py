@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ..base import failures
 from ..base.heartbeat import BAD_CONFIG, BAD_DATA, TRANSIENT, UNCLASSIFIED
 from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, EXIT_STALLED, RobustTPUError, StallError
+from . import requested
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _KINDS = {EXIT_BAD_CONFIG: BAD_CONFIG, EXIT_BAD_DATA: BAD_DATA, EXIT_STALLED: TRANSIENT}
@@ -63,6 +64,8 @@ def place(error: BaseException) -> str:
 
 
 def _is_bad_data(error: BaseException) -> bool:
+    if type(error).__name__ == "NanLossDuringTrainingError":  # An Estimator checks its loss itself.
+        return requested.options is not None and requested.options.stop_on_nan
     if any(_BAD_DATA_TYPE.search(f"{parent.__module__}.{parent.__name__}") for parent in type(error).__mro__):
         return True
     if type(error).__module__.startswith("tensorflow."):

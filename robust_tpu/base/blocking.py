@@ -84,6 +84,15 @@ def call_with_deadline(
         return thread.call(function, check)
 
 
+def returns_within(function: Callable[[], object], seconds: float) -> bool:
+    """Whether `function()` returns or raises in time."""
+    try:
+        call_with_deadline(function, seconds, phase="probe")
+    except Exception as error:
+        return not isinstance(error, StallError)
+    return True
+
+
 @atexit.register
 def _wait_for_abandoned_calls() -> None:
     """A thread that comes back from native code while Python shuts down aborts the process."""

@@ -55,6 +55,23 @@ CHECKPOINT = Cause(
     "checkpoint not finishing",
     "Check that the model folder can be written. If a save really takes this long, raise startup_timeout.",
 )
+COMPILE = Cause(
+    "compile",
+    "compilation not finishing",
+    "See the stack. A Python loop in a compiled function is unrolled. If it takes this long, raise startup_timeout.",
+)
+PEER = Cause(
+    "peer",
+    "waiting for another host",
+    "Another host has not reached this collective or barrier. See its log, and check that all hosts get the same "
+    "number of batches. `robust-tpu run` on each host names it.",
+)
+NOT_JOINED = Cause(
+    "not-joined",
+    "other hosts have not joined",
+    "Start the command on every host, with the same coordinator address and number of processes.",
+)
+ENDLESS = Cause("endless-evaluation", "evaluation has no end", "Give it a number of steps, or remove repeat().")
 NATIVE_CODE = Cause(
     "native-code",
     "native code does not return, or holds the GIL",

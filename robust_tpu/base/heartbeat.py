@@ -44,6 +44,7 @@ class Heartbeat(NamedTuple):
     held_by: str | None = None  # Set once the script has ended: what may be keeping the process alive.
     status: int | None = None  # The script's exit status, if that is known by then.
     pipe: int | None = None  # The inode of standard output, if that is a pipe.
+    stall: str | None = None  # The cause and phase of a stall whose error has yet to be raised.
 
     def encode(self) -> bytes:
         """A line of JSON. It begins with a line end too, since a full pipe may have cut the line before."""
@@ -64,6 +65,10 @@ class Decoder:
             with contextlib.suppress(ValueError):
                 beats.append(Heartbeat(**{key: v for key, v in json.loads(line).items() if key in Heartbeat._fields}))
         return beats
+
+
+def current() -> Heartbeat:
+    return _current
 
 
 def update(active: bool = False, **fields: Any) -> None:

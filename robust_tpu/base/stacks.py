@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import gc
+import linecache
 import os
 import re
 import signal
@@ -52,6 +53,11 @@ def read_frames(only: int | None = None) -> dict[int, list[tuple[FrameType, int]
         finally:
             if collecting:
                 gc.enable()
+
+
+def describe(frame: FrameType, line: int) -> Frame:
+    path = frame.f_code.co_filename
+    return _frame(path, line, frame.f_code.co_name, linecache.getline(path, line or 0).strip())
 
 
 def thread_stacks(first: int | None = None, continued_on: int | None = None) -> Stacks:

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("checks")
     group.add_argument("--require-device", type=str.upper, choices=DEVICE_TYPES, help="refuse to train without one")
     group.add_argument("--tpu-type", metavar="TYPE", help="check the settings against this TPU, such as v3-8")
+    group.add_argument("--stop-on-nan", action="store_true", help="stop when the loss is NaN, instead of warning")
     group.add_argument("--ignore", action="append", default=[], metavar="CODE", help="silence a problem; repeatable")
 
     group = parser.add_argument_group("restarts")

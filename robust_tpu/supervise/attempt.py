@@ -16,6 +16,7 @@ from ..base.process_tree import ProcessTree
 from ..errors import EXIT_BAD_CONFIG, EXIT_STALLED
 from ..model_dir.folder import Change, ModelFolder
 from ..report import StallReport
+from ..watch import diagnosis
 from . import policy
 from .channel import Channel, is_connected
 from .cloud import CloudTpu
@@ -143,8 +144,10 @@ class Watch:
             )
 
     def _warn_if_unchecked(self) -> None:
-        if self._settings.asks_for_checks and not self._deadlines.has_heartbeats:
-            self._warn_once("--require-device and --tpu-type were not checked: the command runs no guarded Estimator.")
+        if self._settings.checks and not self._deadlines.has_heartbeats:
+            self._warn_once(
+                f"{self._settings.checks} not checked: no guarded Estimator, Keras, TensorFlow 2 or JAX ran."
+            )
 
     def _judge(self, code: int | None) -> Ending | None:
         """How the attempt ends, or None while it goes on."""
@@ -223,8 +226,8 @@ class Watch:
         reason = self._channel.why_unguarded(self._tree.pid)
         if reason is not None:
             reason += ": install robust_tpu in that environment"
-            if self._settings.asks_for_checks:
-                log.error("--require-device and --tpu-type cannot be checked, because %s.", reason)
+            if self._settings.checks:
+                log.error("%s not checked, because %s.", self._settings.checks, reason)
                 return Ending(policy.BAD_CONFIG, "the command's Python has no robust_tpu", EXIT_BAD_CONFIG)
         elif ended or self._clock() > _CONNECT_SECONDS:
             reason = "it has started no Python that has robust_tpu and heeds PYTHONPATH (-E, -I and -S do not)"
@@ -248,7 +251,9 @@ class Watch:
         text = fault.text + (f" (the files could not be read: {self._looks.error})" if self._looks.error else "")
         log.error("Ending the command: %s.", text)
         dump = {name: stack for pid in self._deadlines.heard for name, stack in self._show_stacks(pid).items()}
-        self.report = fault.cause.report(fault.phase, fault.deadline.idle, fault.deadline.timeout, dump)
+        seen = diagnosis.cause_in(next(iter(dump.values()), [])) if fault.cause is causes.NO_PROGRESS else None
+        text = f"{seen.text}: {text}" if seen else text
+        self.report = (seen or fault.cause).report(fault.phase, fault.deadline.idle, fault.deadline.timeout, dump)
         return self.accounts.failure(self.timeline.last_step is not None) or Ending(policy.STALLED, text, EXIT_STALLED)
 
     def _exited(self, code: int) -> Ending:

@@ -14,6 +14,7 @@ from ..watch.timers import GROWTH
 from .settings import RunSettings
 
 SILENCE_SECONDS = 5.0  # Heartbeats come several times a second, but a watchdog pauses to diagnose a stall.
+UNWATCHED = "unwatched"  # The phase of a command with no armed watchdog.
 
 
 class Fault(NamedTuple):
@@ -69,7 +70,7 @@ class Deadlines:
         fault = next(filter(None, (self._fault(*heard) for heard in self.heard.values())), None)
         if fault is None and self.patience_used() > 1:
             text = f"{causes.NO_PROGRESS.text} for {format_seconds(self.progress.idle)}"
-            return Fault(causes.NO_PROGRESS, text, "unwatched", self.progress)
+            return Fault(causes.NO_PROGRESS, text, UNWATCHED, self.progress)
         return fault
 
     def patience_used(self) -> float:
@@ -85,6 +86,8 @@ class Deadlines:
             cause, text = causes.UNKNOWN, f"{beat.stalls} stalls in a row were caught"
         elif silence.idle > beat.seconds_left + max(self._settings.exit_timeout, SILENCE_SECONDS):
             cause, text = causes.NATIVE_CODE, "blocked where no error can be raised"
+            if beat.stall is not None and beat.cause != causes.UNKNOWN.code:
+                return Fault(cause, beat.stall, beat.phase, silence)
         else:
             return None
         return Fault(cause, f"{text}, in phase '{beat.phase}'", beat.phase, silence)

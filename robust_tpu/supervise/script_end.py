@@ -114,7 +114,7 @@ def _usage_error() -> str | None:
 
 def _describe(error: BaseException) -> str:
     if isinstance(error, StallError):
-        return failures.shorten(f"{error.report.cause}, in phase '{error.report.phase}'", failures.LINE_LIMIT)
+        return failures.shorten(error.report.summary, failures.LINE_LIMIT)
     if type(error).__name__ == "DataLossError" and "tensorflow" in sys.modules:
         from ..adapters.estimator.data_loss import find_damage
 

@@ -26,5 +26,8 @@ class RunSettings:
         return str(self.options.model_dir)
 
     @property
-    def asks_for_checks(self) -> bool:
-        return bool(self.options.require_device or self.options.tpu_type)
+    def checks(self) -> str:
+        """The flags that ask for a check, with their verb, as in "--tpu-type was". Empty if there are none."""
+        names = [name for name in ("require_device", "tpu_type", "stop_on_nan") if getattr(self.options, name)]
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in names)
+        return flags and f"{flags} {'were' if names[1:] else 'was'}"

@@ -21,6 +21,7 @@ from ..units import format_seconds
 from . import policy
 from .attempt import STORAGE_SECONDS, Watch
 from .cloud import CloudTpu
+from .deadlines import UNWATCHED
 from .endings import Ending
 from .settings import RunSettings
 from .signals import Interrupted, Signals
@@ -139,7 +140,7 @@ class Supervisor:
     def _save_report(self, watch: Watch, ending: Ending, old_reports: set[str]) -> None:
         """Unless a watchdog has reported this stall."""
         report = watch.report or causes.UNKNOWN.report("unknown", 0, 0, {})
-        is_ours = report.code in (causes.FROZEN.code, causes.NO_PROGRESS.code)
+        is_ours = report.code == causes.FROZEN.code or report.phase == UNWATCHED
         if is_ours or reports.names(self._folder.listing) <= old_reports:
             report.last_step, report.details["supervisor"] = watch.timeline.last_step, ending.cause
             reports.save(report, self._folder.path)

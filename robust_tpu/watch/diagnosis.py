@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,36 +10,88 @@ from ..base import causes
 from ..base.stacks import Frame, Stacks, read_frames
 
 RESETS_IN_A_LOOP = 3
+CHECKPOINT, COMPILATION, EVALUATION, CALLBACKS = "checkpoint", "compilation", "evaluation", "callbacks"
+
+# Each is searched for in a frame's "file:function".
+_JOINING = re.compile(r"jax/_src/distributed.py:initialize|collective_all_reduce_strategy.py:_initialize_multi_worker")
+_CONNECTING = re.compile(r"eager/remote.py:connect_to|eager/context.py:(set|update)_server_def|tpu_strategy_util.py")
+_BARRIER = re.compile(r"multihost_utils.py|orbax/.*multihost.py:.*(sync|barrier)|jax/_src/distributed.py:shutdown")
+_COMPILING = re.compile(
+    r"jax/_src/(compiler.py|.*:(trace_to_jaxpr|lower_jaxpr_to_module))|func_graph.py:func_graph_from_py_func"
+)
+_LIBRARY_SAVING = re.compile(
+    r"orbax/checkpoint/|flax/training/checkpoints|tensorflow/python/(checkpoint/|saved_model/|training/saver)"
+    r"|keras/src/(saving/|callbacks/(model_checkpoint|backup_and_restore))"
+)
+_SAVING = re.compile(r":(\w*_)?(save|savez|dump|ckpt|checkpoint|restore)(_\w*)?$")
+_SAVING_LINE = re.compile(r"\b(savez?|save_\w+|dump)\(")
+_EVALUATING = re.compile(r":(?!\w*train)(\w*_)?(eval|evaluate|evaluation|val|validate|validation|predict)(_\w*)?$")
+_READING = re.compile(
+    r"(input_fn|generator_py_func|:__next__)$|data/ops/iterator_ops.py|(^|/)grain/|robust_tpu/corpus/"
+    r"|keras/src/(trainers/data_adapters/|engine/data_adapter|utils/data_utils)"
+)
 
 
 @dataclass
 class Evidence:
-    """The core fills in the first three, and adapters the rest."""
+    """The core fills in the first four, and adapters the rest."""
 
     phase: str
     stacks: Stacks  # The stalled thread's first.
+    thread: int = 0  # The one that is blocked: the owner, or the thread that makes its call.
     unmoved_steps: int = 0  # Steps that returned since the step count last changed.
     resets: int = 0  # Sessions that ended without getting further than an earlier one.
     worker_silent: bool = False
     blocked_on_input: bool = False
     busy_without_accelerator: bool = False
     in_session_call: bool = False
+    in_collective: bool = False  # The job has several hosts, and this one waits for its devices.
+    endless: bool = False
     details: dict[str, Any] = field(default_factory=dict)
 
 
 def likely_cause(seen: Evidence) -> causes.Cause:
     stack = [] if seen.in_session_call else next(iter(seen.stacks.values()), [])
-    in_python = next(filter(None, map(_cause_in, reversed(stack))), None)
+    in_python = cause_in(stack)
+    names_a_peer = in_python in (causes.PEER, causes.NOT_JOINED)
     candidates = [
         (seen.worker_silent and not in_python, causes.WORKER),
         (seen.resets >= RESETS_IN_A_LOOP, causes.RESET_LOOP),
-        (seen.phase == "checkpoint", causes.CHECKPOINT),
+        (names_a_peer, in_python),
+        (seen.in_collective and not input_thread(seen.stacks), causes.PEER),
+        (seen.phase == CHECKPOINT, causes.CHECKPOINT),
+        (seen.endless, causes.ENDLESS),
         (seen.unmoved_steps > 0, causes.STEP_STUCK),
         (in_python, in_python),
         (seen.blocked_on_input or seen.phase == "input" or input_thread(seen.stacks), causes.INPUT),
+        (seen.phase == COMPILATION, causes.COMPILE),
         (seen.busy_without_accelerator, causes.CPU),
     ]
     return next((cause for applies, cause in candidates if applies and cause), causes.UNKNOWN)
+
+
+def cause_in(stack: list[Frame]) -> causes.Cause | None:
+    """What the innermost telling frame of a stack shows."""
+    cause = next(filter(None, map(_cause_at, reversed(stack))), None)
+    return cause or (causes.CHECKPOINT if slow_phase(stack) == CHECKPOINT else None)
+
+
+def slow_phase(stack: list[Frame]) -> str | None:
+    """The work that a stack shows, if it is of a kind that may take much longer than a step."""
+    places = [_place(frame) for frame in stack]
+    if any(map(_COMPILING.search, places)):
+        return COMPILATION
+    if is_library_saving(stack) or any(map(_SAVING.search, places)) or (stack and _SAVING_LINE.search(stack[-1].code)):
+        return CHECKPOINT
+    if any(map(_EVALUATING.search, places)):
+        return EVALUATION
+    calls_back = any("keras/src/callbacks" in place for place in places)
+    awaits_the_step = any(place.endswith((":pythonify_logs", ":sync_to_numpy_or_python_type")) for place in places)
+    return CALLBACKS if calls_back and not awaits_the_step else None
+
+
+def is_library_saving(stack: list[Frame]) -> bool:
+    return any(_LIBRARY_SAVING.search(frame.file) for frame in stack)
 
 
 def input_thread(stacks: Stacks) -> str | None:
@@ -54,9 +107,22 @@ def is_debugging() -> bool:
     return any(code.co_name == "interaction" and code.co_filename.endswith(("pdb.py", "debugger.py")) for code in codes)
 
 
-def _cause_in(frame: Frame) -> causes.Cause | None:
-    if frame.function.endswith(("input_fn", "generator_py_func")) or frame.file.endswith("data/ops/iterator_ops.py"):
-        return causes.INPUT
+def _place(frame: Frame) -> str:
+    return f"{frame.file}:{frame.function}"
+
+
+def _cause_at(frame: Frame) -> causes.Cause | None:
+    patterns = (
+        (_JOINING, causes.NOT_JOINED),
+        (_CONNECTING, causes.WORKER),
+        (_BARRIER, causes.PEER),
+        (_COMPILING, causes.COMPILE),
+        (_LIBRARY_SAVING, causes.CHECKPOINT),
+        (_READING, causes.INPUT),
+    )
+    for pattern, cause in patterns:
+        if pattern.search(_place(frame)):
+            return cause
     if frame.function.endswith("model_fn"):
         return causes.MODEL_FN
     calls_a_hook = "monitored_session" in frame.file and (".begin(" in frame.code or ".end(" in frame.code)

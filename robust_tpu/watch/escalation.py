@@ -26,7 +26,7 @@ def count_stall(watchdog: int, position: object, report: StallReport, grace: flo
     _grace.timeout = grace or math.inf
     _grace.restart()
     streak.add(watchdog, position, report.idle_seconds)
-    heartbeat.update(stalls=streak.count, cause=report.code)
+    heartbeat.update(stalls=streak.count, cause=report.code, stall=report.summary)
     in_notebook = isinstance(getattr(sys, "last_value", None), StallError)  # Nothing caught an earlier one.
     if streak.is_hopeless(_grace.timeout) and not in_notebook:
         log_later(logging.ERROR, "robust_tpu: %d stalls in a row were caught. Ending the process.", streak.count)

@@ -34,7 +34,7 @@ UNWIND_SECONDS = 0.3  # What an abandoned call gets to end.
 STEPS_STANDING_STILL = 10_000  # So many in a row are a stall even before the deadline.
 
 _ids = itertools.count(1)
-_running: dict[int, Monitor] = {}
+running: dict[int, Monitor] = {}
 _enclosing: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("robust_tpu_watchdogs", default=())
 
 
@@ -59,10 +59,10 @@ class Adapter:
 class Monitor:
     """Armed from its creation until `stop`. The owner is the thread whose work it watches."""
 
-    def __init__(self, options: Options, *adapters: Adapter) -> None:
+    def __init__(self, options: Options, *adapters: Adapter, owner: int = 0) -> None:
         self._id, self._adapters = next(_ids), list(adapters)
-        self._outer = tuple(filter(_running.__contains__, _enclosing.get()))
-        self._threads = [threading.get_ident(), 0]  # The owner and, during a call, the thread that makes it.
+        self._outer = tuple(filter(running.__contains__, _enclosing.get()))
+        self._threads = [owner or threading.get_ident(), 0]  # The owner and, during a call, the thread that makes it.
         self._calls: CallThread | None = None
         self._calling = self._stalling = False  # Stalling lasts from a deadline until its error is raised.
         self._given_up: Reading | None = None
@@ -76,10 +76,16 @@ class Monitor:
         interrupt.prepare_this_thread()
         _enclosing.set((*self._outer, self._id))
         with lock:
-            _running[self._id] = self
+            running[self._id] = self
             self._send_heartbeat()
             self.timers.restart()  # Starting the sentinel is not the run's time.
         self._thread.start()
+
+    def __enter__(self) -> Monitor:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
     @property
     def options(self) -> Options:
@@ -89,14 +95,18 @@ class Monitor:
     def owner(self) -> int:
         return self._threads[0]
 
+    @owner.setter
+    def owner(self, thread: int) -> None:
+        self._threads[0] = thread
+
     @property
     def stopped(self) -> bool:
-        return self._id not in _running
+        return self._id not in running
 
     def stop(self, finished: bool = False) -> None:
         """`finished` says that the run came to its end, with no error."""
         with lock:
-            if _running.pop(self._id, None) is None:
+            if running.pop(self._id, None) is None:
                 return
             if self._stalling:
                 interrupt.withdraw(self.owner)
@@ -104,7 +114,7 @@ class Monitor:
             escalation.streak.end(self._position(), self.error is not None, finished)
             self._publish()
             trained = {"trained": True} if finished and self.timers.step is not None else {}
-            heartbeat.update(stalls=escalation.streak.count, **trained)
+            heartbeat.update(stalls=escalation.streak.count, stall=None, **trained)
         self._stopped.set()
         if threading.current_thread() is not self._thread and self._thread.is_alive():
             self._thread.join()
@@ -143,6 +153,12 @@ class Monitor:
     def touch(self) -> None:
         """Something short of a step advanced."""
         with lock:
+            self.timers.restart()
+
+    def advance(self) -> None:
+        """A call returned that may be a step, or a small part of one."""
+        with lock:
+            self.timers.unnumbered_steps += 1
             self.timers.restart()
 
     def give_up(self, phase: str, idle: float, deadline: float) -> None:
@@ -210,6 +226,7 @@ class Monitor:
                 self._stalling, self._given_up = False, None
                 self._reported.clear()
                 self.timers.stalled()
+                heartbeat.update(stall=None)
                 raise self.error from None
 
     def _follow_work(self, thread: int, began_at: float) -> None:
@@ -240,14 +257,16 @@ class Monitor:
 
     def _publish(self) -> None:
         """While time counts for an inner watchdog, only its deadline holds."""
-        waiting = {outer for inner in _running.values() if not inner.clock.paused for outer in inner._outer}
-        armed = [monitor for number, monitor in _running.items() if number not in waiting]
+        waiting = {outer for inner in running.values() if not inner.clock.paused for outer in inner._outer}
+        armed = [monitor for number, monitor in running.items() if number not in waiting]
         observers.publish([(monitor._heartbeat(), monitor.options.grace) for monitor in armed], self.timers.step)
 
     def _heartbeat(self) -> Heartbeat:
         (phase, idle, _), deadline = self._read(), self._announced.seconds
         folder = self.options.model_dir or reports.supervised_dir
         beat = Heartbeat(os.getpid(), phase[:100], deadline - idle, self.timers.step, idle=idle, deadline=deadline)
+        if self._reported.is_set() and self.error is not None:
+            beat = beat._replace(stall=self.error.report.summary)
         return beat._replace(report_dir=storage.absolute(folder)) if folder else beat
 
     def _watch(self) -> None:
@@ -264,7 +283,7 @@ class Monitor:
         if idle > min(deadline / 10, 1.0) and diagnosis.is_debugging():
             self.touch()
         with lock:
-            for outer in () if self.clock.paused else filter(None, map(_running.get, self._outer)):
+            for outer in () if self.clock.paused else filter(None, map(running.get, self._outer)):
                 outer.touch()
             self._send_heartbeat()
             reading = self._given_up or self._read()
@@ -291,7 +310,8 @@ class Monitor:
                         interrupt.interrupt(self.owner, error, self.check)
 
     def _diagnose(self, reading: Reading) -> StallReport:
-        seen = diagnosis.Evidence(reading.phase, thread_stacks(self.owner, self._threads[1] if self._calling else None))
+        caller = self._threads[1] if self._calling else None
+        seen = diagnosis.Evidence(reading.phase, thread_stacks(self.owner, caller), caller or self.owner)
         if self.timers.repeating_for > reading.idle / 3:  # One skipped update before a hang is not its cause.
             seen.unmoved_steps = seen.details["steps since the count moved"] = self.timers.unmoved_steps
         for adapter in list(self._adapters):
@@ -304,16 +324,16 @@ class Monitor:
 
 
 def _follow_work(thread: int, began_at: float) -> None:
-    for monitor in list(_running.values()):
+    for monitor in list(running.values()):
         monitor._follow_work(thread, began_at)
 
 
 @atexit.register
 def _stop_all() -> None:
-    for monitor in list(_running.values()):
+    for monitor in list(running.values()):
         monitor.stop()
 
 
 progress.listeners.append(_follow_work)
-at_script_end(lambda: None if _running else escalation.bound_the_exit())
-os.register_at_fork(after_in_child=_running.clear)  # A forked child has none of the threads.
+at_script_end(lambda: None if running else escalation.bound_the_exit())
+os.register_at_fork(after_in_child=running.clear)  # A forked child has none of the threads.

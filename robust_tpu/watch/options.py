@@ -16,7 +16,7 @@ OnStall = Callable[[StallReport], object]
 
 @dataclass
 class Options:
-    """`Watchdog` describes the first six, and `guard` the rest. Durations become plain floats."""
+    """`Watchdog` describes the first six, and `guard_all` the rest. Durations become plain floats."""
 
     step_timeout: float = STEP_TIMEOUT
     startup_timeout: float = STARTUP_TIMEOUT
@@ -27,6 +27,7 @@ class Options:
     require_device: str | None = None
     tpu_type: str | None = None
     ignore: Iterable[str] = ()
+    stop_on_nan: bool = False
 
     def __post_init__(self) -> None:
         for name in ("step_timeout", "startup_timeout", "report_every"):

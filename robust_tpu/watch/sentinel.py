@@ -68,9 +68,11 @@ def _is_stopped(pid: int) -> bool:
 def _explain(beat: Heartbeat, dump: stacks.Stacks) -> None:
     """Neither a dead disk nor a full pipe may keep the job alive."""
     report = causes.NATIVE_CODE.report(str(beat.phase), beat.idle, beat.deadline, dump, last_step=beat.step)
-    why = beat.error or f"{report.headline} (last step: {beat.step}), and no StallError could be raised: {report.cause}"
-    with contextlib.suppress(Exception):
-        call_with_deadline(lambda: reports.save(report, beat.report_dir), _ERRAND_SECONDS, phase="saving")
+    cause = report.cause if beat.stall is None else f"{report.cause} (likely cause: {beat.stall})"
+    why = beat.error or f"{report.headline} (last step: {beat.step}), and no StallError could be raised: {cause}"
+    if beat.stall is None or beat.stall.startswith(causes.UNKNOWN.text):  # Or the watchdog's own report says more.
+        with contextlib.suppress(Exception):
+            call_with_deadline(lambda: reports.save(report, beat.report_dir), _ERRAND_SECONDS, phase="saving")
     with contextlib.suppress(Exception):
         text = f"robust_tpu: {why}. Ending the process.\n{stacks.format_stacks(dump)}"
         call_with_deadline(lambda: print(text, file=sys.stderr, flush=True), _ERRAND_SECONDS, phase="printing")

@@ -8,7 +8,7 @@ from robust_tpu.watch import monitor
 @pytest.fixture(autouse=True)
 def nothing_stays_armed():
     yield
-    armed = list(monitor._running.values())
+    armed = list(monitor.running.values())
     for leftover in armed:
         leftover.stop()
     assert not armed

@@ -135,10 +135,10 @@ def test_nothing_stays_armed_when_predictions_are_dropped(tmp_path, protect):
     hooks = protect(estimator)
     predictions = estimator.predict(ones, hooks=hooks)
     next(predictions)
-    assert monitor._running
+    assert monitor.running
     del predictions
     gc.collect()
-    assert not monitor._running
+    assert not monitor.running
 
 
 def test_a_long_evaluation_between_steps_is_no_stall(tmp_path, protect):

@@ -66,7 +66,7 @@ def test_after_the_users_own_error_nothing_stays_armed_and_the_callback_serves_a
     failing = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.fit(batches(5), callbacks=[callback, failing], verbose=0)
-    processes.wait_until(lambda: not monitor._running)
+    processes.wait_until(lambda: not monitor.running)
     model.fit(batches(5), verbose=0)
     with pytest.raises(StallError):
         model.fit(batches(9, lambda number: number == 5 and block()), callbacks=[callback], verbose=0)

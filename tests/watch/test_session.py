@@ -96,7 +96,7 @@ def test_one_hook_serves_again_after_a_stall_an_error_and_a_success():
         jobs.train_in_session(jobs.blocked_queue, [shared])
     with pytest.raises(ZeroDivisionError):
         jobs.train_in_session(jobs.ones, [shared, jobs.After(lambda: 1 / 0)])
-    assert not monitor._running
+    assert not monitor.running
     assert jobs.train_in_session(jobs.ones, [shared]) == 10
     with pytest.raises(StallError):
         jobs.train_in_session(jobs.blocked_queue, [shared])
@@ -108,7 +108,7 @@ def test_nothing_stays_armed_when_another_hook_fails(method):
     setattr(failing, method, lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         jobs.train_in_session(jobs.ones, [hook(), failing])
-    assert not monitor._running
+    assert not monitor.running
 
 
 def test_the_end_of_the_input_ends_training_as_usual():

@@ -13,9 +13,10 @@ from typing import Any, Callable, Generator, Iterable, Iterator, TypeVar
 from ...base import arguments, heartbeat
 from ...base.storage import PathLike
 from ...model_dir.checkpoints import latest_checkpoint
+from ...watch import shortfall
 from ...watch.monitor import Monitor
 from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
-from .. import tf_internals, thread_state
+from .. import requested, tf_internals, thread_state
 from . import workers
 from .hooks import GuardHook, RequireDeviceHook
 
@@ -64,6 +65,7 @@ def guard(
 
 def guard_estimators(module: types.ModuleType, options: Options) -> None:
     """Guard every instance of the module's class. Where guards nest, all check, and the outermost's timeouts hold."""
+    requested.has_estimator = True
     cls = getattr(module, "TPUEstimator", None) or module.Estimator
     for name in _PARAMETERS:
         setattr(cls, name, _guarded(getattr(cls, name), name, options))
@@ -73,6 +75,7 @@ def _validate(estimator: Any, options: Options, also_ignore: Iterable[str] = (),
     if tf_internals.is_tpu_estimator(estimator):
         from ...validate.config import validate_tpu_config
 
+        requested.unchecked.discard("tpu_type")
         validate_tpu_config(estimator, tpu_type=options.tpu_type, ignore=[*options.ignore, *also_ignore], **call)
 
 
@@ -112,6 +115,7 @@ class _Call:
         device = self.options.require_device
         unchecked = device is None or (self.name == "evaluate" and tf_internals.evaluates_off_tpu(self.estimator))
         hooks = [*ours, *([] if unchecked else [RequireDeviceHook(str(device))]), *self.hooks]
+        requested.unchecked -= {"require_device", *(["stop_on_nan"] if self.name == "train" else [])}
         at = _PARAMETERS[self.name].index("hooks")
         if len(self.args) > at:
             return self.method(self.estimator, *self.args[:at], hooks, *self.args[at + 1 :], **self.kwargs)
@@ -174,7 +178,13 @@ class _Call:
         if tf_internals.uses_tpu(self.estimator) and workers.is_remote(master) and not self._already_trained():
             # TPUEstimator's own search for the TPU holds the GIL while it waits, so no error could be raised.
             workers.wait_for(master, config.session_config, monitor)
-        return self.make(GuardHook(monitor))
+        hook = GuardHook(monitor)
+        result = self.make(hook)
+        if self.name == "train" and not hook.has_begun and self._already_trained():
+            shortfall.nothing_to_do(
+                f"the checkpoint in the model folder has reached max_steps={self._given['max_steps']}"
+            )
+        return result
 
     def _already_trained(self) -> bool:
         """Then train returns without needing the TPU."""

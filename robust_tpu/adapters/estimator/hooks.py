@@ -52,6 +52,11 @@ class GuardHook(StallHook):
 
     def __init__(self, monitor: Monitor) -> None:
         self.monitor, self._options, self.ignore = monitor, monitor.options, monitor.options.ignore
+        self.has_begun = False
+
+    def begin(self) -> None:
+        self.has_begun = True
+        super().begin()
 
 
 class RequireDeviceHook(_Hook):

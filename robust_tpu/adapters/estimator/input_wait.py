@@ -6,24 +6,20 @@ that do not need one.
 
 from __future__ import annotations
 
-import re
 import time
 from typing import Any, Callable
 
 from ...watch.pace import Pace
 from ..tf_internals import tf
 
-INPUT_OP = re.compile(r"IteratorGetNext|IteratorGetNext(Sync|AsOptional)|MultiDeviceIteratorGetNext\w*|QueueDequeue\w*")
 RUNS_IN_A_SAMPLE = 10  # In a row, so that input which comes in bursts is seen.
 REST = 500  # After a sample, rest this many times as long as it took to read.
 
 
-def input_op_names(graph: Any) -> set[str]:
-    return {op.name for op in graph.get_operations() if INPUT_OP.fullmatch(op.type)}
-
-
 class InputSampler:
-    def __init__(self, input_ops: set[str], pace: Pace) -> None:
+    def __init__(self, input_ops: set[str], pace: Pace, is_remote: bool) -> None:
+        # Over gRPC, a software trace comes back empty.
+        self._level = tf.RunOptions.FULL_TRACE if is_remote else tf.RunOptions.SOFTWARE_TRACE
         self._input_ops = input_ops
         self._pace = pace
         self._traced = 0
@@ -39,7 +35,7 @@ class InputSampler:
         if not self._input_ops or (options is not None and options.ByteSize()):
             return run(fetches, feed_dict, options, run_metadata)
         trace = tf.RunMetadata()
-        result = run(fetches, feed_dict, tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE), trace)
+        result = run(fetches, feed_dict, tf.RunOptions(trace_level=self._level), trace)
         ended = time.monotonic()
         nodes = (node for device in trace.step_stats.dev_stats for node in device.node_stats)
         waits = [node.op_end_rel_micros / 1e6 for node in nodes if node.node_name in self._input_ops]

@@ -6,9 +6,10 @@ import contextlib
 import logging
 import queue
 import threading
+import time
 from typing import Any, Callable
 
-from ...base.blocking import call_with_deadline
+from ...base.blocking import call_with_deadline, returns_within
 from ...base.output import log_later
 from ...base.patches import Patches
 from ...errors import StallError
@@ -17,12 +18,15 @@ from ...watch.monitor import Monitor
 from .. import tf_internals
 from ..tf_internals import INFEED_THREAD, OUTFEED_THREAD, tf
 from . import cpu, workers
-from .input_wait import InputSampler, input_op_names
+from .input_wait import InputSampler
+from .pipelines import input_ops, take_next
 
 # What a stall's diagnosis may take. The error is due within 2 s.
 PING_SECONDS = 0.35
+PROBE_SECONDS = 0.3  # For the input to give one more element.
 CANCEL_SECONDS = 0.15
 ANSWER_SECONDS = 0.9  # For a cancelled run to say where it was.
+_ROUND_TRIPS = 6  # A ping or a probe takes several.
 _RUNS_ON_A_TPU = 3  # The steps, the infeed and the outfeed.
 
 
@@ -33,9 +37,12 @@ class RawSession:
         self.last_error: Exception | None = None
         self._close, self._graph = session.close, session.graph
         self._master, self._config, self._monitor = master, config, monitor
+        self._stock_run, self._is_remote = session.run, workers.is_remote(master)
+        began = time.monotonic()
         self._devices = session.list_devices()
-        self._input_ops = input_op_names(session.graph)
-        self._sampler = InputSampler(self._input_ops, monitor.pace)
+        self._round_trip = time.monotonic() - began if self._is_remote else 0.0
+        self._input_ops = {op.name for op in input_ops(session.graph)}
+        self._sampler = InputSampler(self._input_ops, monitor.pace, self._is_remote)
         self._has_infeed = self._cancelled = self._in_call = False
         self._blocked_in: queue.Queue[str | None] = queue.Queue()  # The op, for each cancelled run.
         self._patches = Patches()
@@ -52,34 +59,44 @@ class RawSession:
                 call_with_deadline(self._close, CANCEL_SECONDS, phase="cancel")
 
     def add_evidence(self, evidence: Evidence) -> None:
-        """This cancels the session: the error of a cancelled run names the op that it was blocked in."""
+        """This cancels the session. Unless that is remote, the run's error then names the op that was blocked."""
         evidence.in_session_call = self._in_call
         evidence.details["devices"] = ", ".join(sorted({device.device_type for device in self._devices}))
-        if workers.is_remote(self._master):
+        if self._is_remote:
             evidence.worker_silent = not self._master_answers()
         if evidence.worker_silent:
             evidence.details["master"] = self._master
         elif self._in_call and not workers.has_accelerator(self._devices):
             evidence.busy_without_accelerator = cpu.is_busy()
+        may_be_input = evidence.in_session_call and not evidence.worker_silent and not input_thread(evidence.stacks)
+        is_dry = may_be_input and self._input_is_dry()
         self.cancel()
-        if evidence.in_session_call and not evidence.worker_silent and not input_thread(evidence.stacks):
-            evidence.blocked_on_input = self._was_in_input(evidence.busy_without_accelerator)
+        if may_be_input:
+            evidence.blocked_on_input = is_dry if self._is_remote else self._was_in_input(is_dry)
 
-    def _was_in_input(self, busy: bool) -> bool:
+    def _was_in_input(self, is_dry: bool) -> bool:
         try:
             for _ in range(_RUNS_ON_A_TPU if self._has_infeed else 1):
                 if self._blocked_in.get(timeout=ANSWER_SECONDS) in self._input_ops:
                     return True
         except queue.Empty:  # A pipeline that spins may be slow to notice. So may one huge op.
-            return busy and bool(self._input_ops) and self._model_is_quick()
+            return is_dry
         return False
 
-    def _model_is_quick(self) -> bool:
-        return self._monitor.pace.usual_step_seconds is not None or not workers.heavy_ops(self._graph.get_operations())
+    def _input_is_dry(self) -> bool:
+        """Whether asking for one more element blocks too. A run that takes nothing shows how slow the worker is."""
+        if not self._input_ops or self._cancelled:
+            return False
+        nothing, element = tf_internals.add_to_finalized(self._graph, lambda: (tf.no_op(), take_next(self._graph)))
+        began = time.monotonic()
+        if not returns_within(lambda: self._stock_run(nothing), PROBE_SECONDS + _ROUND_TRIPS * self._round_trip):
+            return False
+        return not returns_within(lambda: self._stock_run(element), PROBE_SECONDS + time.monotonic() - began)
 
     def _master_answers(self) -> bool:
+        patience = PING_SECONDS + _ROUND_TRIPS * self._round_trip
         try:
-            call_with_deadline(lambda: workers.ping(self._master, self._config), PING_SECONDS, phase="ping")
+            call_with_deadline(lambda: workers.ping(self._master, self._config), patience, phase="ping")
         except (StallError, tf.errors.OpError):
             return False
         return True

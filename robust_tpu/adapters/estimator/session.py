@@ -8,15 +8,19 @@ import functools
 import threading
 from typing import Any, Callable, Hashable
 
+from ...base import storage
 from ...base.patches import Patches
+from ...corpus.tf_input import FINGERPRINT_FILE
 from ...errors import StallError
-from ...watch.diagnosis import RESETS_IN_A_LOOP, Evidence
+from ...watch import shortfall
+from ...watch.diagnosis import EVALUATION, RESETS_IN_A_LOOP, Evidence
 from ...watch.monitor import Adapter, Monitor
 from ...watch.options import Options
 from ...watch.timers import FIRST_STEP, RECOVERY
 from .. import tf_internals, thread_state
 from ..tf_internals import tf
 from . import workers
+from .pipelines import is_endless
 from .raw_session import RawSession
 from .steps import StepTracker
 from .tensorboard import Board
@@ -38,7 +42,10 @@ class SessionWatch(Adapter):
         self._options = dataclasses.replace(options, model_dir=options.model_dir or origin.model_dir)
         self._borrowed = borrowed
         self._global_step = tf.train.get_global_step() if origin.training else None
-        self._steps = StepTracker()
+        self._steps, self._has_run = StepTracker(), False
+        self._endless = origin.unbounded_evaluation and is_endless(tf.get_default_graph())
+        if self._endless:
+            shortfall.endless_evaluation("steps")
         self._raw: RawSession | None = None
         self._armed = self._made = self._is_local = False
         self._last_error: BaseException | None = None
@@ -170,7 +177,10 @@ class SessionWatch(Adapter):
         if self._global_step is None:
             result = run(*args, **kwargs)
             self._steps.unnumbered_run_returned(self.monitor.clock())
-            self.monitor.beat()
+            if self._endless:
+                self.monitor.expect(EVALUATION, self._options.slow_timeout)
+            else:
+                self.monitor.beat()
             return result
         fetches = _identity(args[0] if args else kwargs.get("fetches"))
         if self._steps.is_aside(fetches):
@@ -178,6 +188,7 @@ class SessionWatch(Adapter):
                 result = run(*args, **kwargs)
         else:
             result = run(*args, **kwargs)
+        self._has_run = True
         if self._steps.run_returned():
             self._count_steps(fetches)
         return result
@@ -213,7 +224,9 @@ class SessionWatch(Adapter):
         if self._raw is not None:
             deadline = self.monitor.timers.step_deadline
             self._raw.close_within = min(deadline, CLOSE_AFTER_ERROR_SECONDS) if exception_type else deadline
-        if self._steps.unread_runs and self.monitor.error is None and self._is_local:
+        last_error = self._raw and self._raw.last_error
+        ran_out = exception_type is None and isinstance(last_error, tf.errors.OutOfRangeError)
+        if self._steps.unread_runs and self.monitor.error is None and (self._is_local or ran_out):
             self._count_steps(None)  # The supervisor compares the exact steps at which attempts fail.
         self.monitor.touch()
         self.monitor.expect("end", self._options.slow_timeout)
@@ -221,12 +234,22 @@ class SessionWatch(Adapter):
             self._enter(close, exception_type)
             if exception_type is None:
                 self._board.flush()
+                if ran_out and self._global_step is not None:
+                    self._report_shortfall()
                 self._disarm(finished=True)
         finally:
             self._disarm()
 
+    def _report_shortfall(self) -> None:
+        """An input that resumes at the checkpoint's step has nothing left when a finished job is run again."""
+        folder, step = self._options.model_dir, self.monitor.timers.step or 0
+        if not self._has_run and step and folder and storage.read_if_there(storage.join(folder, FINGERPRINT_FILE)):
+            shortfall.nothing_to_do(f"the checkpoint, at step {step}, is at the end of the data")
+        else:
+            shortfall.input_ended(step, tf_internals.last_step(self._hooks), made_none=not self._has_run)
+
     def add_evidence(self, evidence: Evidence) -> None:
-        raw = self._raw
+        raw, evidence.endless = self._raw, self._endless
         evidence.resets = self._steps.resets
         error = (raw and raw.last_error) or self._last_error
         if error is not None:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
+import contextlib
 import threading
-from types import FrameType
 from typing import Any, Callable
 
-from ..base.extras import require
-from ..base.patches import Patches
-from ..base.stacks import read_frames
-from ..base.storage import PathLike
-from ..errors import StallError
-from ..watch.monitor import Adapter, Monitor
-from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
-from ..watch.timers import FIRST_STEP, STEP
-from . import thread_state
+from ...base.extras import require
+from ...base.imports import after_import
+from ...base.patches import Patches
+from ...base.stacks import read_frames
+from ...base.storage import PathLike
+from ...errors import StallError
+from ...watch.diagnosis import CALLBACKS, EVALUATION, Evidence
+from ...watch.monitor import Adapter, Monitor
+from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
+from ...watch.timers import FIRST_STEP, STEP
+from .. import thread_state
+from ..evidence import Libraries
+from . import hooks
 
 _Callback: Any = require("keras", extra="tensorflow", feature="StallCallback").callbacks.Callback
-_ENTRY_POINTS = ("fit", "evaluate", "predict")
 _NEXT_METHODS = ("_next_internal", "get_next")  # Under `next` of a plain and of a distributed iterator.
 
 
@@ -42,6 +44,7 @@ class StallCallback(_Callback):
         super().__init__()
         self._options = Options(step_timeout, startup_timeout, grace, report_every, model_dir, on_stall)
         self._run: _Run | None = None
+        self._supports_tf_logs = True  # Or tf-keras would wait for each step's logs.
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._begin("train_function")
@@ -54,11 +57,15 @@ class StallCallback(_Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._run is not None:
-            self._run.last_function = None
+            self._run.begin_epoch(self.model)
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._run is not None and batch == 0:
             self._run.watch_input()
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._run is not None:
+            self._run.begin_test_batch()
 
     def on_train_end(self, logs: Any = None) -> None:
         self._end("train_function")
@@ -69,14 +76,33 @@ class StallCallback(_Callback):
     def on_predict_end(self, logs: Any = None) -> None:
         self._end("predict_function")
 
-    def _begin(self, function: str) -> None:
+    def _implements_train_batch_hooks(self) -> bool:
+        """tf-keras asks this and the next two of every callback."""
+        return False
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_predict_batch_hooks(self) -> bool:
+        return True
+
+    def _watch_call(self, function: str) -> _Run:
         if self._run is not None and not self._run.is_running():
             self._run.stop()
             self._run = None
         self._run = self._run or _Run(self._options, function)
-        self._run.watch(self.model, function)
+        return self._run
+
+    def _distrust_batches(self) -> None:
+        """The evaluation that has begun is endless."""
+        self._watch_call("test_function").endless = True
+
+    def _begin(self, function: str) -> None:
+        self._watch_call(function).watch(self.model, function)
 
     def _end(self, function: str) -> None:
+        if self._run is not None:
+            self._run.endless = False
         if self._run is not None and self._run.function == function:
             self._run.stop(finished=function == "train_function")
             self._run = None
@@ -88,18 +114,32 @@ class _Run(Adapter):
     def __init__(self, options: Options, function: str) -> None:
         self.function = function
         self.last_function: str | None = None  # The next step is a first one, unless it calls this again.
-        self._frame = _entry_frame()
+        self._frame = hooks.entry_frame()
+        self.endless = False
         self._patches = Patches()
         self._steps = 0
         self._watched: set[str] = set()
         self._owner = threading.get_ident()
-        self._monitor = Monitor(options, self)
+        self._monitor = Monitor(options, self, Libraries())
 
     def is_running(self) -> bool:
         frames = read_frames(self._owner).get(self._owner, [])
         if self._frame is not None and not any(frame is self._frame for frame, _ in frames):
             self.stop()
         return not self._monitor.stopped
+
+    def add_evidence(self, evidence: Evidence) -> None:
+        evidence.endless = self.endless
+
+    def begin_epoch(self, model: Any) -> None:
+        self.last_function = None
+        self._steps = max(self._steps, hooks.completed_steps(model))
+        self._monitor.resumed_at(self._steps)
+
+    def begin_test_batch(self) -> None:
+        """tf-keras takes its test function before any callback can wrap it."""
+        if not self.endless:
+            self._monitor.touch()
 
     def watch(self, model: Any, function: str) -> None:
         if function not in self._watched:
@@ -120,31 +160,37 @@ class _Run(Adapter):
 
     def _step(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         result = self._call(name, function, *args)
+        if self.endless:
+            return result
         self.last_function = name
         self._steps += name == self.function
         self._monitor.beat(self._steps if name == self.function else None)
-        self._monitor.expect("callbacks", self._monitor.options.slow_timeout)
+        self._monitor.expect(CALLBACKS, self._monitor.options.slow_timeout)
         return result
 
     def _call(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         monitor, slow = self._monitor, self._monitor.options.slow_timeout
         if not self.is_running():
             return function(*args)
-        monitor.touch()
-        monitor.expect(*((STEP, None) if name == self.last_function else (FIRST_STEP, slow)))
+        if self.endless:
+            monitor.expect(EVALUATION, slow)
+        else:
+            monitor.touch()
+            monitor.expect(*((STEP, None) if name == self.last_function else (FIRST_STEP, slow)))
         try:
             return monitor.call(thread_state.carry(lambda: function(*args)))
         except StallError:
             self.stop()
             raise
         except Exception:  # Perhaps only the end of an epoch's data.
-            monitor.expect("callbacks", slow)
+            monitor.expect(CALLBACKS, slow)
             raise
 
 
-def _entry_frame() -> FrameType | None:
-    """That of the fit, evaluate or predict which this thread is in."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name not in _ENTRY_POINTS:
-        frame = frame.f_back
-    return frame
+def _install_hooks(keras: Any) -> None:
+    with contextlib.suppress(AttributeError):  # In another version, the callback still does its own part.
+        hooks.install(keras)
+
+
+after_import("keras", _install_hooks)
+after_import("tf_keras", _install_hooks)

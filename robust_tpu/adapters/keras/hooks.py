@@ -1,0 +1,183 @@
+"""Hearing every fit, evaluate and predict of Keras 3 and tf-keras, through the list that calls their callbacks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import weakref
+from types import FrameType, ModuleType
+from typing import Any, Callable
+
+from ...base import heartbeat
+from ...base.patches import Patches
+from ...watch import shortfall
+from .. import jax, requested, tf2
+from ..implicit import KERAS, watchdog
+
+ENTRY_POINTS = {"fit": "train_function", "evaluate": "test_function", "predict": "predict_function"}
+_DEVICE_CHECKS = {"jax": jax.check_device, "tensorflow": tf2.check_device}
+_installed: set[str] = set()
+_fits: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()  # By list of callbacks.
+
+
+def install(keras: ModuleType, _options: object = None) -> None:
+    if keras.__name__ in _installed:
+        return
+    _installed.add(keras.__name__)
+    hooks: dict[str, Callable[..., None]] = {
+        "on_train_begin": functools.partial(_begin_training, keras),
+        "on_epoch_begin": _begin_epoch,
+        "on_train_batch_end": _end_training_batch,
+        "on_train_end": _end_training,
+        "on_test_begin": _begin_evaluation,
+        "on_test_batch_end": _end_other_batch,
+        "on_predict_batch_end": _end_other_batch,
+    }
+    for name, hook in hooks.items():
+        Patches().wrap(keras.callbacks.CallbackList, name, hook)
+    adapters = sys.modules.get(f"{keras.__name__}.src.trainers.data_adapters")
+    if adapters is not None:
+        Patches().wrap(adapters, "get_data_adapter", _open_input)
+
+
+def entry_frame() -> FrameType | None:
+    """That of the fit, evaluate or predict which this thread is in."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name not in ENTRY_POINTS:
+        frame = frame.f_back
+    return frame
+
+
+def completed_steps(model: Any) -> int:
+    """The optimizer's count, which a restored model keeps."""
+    with contextlib.suppress(Exception):  # A custom train_step may have no optimizer, or several.
+        return int(model.optimizer.iterations.numpy())
+    return 0
+
+
+class _Fit:
+    """Counts the steps of one fit."""
+
+    def __init__(self) -> None:
+        self.start: int | None = None
+        self.epochs = self.before_epoch = self.in_epoch = self.longest_epoch = 0
+
+    @property
+    def made(self) -> int:
+        return self.before_epoch + self.in_epoch
+
+    def begin_epoch(self, epoch: int, callbacks: Any) -> None:
+        if self.start is None:  # Every callback has had its chance to restore the model.
+            self.start = completed_steps(callbacks.model) or epoch * (_steps_per_epoch(callbacks) or 0)
+            watchdog.stepped(self.start, KERAS, None)
+        self.longest_epoch = max(self.longest_epoch, self.in_epoch)
+        self.epochs, self.before_epoch, self.in_epoch = self.epochs + 1, self.made, 0
+
+    def judge(self, callbacks: Any) -> None:
+        if self.start is None:
+            shortfall.nothing_to_do("the first epoch to run was already past `epochs`")
+        elif not callbacks.model.stop_training:
+            steps = _steps_per_epoch(callbacks) or (0 if self.in_epoch else self.longest_epoch)
+            target = self.start + self.epochs * steps if steps else None
+            shortfall.input_ended(self.start + self.made, target, made_none=not self.made)
+
+
+def _steps_per_epoch(callbacks: Any) -> int | None:
+    return (getattr(callbacks, "params", None) or {}).get("steps")
+
+
+def _stall_callbacks(callbacks: Any) -> list[Any]:
+    listed = getattr(callbacks, "callbacks", callbacks)
+    return [one for one in (listed if isinstance(listed, (list, tuple)) else [listed]) if hasattr(one, "_watch_call")]
+
+
+def _open_input(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Keras reads batches before it calls any callback."""
+    frame = entry_frame()
+    if frame is not None:
+        for callback in _stall_callbacks(frame.f_locals.get("callbacks")):
+            callback._watch_call(ENTRY_POINTS[frame.f_code.co_name])
+    watchdog.arm()
+    return stock(*args, **kwargs)
+
+
+def _begin_training(keras: Any, stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    if requested.options is not None:
+        heartbeat.update(evaluator=False, trained=False)
+        if "require_device" in requested.unchecked:
+            _DEVICE_CHECKS.get(keras.backend.backend(), lambda: None)()
+        watchdog.arm()
+    if requested.options is not None or _stall_callbacks(callbacks):
+        _fits[callbacks] = _Fit()
+    stock(callbacks, *args, **kwargs)
+
+
+def _begin_epoch(stock: Callable[..., None], callbacks: Any, epoch: int, *args: Any, **kwargs: Any) -> None:
+    stock(callbacks, epoch, *args, **kwargs)
+    if callbacks in _fits:
+        _fits[callbacks].begin_epoch(epoch, callbacks)
+
+
+def _end_training_batch(stock: Callable[..., None], callbacks: Any, batch: int, logs: Any = None) -> None:
+    fit = _fits.get(callbacks)
+    if fit is not None:
+        fit.in_epoch = batch + 1
+        step = (fit.start or 0) + fit.before_epoch + fit.in_epoch
+        watchdog.stepped(step, KERAS, sys._getframe(2))
+        loss = logs.get("loss") if isinstance(logs, dict) else None
+        if loss is not None:
+            watchdog.saw_loss(loss, step)
+            if hasattr(loss, "is_ready"):
+                watchdog.in_flight.append(loss)
+    stock(callbacks, batch, logs)
+
+
+def _end_training(stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    """The verdict comes first, as BackupAndRestore deletes its backup here."""
+    fit = _fits.pop(callbacks, None)
+    has_failed = sys.exc_info()[0] is not None  # On JAX, Keras calls this in a `finally`.
+    if fit is not None and not has_failed:
+        watchdog.losses.finish()
+        if _is_in_fit():
+            fit.judge(callbacks)
+    stock(callbacks, *args, **kwargs)
+    if fit is not None and not has_failed:
+        watchdog.finish_training()
+
+
+def _is_in_fit() -> bool:
+    """A loop of the user's own may call the callbacks in any order."""
+    frame = entry_frame()
+    return frame is not None and "keras" in frame.f_globals["__name__"].partition(".")[0]
+
+
+def _begin_evaluation(stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    frame, watchers = entry_frame(), _stall_callbacks(callbacks)
+    stock(callbacks, *args, **kwargs)
+    if frame is None or (requested.options is None and not watchers):
+        return
+    watchdog.arm()
+    if frame.f_code.co_name == "evaluate" and _is_endless(frame.f_locals.get("x"), frame.f_locals.get("steps")):
+        shortfall.endless_evaluation("validation_steps" if callbacks in _fits else "steps")
+        watchdog.endless = frame.f_code
+        for callback in watchers:
+            callback._distrust_batches()
+
+
+def _is_endless(data: Any, steps: int | None) -> bool:
+    if steps is not None and steps >= 0:
+        return False
+    if hasattr(data, "cardinality"):
+        tf = sys.modules["tensorflow"]
+        cardinality = data.cardinality() if callable(data.cardinality) else data.cardinality
+        return tf.executing_eagerly() and int(cardinality) == tf.data.INFINITE_CARDINALITY
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(data) == sys.maxsize  # Grain's way.
+    return type(data).__name__ == "cycle" or getattr(data, "num_batches", 0) is None  # A PyDataset's way.
+
+
+def _end_other_batch(stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    watchdog.called(sys._getframe(2))
+    stock(callbacks, *args, **kwargs)

@@ -1,0 +1,54 @@
+"""What `guard_all` or `robust-tpu run` asked of this process, and which of its checks are still to be made."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Sequence
+
+from ..errors import ConfigError, Problem
+from ..watch.options import Options
+
+_WHY_UNCHECKED = {
+    "require_device": "no Estimator, Keras fit, JAX function or tf.function that updates a variable has run",
+    "tpu_type": "it applies to a TPUEstimator, and none has run",
+    "stop_on_nan": "no loss has been seen. Pass it to robust_tpu.beat(step, loss=loss)",
+}
+_TRAINS, _EVALUATES = re.compile("train|step|update"), re.compile("eval|test|valid|predict")
+
+options: Options | None = None
+unchecked: set[str] = set()
+has_estimator = False  # Whether the program has imported Estimator.
+hears_all = True  # False if an adapter could not be installed.
+_said: set[str] = set()
+
+
+def add(new: Options) -> Options:
+    """A later call replaces the timeouts, and adds to the checks. The result is always the same object."""
+    global options
+    unchecked.update(name for name in _WHY_UNCHECKED if getattr(new, name))
+    if options is None:
+        options = dataclasses.replace(new)
+    else:
+        checks = {name: getattr(new, name) or getattr(options, name) for name in _WHY_UNCHECKED}
+        vars(options).update(vars(new), **checks, ignore=[*options.ignore, *new.ignore])
+    return options
+
+
+def is_training_step(function_name: str) -> bool:
+    return _TRAINS.search(function_name) is not None and _EVALUATES.search(function_name) is None
+
+
+def check_device(library: str, found: Sequence[str], fix: str) -> None:
+    """Raise a ConfigError unless the required device is among the types that the library has `found`."""
+    if options is not None and options.require_device and options.require_device not in found:
+        rule = f"{library} has no {options.require_device}, so the job would run on the {' or '.join(found)}"
+        raise ConfigError([Problem("missing-device", "require_device", options.require_device, rule, fix)])
+    unchecked.discard("require_device")
+
+
+def new_warnings() -> list[str]:
+    """One for each check that has not been made, once."""
+    names = sorted(unchecked - _said)
+    _said.update(names)
+    return [f"{name} (--{name.replace('_', '-')}) was not checked: {_WHY_UNCHECKED[name]}." for name in names]

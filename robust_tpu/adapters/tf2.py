@@ -1,0 +1,139 @@
+"""Hearing eager TensorFlow 2. Every private name that this takes is here."""
+
+from __future__ import annotations
+
+import re
+import sys
+import weakref
+from types import ModuleType
+from typing import Any, Callable
+
+from ..base import heartbeat
+from ..base.blocking import returns_within
+from ..base.patches import Patches
+from ..base.stacks import read_frames
+from ..watch.diagnosis import Evidence
+from . import requested
+from .implicit import SAVER, watchdog
+from .results import Results
+
+PROBE_SECONDS = 0.5
+_UPDATES = re.compile(r"Assign(Add|Sub)VariableOp|Resource(Sparse)?Apply")
+_DEVICE_FIX = "Connect to the TPU before building the model, or check the GPU's driver and TensorFlow's log."
+
+
+def install(tf: ModuleType, _options: object) -> None:
+    if tf.__version__.startswith("1."):
+        return
+    from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+    from tensorflow.python.eager import context
+    from tensorflow.python.eager.def_function import Function
+    from tensorflow.python.eager.function import ConcreteFunction
+    from tensorflow.python.framework.func_graph import FuncGraph
+    from tensorflow.python.framework.ops import EagerTensor
+
+    is_eager = context.executing_eagerly
+    results = Results(lambda value: type(value) is EagerTensor and not value._rank())
+
+    def call(__stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # The keywords are the user's.
+        if not is_eager():
+            return __stock(*args, **kwargs)
+        watchdog.arm()
+        result = __stock(*args, **kwargs)
+        watchdog.called(sys._getframe(2))
+        results.offer(args[0], result)
+        return result
+
+    def build_graph(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        watchdog.tracing = True
+        stock(*args, **kwargs)
+
+    def save(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        watchdog.stepped(None, SAVER, sys._getframe(2))
+        return stock(*args, **kwargs)
+
+    patches = Patches()
+    for cls in (Function, ConcreteFunction):
+        patches.wrap(cls, "__call__", call)
+    patches.wrap(OwnedIterator, "_next_internal", _take_batch(is_eager))
+    patches.wrap(FuncGraph, "__init__", build_graph)
+    patches.wrap(ConcreteFunction, "_call_flat", _checking_device(is_eager))
+    patches.wrap(context.Context, "set_server_def", watchdog.armed_call)
+    patches.wrap(context.Context, "enable_collective_ops", watchdog.armed_call)
+    patches.wrap(tf.train.CheckpointManager, "save", save)
+
+
+def follow_preemption(module: ModuleType, _options: object) -> None:
+    """PreemptionCheckpointHandler may learn of a notice from another worker, and then saves and exits."""
+
+    def save(stock: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any) -> Any:
+        heartbeat.update(notice="PreemptionCheckpointHandler got a notice")
+        return stock(handler, *args, **kwargs)
+
+    Patches().wrap(module.PreemptionCheckpointHandler, "_save_checkpoint", save)
+
+
+def check_device() -> None:
+    devices = sys.modules["tensorflow"].config.list_logical_devices()
+    requested.check_device("TensorFlow", sorted({device.device_type for device in devices}), _DEVICE_FIX)
+
+
+def add_evidence(evidence: Evidence) -> None:
+    """A tf.function does not tell where it is blocked, so its workers and its iterators are tried from here."""
+    from tensorflow.python.eager import context
+
+    state, stack = context.context_safe(), next(iter(evidence.stacks.values()), [])
+    if state is None or not stack or not stack[-1].file.endswith(("eager/execute.py", "eager/context.py", "/ops.py")):
+        return
+    if state._server_def is not None and not returns_within(_ping_workers, PROBE_SECONDS):
+        evidence.worker_silent = True
+    elif any(not returns_within(it.get_next_as_optional, PROBE_SECONDS) for it in _iterators(evidence.thread)[:1]):
+        evidence.blocked_on_input = True
+    elif state._collective_leader or state._collective_ops_server_def is not None:
+        evidence.in_collective = True
+
+
+def _iterators(thread: int) -> list[Any]:
+    """Those among the arguments of the functions that the thread is calling."""
+    frames = [frame for frame, _ in read_frames(thread).get(thread, []) if "polymorphic" in frame.f_code.co_filename]
+    arguments = [value for frame in frames if frame.f_code.co_name == "__call__" for value in frame.f_locals["args"]]
+    return [value for value in arguments if hasattr(value, "get_next_as_optional")]
+
+
+def _ping_workers() -> None:
+    tf = sys.modules["tensorflow"]
+    for device in tf.config.list_logical_devices("CPU"):
+        with tf.device(device.name):
+            tf.add(0, 0).numpy()
+
+
+def _take_batch(is_eager: Callable[[], bool]) -> Callable[..., Any]:
+    def take(stock: Callable[..., Any], iterator: Any) -> Any:
+        if not is_eager():
+            return stock(iterator)
+        watchdog.arm()
+        batch = stock(iterator)
+        watchdog.called(sys._getframe(2))
+        return batch
+
+    return take
+
+
+def _checking_device(is_eager: Callable[[], bool]) -> Callable[..., Any]:
+    """Only a function that trains is checked: beside JAX, TensorFlow prepares data on the CPU."""
+    seen: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def run(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if "require_device" in requested.unchecked and args[0] not in seen and is_eager():
+            if _trains(args[0].graph):
+                check_device()
+            seen.add(args[0])
+        return stock(*args, **kwargs)
+
+    return run
+
+
+def _trains(graph: Any) -> bool:
+    definition = graph.as_graph_def()
+    nodes = [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
+    return requested.is_training_step(graph.name) or any(_UPDATES.match(node.op) for node in nodes)

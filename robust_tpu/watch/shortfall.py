@@ -1,0 +1,27 @@
+"""Reporting a run that is busy, or returns, without doing what it was asked to do."""
+
+from __future__ import annotations
+
+from ..base.output import log
+from ..errors import TrainingError
+
+_INPUT_FIX = "Check the file pattern, any filter, and that the data fills one batch."
+
+
+def input_ended(step: int, target: int | None, made_none: bool) -> None:
+    """The input ran out at `step`, on the way to `target` if there is one."""
+    where = f"at step {step}" + ("" if target is None else f" of {target}")
+    if made_none:
+        raise TrainingError(f"training made no step: the input ended {where}, before its first batch. {_INPUT_FIX}")
+    if target is not None and step < target:
+        log.warning("robust_tpu: the input ended %s, so training is incomplete. Add repeat(), or more epochs.", where)
+
+
+def nothing_to_do(why: str) -> None:
+    log.warning("robust_tpu: training made no step, because %s.", why)
+
+
+def endless_evaluation(argument: str) -> None:
+    """A callback may yet stop it, so this is no error. Its batches count as no progress."""
+    text = "robust_tpu: this evaluation has no end: its dataset repeats for ever, and %s is not given."
+    log.warning(text + " Pass that, or remove repeat(). It gets startup_timeout in all.", argument)
