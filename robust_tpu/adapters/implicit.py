@@ -24,7 +24,7 @@ from ..errors import RobustTPUError
 from ..model_dir import reports
 from ..watch import diagnosis, interrupt, monitor
 from ..watch.loss import LossCheck
-from ..watch.options import Options
+from ..watch.options import GRACE, Options
 from ..watch.timers import FIRST_STEP, GROWTH, STEP
 from . import requested
 from .call_sites import Loop, StepLoops, awaits_next_item, is_generator
@@ -155,6 +155,7 @@ class _Watch(monitor.Adapter):
         self._calls, self._calls_elsewhere, self._repeats = heard.calls, heard.calls_elsewhere, heard.repeats
         self._waited: dict[Loop, float] = collections.defaultdict(float)  # Since the last call, outside slow phases.
         self._others_are_busy = False
+        self._stalled_in: str | None = None  # On its way out, the script may well wait for the same thing again.
         self._ticked_at = self._moved_at = 0.0
         self._monitor = monitor.Monitor(options, Libraries(), owner=heard.owner)
         self._monitor.timers.step = heard.step
@@ -178,7 +179,8 @@ class _Watch(monitor.Adapter):
             for loop in loops:
                 self._waited[loop] += now - self._ticked_at
         self._ticked_at, idle = now, now - self._moved_at
-        self._monitor.expect(phase, self._timeout(phase, loops, idle))
+        timeout = self._timeout(phase, loops, idle)
+        self._monitor.expect(phase, min(timeout, GRACE) if phase == self._stalled_in else timeout)
         if phase == STEP and now > self._monitor.options.report_every:
             for warning in requested.new_warnings():
                 log_later(logging.WARNING, "robust_tpu: %s", warning)
@@ -188,7 +190,8 @@ class _Watch(monitor.Adapter):
         return heard.armed is self
 
     def add_evidence(self, evidence: diagnosis.Evidence) -> None:
-        heard = self._heard
+        heard, self._stalled_in = self._heard, evidence.phase
+        self._waited.clear()  # A stall stretches no deadline.
         evidence.endless = heard.endless is not None
         frames = [frame for frame, _ in read_frames(heard.owner).get(heard.owner, [])]
         evidence.blocked_on_input |= self._takes_input(frames)
@@ -199,11 +202,13 @@ class _Watch(monitor.Adapter):
             heard.endless = None
         if heard.endless is not None:
             return diagnosis.EVALUATION
-        stack = [describe(*entry) for entry in reversed(frames)]
+        in_loop = [bool(heard.loops.found.intersection(heard.loops.around([frame]))) for frame, _ in frames]
+        inner = frames[: in_loop.index(True) + 1] if any(in_loop) else frames  # The loop's callers say nothing of it.
+        stack = [describe(*entry) for entry in reversed(inner)]
         slow = diagnosis.slow_phase(stack) or (diagnosis.COMPILATION if heard.tracing and _in_library(frames) else None)
         if slow is not None:
             return slow
-        if heard.loops.found.intersection(loops):
+        if any(in_loop):
             return STEP
         if heard.loops.calling.intersection(loops):
             return FIRST_STEP
@@ -244,7 +249,7 @@ class _Watch(monitor.Adapter):
         longest = self._heard.longest_wait
         longest.update({loop: max(seconds, longest[loop]) for loop, seconds in self._waited.items()})
         self._waited.clear()
-        self._moved_at, self._others_are_busy = now, False
+        self._moved_at, self._others_are_busy, self._stalled_in = now, False, None
         self._monitor.advance()
 
     def _timeout(self, phase: str, loops: list[Loop], idle: float) -> float:

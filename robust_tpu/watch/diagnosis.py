@@ -10,6 +10,7 @@ from ..base import causes
 from ..base.stacks import Frame, Stacks, read_frames
 
 RESETS_IN_A_LOOP = 3
+_CALLERS = 4  # The name of a function further out says little about what is blocked.
 CHECKPOINT, COMPILATION, EVALUATION, CALLBACKS = "checkpoint", "compilation", "evaluation", "callbacks"
 
 # Each is searched for in a frame's "file:function".
@@ -23,11 +24,11 @@ _LIBRARY_SAVING = re.compile(
     r"orbax/checkpoint/|flax/training/checkpoints|tensorflow/python/(checkpoint/|saved_model/|training/saver)"
     r"|keras/src/(saving/|callbacks/(model_checkpoint|backup_and_restore))"
 )
-_SAVING = re.compile(r":(\w*_)?(save|savez|dump|ckpt|checkpoint|restore)(_\w*)?$")
+_SAVING = re.compile(r":(?!\w*train)(\w*_)?(save|savez|dump|ckpt|checkpoint|restore)(_\w*)?$")
 _SAVING_LINE = re.compile(r"\b(savez?|save_\w+|dump)\(")
 _EVALUATING = re.compile(r":(?!\w*train)(\w*_)?(eval|evaluate|evaluation|val|validate|validation|predict)(_\w*)?$")
 _READING = re.compile(
-    r"(input_fn|generator_py_func|:__next__)$|data/ops/iterator_ops.py|(^|/)grain/|robust_tpu/corpus/"
+    r"(input_fn|generator_py_func|:__next__)$|data/ops/iterator_ops.py|(^|-packages/)grain/|robust_tpu/corpus/"
     r"|keras/src/(trainers/data_adapters/|engine/data_adapter|utils/data_utils)"
 )
 
@@ -73,7 +74,7 @@ def likely_cause(seen: Evidence) -> causes.Cause:
 def cause_in(stack: list[Frame]) -> causes.Cause | None:
     """What the innermost telling frame of a stack shows."""
     cause = next(filter(None, map(_cause_at, reversed(stack))), None)
-    return cause or (causes.CHECKPOINT if slow_phase(stack) == CHECKPOINT else None)
+    return cause or (causes.CHECKPOINT if slow_phase(stack[-_CALLERS:]) == CHECKPOINT else None)
 
 
 def slow_phase(stack: list[Frame]) -> str | None:

@@ -32,14 +32,15 @@ def fit(keras, model, data, **options):
     made = itertools.count(1)
 
     class Faults(keras.callbacks.Callback):
-        def on_train_batch_end(self, *_):
+        def on_train_batch_end(self, batch, logs=None):
             faults.on_step(next(made))
 
         def on_epoch_end(self, *_):
             faults.evaluate()
 
     model.compile(keras.optimizers.SGD(0.001, momentum=0.9), "mse")
-    callbacks = [Faults(), keras.callbacks.BackupAndRestore(str(MODEL_DIR))]
+    safely = {"double_checkpoint": True} if keras.__name__ == "keras" else {}  # Or a save overwrites the only copy.
+    callbacks = [Faults(), keras.callbacks.BackupAndRestore(str(MODEL_DIR), **safely)]
     model.fit(data, epochs=STEPS // EPOCH, callbacks=callbacks, shuffle=False, verbose=0, **options)
     return model.get_weights()
 
