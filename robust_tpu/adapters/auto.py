@@ -11,10 +11,11 @@ import sys
 from types import ModuleType
 from typing import Iterable
 
-from ..base import arguments, heartbeat
+from ..base import arguments, heartbeat, storage
 from ..base.imports import after_import
 from ..base.patches import at_script_end
 from ..base.storage import PathLike
+from ..model_dir import reports
 from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
 from . import requested, uncaught
 from .t5 import repairs
@@ -63,6 +64,12 @@ def guard_all(
     restarts it: `robust-tpu run` does.
     """
     install(arguments.collect(Options, locals()))
+    if model_dir is not None and not heartbeat.subscribers:
+        from .publisher import Publisher
+
+        publisher = Publisher(storage.absolute(model_dir))
+        heartbeat.subscribers.append(publisher)
+        uncaught.listeners.append(publisher.fail)
 
 
 def install(options: Options) -> None:
@@ -105,7 +112,7 @@ def _install_adapter(library: str, adapter: str) -> None:
 def _warn_of_unmade_checks() -> None:
     """A helper script that trains nothing is left to the supervisor, which knows if another Python did."""
     has_failed = hasattr(sys, "last_value")
-    if not has_failed and (heartbeat.current().activity or not heartbeat.subscribers):
+    if not has_failed and (heartbeat.current().activity or not reports.supervised_dir):
         for warning in requested.new_warnings():
             _warn(warning)
 

@@ -30,6 +30,7 @@ class StepLoops:
     def __init__(self) -> None:
         self.found: set[Loop] = set()
         self.calling: set[Loop] = set()  # Those that have made a call at all.
+        self.sites: set[tuple[int, int]] = set()  # Where JAX's functions are called, which leave no frame.
         self._paths: collections.Counter[tuple[tuple[int, int], ...]] = collections.Counter()
         self._by_code: dict[int, tuple[CodeType, list[Loop]]] = {}
 
@@ -43,6 +44,12 @@ class StepLoops:
                 return self._credit(loops[0], tuple(path))
             frame = frame.f_back
         return None
+
+    def note_site(self, frame: FrameType) -> None:
+        self.sites.add((id(frame.f_code), frame.f_lasti))
+
+    def is_at_site(self, frame: FrameType) -> bool:
+        return (id(frame.f_code), frame.f_lasti) in self.sites
 
     def around(self, frames: Iterable[FrameType]) -> list[Loop]:
         """The loops that these frames are in, the innermost first."""

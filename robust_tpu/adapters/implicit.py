@@ -36,6 +36,7 @@ SAVER, PROFILER, KERAS, BEAT = range(4)
 OWN_WORK = "script"
 _STACKS_A_TICK = 200  # So many calls between two ticks have their loop looked up.
 _DISARM_SECONDS = 1.0
+_SAMPLES = 50  # For the share of a step that goes into waiting.
 _IN_FLIGHT = 64  # More computations than JAX queues.
 
 
@@ -155,6 +156,7 @@ class _Watch(monitor.Adapter):
         self._calls, self._calls_elsewhere, self._repeats = heard.calls, heard.calls_elsewhere, heard.repeats
         self._waited: dict[Loop, float] = collections.defaultdict(float)  # Since the last call, outside slow phases.
         self._others_are_busy = False
+        self._waits: list[bool] = []
         self._stalled_in: str | None = None  # On its way out, the script may well wait for the same thing again.
         self._ticked_at = self._moved_at = 0.0
         self._monitor = monitor.Monitor(options, Libraries(), owner=heard.owner)
@@ -173,6 +175,8 @@ class _Watch(monitor.Adapter):
             heard.owner = threading.main_thread().ident or 0
         loops = heard.loops.around(frame for frame, _ in frames)
         phase = self._phase(frames, loops)
+        if phase == STEP:
+            self._sample_step(frames, now - self._ticked_at)
         if self._has_moved(phase):
             self._restart(now)
         elif phase in (STEP, FIRST_STEP, "input"):
@@ -214,6 +218,17 @@ class _Watch(monitor.Adapter):
             return FIRST_STEP
         cause = diagnosis.cause_in(stack)
         return "input" if cause is causes.INPUT else "startup" if cause else OWN_WORK
+
+    def _sample_step(self, frames: list[tuple[FrameType, int]], seconds: float) -> None:
+        """Over many ticks, where the thread is found tells how a step's time divides."""
+        stacks = thread_stacks(self._heard.owner) if _in_library(frames) else {"": [describe(*f) for f in frames[::-1]]}
+        reads = diagnosis.awaits_input(stacks) or self._takes_input([frame for frame, _ in frames])
+        at_site = self._heard.loops.is_at_site(frames[0][0])
+        self._monitor.pace.add_input_wait(seconds * reads, out_of=seconds)
+        self._waits.append(not reads and (at_site or diagnosis.awaits_devices(next(iter(stacks.values())))))
+        if len(self._waits) == _SAMPLES:
+            heartbeat.update(wait_share=sum(self._waits) / _SAMPLES)
+            del self._waits[: _SAMPLES // 5]
 
     def _has_moved(self, phase: str) -> bool:
         """Beside a step loop, other threads' calls are no progress: they only earn it the long deadline."""

@@ -12,7 +12,8 @@ from typing import Any, Callable, ContextManager, Iterator
 
 from ..base import heartbeat
 from ..base.patches import Patches
-from ..watch.diagnosis import Evidence
+from ..base.stacks import read_frames
+from ..watch.diagnosis import Evidence, awaits_devices
 from . import requested
 from .implicit import PROFILER, SAVER, watchdog
 from .results import Results
@@ -26,7 +27,9 @@ def install(jax: ModuleType, _options: object) -> None:
     results = Results(lambda value: isinstance(value, jax.Array) and not value.shape)
 
     def after_call(function: Any, _args: Any, _kwargs: Any, output: Any) -> None:
-        watchdog.called(sys._getframe(1))
+        frame = sys._getframe(1)
+        watchdog.called(frame)
+        watchdog.loops.note_site(frame)
         scalar = results.offer(function, output)
         if scalar is not None:
             watchdog.in_flight.append(scalar)
@@ -86,7 +89,15 @@ def add_evidence(evidence: Evidence) -> None:
     evidence.details["devices"] = jax.default_backend().upper()
     if jax.process_count() > 1:
         evidence.details["process"] = f"{jax.process_index()} of {jax.process_count()}"
-        evidence.in_collective = any(not array.is_deleted() and not array.is_ready() for array in jax.live_arrays())
+        is_computing = any(not array.is_deleted() and not array.is_ready() for array in jax.live_arrays())
+        evidence.in_collective = is_computing or _is_in_a_call(evidence)
+
+
+def _is_in_a_call(evidence: Evidence) -> bool:
+    """On the CPU, a call may do its computing before it returns."""
+    frames = read_frames(evidence.thread).get(evidence.thread, [])
+    at_site = bool(frames) and watchdog.loops.is_at_site(frames[0][0])
+    return at_site or awaits_devices(next(iter(evidence.stacks.values()), []))
 
 
 def thread_scopes() -> list[Callable[[], ContextManager[Any]]]:

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import traceback
 from types import TracebackType
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from ..base import failures
 from ..base.heartbeat import BAD_CONFIG, BAD_DATA, TRANSIENT, UNCLASSIFIED
@@ -27,6 +27,7 @@ _BAD_DATA_TEXT = re.compile(
     r"|Invalid (JPEG|PNG)|jpeg::Uncompress failed|Unknown image file format"
     r"|Expect \d+ fields but have|could not correctly convert string"
 )
+listeners: list[Callable[[BaseException, int], None]] = []  # Each is told of an uncaught error and its exit code.
 
 
 class Failure(NamedTuple):
@@ -53,14 +54,12 @@ def classify(uncaught: BaseException) -> Failure:
 def place(error: BaseException) -> str:
     """The error's type, and the last line of the user's own code that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)
-    libraries = (
-        "site-packages",
-        "dist-packages",
-        sysconfig.get_path("stdlib"),
-        _PACKAGE,
-    )
-    own = [frame for frame in frames if not any(library in frame.filename for library in libraries)] or frames
+    own = [frame for frame in frames if not is_library(frame.filename)] or frames
     return type(error).__name__ + "".join(f" in {frame.name}, line {frame.lineno}" for frame in own[-1:])
+
+
+def is_library(file: str) -> bool:
+    return any(part in file for part in ("site-packages", "dist-packages", sysconfig.get_path("stdlib"), _PACKAGE))
 
 
 def _is_bad_data(error: BaseException) -> bool:
@@ -82,7 +81,11 @@ class ExitOnKnownErrors:
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         self._previous(kind, error, trace)
         _, error, code = classify(error)
-        if code is None or hasattr(sys, "ps1") or sys.flags.inspect:
+        if hasattr(sys, "ps1") or sys.flags.inspect:
+            return
+        for tell in listeners:
+            tell(error, code or 1)
+        if code is None:
             return
         if not isinstance(error, StallError):
             sys.exit(code)

@@ -66,6 +66,11 @@ def own_words(error: BaseException) -> str:
         nested = [line for line in lines if _NESTED_ERROR.match(line.lstrip())]
         lines = nested[-1:] or [line for line in lines if re.match(r"\S|\s+\(\d\) ", line)] or lines[-1:]
     text = " ".join(line for line in lines if not _NOISE.match(line.strip()))
+    return printable(text)
+
+
+def printable(text: str) -> str:
+    """The text on one line, with no character that a terminal would obey."""
     return " ".join("".join(character if character.isprintable() else " " for character in text).split())
 
 

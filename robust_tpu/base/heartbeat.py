@@ -15,6 +15,8 @@ TRANSIENT, BAD_DATA, BAD_CONFIG, UNCLASSIFIED = "transient", "bad data", "bad co
 lock = threading.RLock()
 # Each is called under the lock with this process's heartbeat whenever that changes, and must not block.
 subscribers: list[Callable[[Heartbeat], None]] = []
+# On a pod, the supervisor keeps this file while another host compiles, saves or evaluates.
+busy_peer_file = ""
 
 
 class Heartbeat(NamedTuple):
@@ -45,6 +47,8 @@ class Heartbeat(NamedTuple):
     status: int | None = None  # The script's exit status, if that is known by then.
     pipe: int | None = None  # The inode of standard output, if that is a pipe.
     stall: str | None = None  # The cause and phase of a stall whose error has yet to be raised.
+    input_share: float | None = None  # Of the steps' time so far, if it is measured.
+    wait_share: float | None = None  # Of the recent steps' time, what went into waiting for devices or other hosts.
 
     def encode(self) -> bytes:
         """A line of JSON. It begins with a line end too, since a full pipe may have cut the line before."""
@@ -65,6 +69,10 @@ class Decoder:
             with contextlib.suppress(ValueError):
                 beats.append(Heartbeat(**{key: v for key, v in json.loads(line).items() if key in Heartbeat._fields}))
         return beats
+
+
+def is_a_peer_busy() -> bool:
+    return os.path.exists(busy_peer_file)
 
 
 def current() -> Heartbeat:

@@ -64,7 +64,7 @@ def thread_stacks(first: int | None = None, continued_on: int | None = None) -> 
     """Every thread's stack, starting with thread `first`, which is joined to the one that makes a call for it."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     stacks = {
-        ident: [_frame(*entry) for entry in traceback.StackSummary.extract(reversed(frames))]
+        ident: [describe(*entry) for entry in reversed(frames)]
         for ident, frames in sorted(read_frames().items(), key=lambda item: item[0] != first)
     }
     if first in stacks and continued_on in stacks:

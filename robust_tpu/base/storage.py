@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
+import random
 import re
 import sys
+import time
 import uuid
 from pathlib import Path
 from typing import Any, BinaryIO, Iterator, Union
@@ -14,6 +17,7 @@ from ..errors import MissingExtraError
 from .extras import require
 
 PathLike = Union[str, "os.PathLike[str]"]
+_APPEND_TRIES = 30
 
 
 def is_remote(path: PathLike) -> bool:
@@ -101,6 +105,40 @@ def write_bytes(path: PathLike, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def append_line(path: PathLike, line: bytes) -> None:
+    """Add a line to a small file, losing none that other processes add at the same time."""
+    if not is_remote(path):
+        Path(expand(path)).parent.mkdir(parents=True, exist_ok=True)
+        with open(expand(path), "a+b") as file:
+            with contextlib.suppress(OSError):  # Not every file system has locks.
+                fcntl.lockf(file, fcntl.LOCK_EX)
+            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+            file.write((b"" if file.read(1) in b"\n" else b"\n") + line + b"\n")
+    elif not os.fspath(path).startswith(("gs://", "gcs://")):
+        write_bytes(path, b"\n".join([*(read_if_there(path) or b"").splitlines(), line, b""]))
+    else:
+        _append_in_bucket(path, line)
+
+
+def _append_in_bucket(path: PathLike, line: bytes) -> None:
+    """Cloud Storage cannot append, so the object is replaced, on condition that it is still the one that was read."""
+    fs, name = filesystem(path)
+    bucket, _, key = name.partition("/")
+    url = fs.base.replace("/storage/", "/upload/storage/") + f"b/{bucket}/o"
+    for tries_left in reversed(range(_APPEND_TRIES)):
+        try:
+            generation = fs.info(name).get("generation", 0) if fs.exists(name) else 0
+            lines = (read_if_there(path) or b"").splitlines()
+            if line not in lines:  # A write may have succeeded although its reply was lost.
+                content = b"\n".join([*lines, line, b""])
+                fs.call("POST", url, uploadType="media", name=key, ifGenerationMatch=generation, data=content)
+            return
+        except Exception as error:
+            if not tries_left or not (isinstance(error, FileExistsError) or getattr(error, "code", None) == 412):
+                raise
+            time.sleep(random.random())
 
 
 @contextlib.contextmanager

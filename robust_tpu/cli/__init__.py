@@ -15,6 +15,7 @@ COMMANDS = {
     "check": "check TPU and mesh settings offline",
     "corpus": "scan a text corpus, and write its vocabulary",
     "run": "carry a training command through hangs and preemptions",
+    "status": "show how a job is doing, and where its time went",
 }
 EXIT_INTERRUPTED = 130
 

@@ -11,7 +11,9 @@ import shutil
 from ..base import arguments, storage
 from ..base.arguments import DEVICE_TYPES
 from ..base.output import log
+from ..supervise import hosts
 from ..supervise.cloud import CloudTpu
+from ..supervise.pod.supervisor import PodSupervisor
 from ..supervise.settings import RunSettings
 from ..supervise.supervisor import Supervisor
 from ..validate import hardware, problems
@@ -26,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model-dir DIR [options] -- COMMAND..."
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
     parser.add_argument("--model-dir", required=True, metavar="DIR", help="where the command saves: local or gs://")
+
+    parser.add_argument("--host", metavar="I/N", help="this is host I of a pod's N, from 0 (from the environment)")
+    parser.add_argument("--on-event", metavar="'COMMAND'", help="gets each stall, restart, give-up or finish as JSON")
 
     group = parser.add_argument_group("deadlines", "A time is seconds, or has a unit: 90s, 10m, 1h.")
     _add_seconds(group, "--step-timeout", STEP_TIMEOUT, "for one step")
@@ -64,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         if args.dry_run:
             print(tpu.dry_run())
             return 0
-    return Supervisor(settings, tpu).run()
+    return (PodSupervisor if settings.host.total > 1 else Supervisor)(settings, tpu).run()
 
 
 def _add_seconds(group: argparse._ArgumentGroup, flag: str, default: float | None, purpose: str) -> None:
@@ -99,6 +104,8 @@ def _settings(args: argparse.Namespace) -> RunSettings:
         backoff=args.backoff,
         before_restart=_words("--before-restart", args.before_restart or ""),
         recovery_timeout=args.recovery_timeout,
+        on_event=_words("--on-event", args.on_event or ""),
+        host=hosts.find(args.host, os.environ),
     )
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
-from typing import Sequence
+import re
+import socket
+from typing import Any, Sequence
 
 from ..base import storage
 from ..base.failures import shorten
@@ -12,6 +15,7 @@ from ..units import format_seconds
 
 FORMAT_VERSION = 1
 LOG_FILE = "robust_tpu_attempts.jsonl"
+LOG_FILES = re.compile(r"robust_tpu_attempts(\.host-\d+)?\.jsonl")  # Each host of a pod has its own.
 _ROWS = 20
 
 
@@ -37,6 +41,11 @@ class Attempt:
     higher_checkpoint: bool = False  # Whether its new checkpoint has a higher number: of a step, an epoch or a save.
     trained: bool = False
     relative_steps: bool = False
+    host: int = 0
+    host_count: int = 1
+    culprit: int | None = None
+    split: dict[str, float] = dataclasses.field(default_factory=dict)  # Seconds, by what they went into.
+    spans: list[tuple[str, float]] = dataclasses.field(default_factory=list)  # The same in order, and coarser.
 
     @property
     def lost_seconds(self) -> float:
@@ -50,19 +59,29 @@ class Attempt:
 
 
 def append(model_dir: str, run: str, attempt: Attempt) -> None:
-    """Add a line to the folder's log. A bucket cannot append, so the file is written anew."""
-    path = storage.join(model_dir, LOG_FILE)
-    lines = (storage.read_if_there(path) or b"").splitlines()
-    record = {"version": FORMAT_VERSION, "run": run, **dataclasses.asdict(attempt)}
+    record = {"version": FORMAT_VERSION, "run": run, "hostname": socket.gethostname(), **dataclasses.asdict(attempt)}
     record.update(steps_gained=attempt.steps_gained, lost_seconds=attempt.lost_seconds)
     rounded = {name: round(value, 3) if isinstance(value, float) else value for name, value in record.items()}
-    storage.write_bytes(path, b"\n".join([*lines, json.dumps(rounded).encode(), b""]))
+    storage.append_line(storage.join(model_dir, _log_file(attempt)), json.dumps(rounded).encode())
+
+
+def read(path: str) -> list[dict[str, Any]]:
+    """The complete lines of a log."""
+    records = []
+    for line in storage.read_bytes(path).splitlines():
+        with contextlib.suppress(ValueError):
+            records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict) and "outcome" in record]
+
+
+def _log_file(attempt: Attempt) -> str:
+    return LOG_FILE if attempt.host_count == 1 else LOG_FILE.replace(".", f".host-{attempt.host}.")
 
 
 def table(attempts: Sequence[Attempt], wall_seconds: float) -> str:
     lines = [f"{'attempt':>7}  {'steps gained':>12}  {'time lost':>12}  cause"]
     if len(attempts) > _ROWS:
-        lines.append(f"{'...':>7}  the first {len(attempts) - _ROWS} are in {LOG_FILE}")
+        lines.append(f"{'...':>7}  the first {len(attempts) - _ROWS} are in {_log_file(attempts[0])}")
     for attempt in attempts[-_ROWS:]:
         gained = "-" if attempt.steps_gained is None else f"{attempt.steps_gained:,}"
         cause = shorten(describe(attempt), 84)

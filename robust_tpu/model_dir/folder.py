@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..base import storage
 from ..base.output import log
-from . import checkpoint_index, checkpoints, layouts
+from . import checkpoint_index, checkpoints, layouts, status
 from .activity import OURS, Activity
 from .layouts import Saved
 from .listing import MAX_ENTRIES, Entry, Listing, list_folder
@@ -31,6 +31,7 @@ class ModelFolder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.listing: Listing = {}
+        self.statuses: Listing = {}  # The status objects, which change all the time, are kept apart.
         self.series: dict[str, list[Saved]] = {}
         self.changes: collections.deque[Change] = collections.deque()
         self._pointers: dict[tuple[str, Entry], Saved | None] = {}
@@ -44,8 +45,10 @@ class ModelFolder:
     def look(self) -> None:
         with self._lock:
             listing = list_folder(self.path)
-            if len(listing) == MAX_ENTRIES > len(self.listing):
+            if len(listing) == MAX_ENTRIES > len(self.listing) + len(self.statuses):
                 log.warning("%s holds over %s files, and only that many are followed.", self.path, f"{MAX_ENTRIES:,}")
+            ours = [path for path in listing if path.startswith(f"{status.FOLDER}/")]
+            self.statuses = {path.partition("/")[2]: listing.pop(path) for path in ours}
             if listing != self.listing:
                 series = self._find(listing)
                 if self._looked:

@@ -16,8 +16,8 @@ supervised_dir: str | None = None  # Under `robust-tpu run`, its --model-dir, wh
 
 def save(report: StallReport, model_dir: storage.PathLike | None) -> None:
     """Add the last checkpoint to the report, and write it to `model_dir` and to the supervisor's folder."""
-    now = time.time()
-    name = f"stall-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}.{int(now % 1 * 1000):03d}-{os.getpid()}.json"
+    now, nanoseconds = divmod(time.time_ns(), 10**9)  # Hosts stall together, and may have the same process id.
+    name = f"stall-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}.{nanoseconds:09d}-{os.getpid()}.json"
     for folder in {
         storage.absolute(given).rstrip("/"): given for given in (model_dir, supervised_dir) if given
     }.values():

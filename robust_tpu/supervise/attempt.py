@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 from typing import Callable
@@ -15,8 +16,10 @@ from ..base.output import log
 from ..base.process_tree import ProcessTree
 from ..errors import EXIT_BAD_CONFIG, EXIT_STALLED
 from ..model_dir.folder import Change, ModelFolder
+from ..model_dir.status import HostStatus
 from ..report import StallReport
 from ..watch import diagnosis
+from ..watch.timers import GROWTH, STEP
 from . import policy
 from .channel import Channel, is_connected
 from .cloud import CloudTpu
@@ -24,7 +27,10 @@ from .deadlines import Deadlines, Fault
 from .endings import Accounts, Ending, shell_code, signal_name
 from .lingering import Lingering
 from .link import output_pipe
+from .peers import Peers
 from .poller import Poller
+from .remote import Remote
+from .reporter import STUCK_SECONDS, StatusReporter
 from .settings import RunSettings
 from .signals import Signals
 from .timeline import Timeline
@@ -34,6 +40,8 @@ _TICK_SECONDS = 0.1
 _LOCAL_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.25, 10.0
 _CONNECT_SECONDS = 10.0  # A Python connects before its first line, so by now a command that has not is none.
 _LEFTOVER_SECONDS = 1.0  # For helpers that end by themselves with the command, such as `tee`.
+_FROZEN_SECONDS = 3.0  # Without a heartbeat, when the pod ends.
+_EXIT_SECONDS = 3.0  # For the exit handlers of a script that has ended on a pod.
 
 
 class Watch:
@@ -46,6 +54,8 @@ class Watch:
         timeline: Timeline,
         signals: Signals,
         warn_once: Callable[[str], None],
+        peers: Peers,
+        reached: int | None,
     ) -> None:
         self._settings, self._folder, self._signals, self._warn_once = settings, folder, signals, warn_once
         self._clock = AwakeClock()
@@ -53,6 +63,10 @@ class Watch:
         self._lingering: dict[int, Lingering] = {}
         self._lingered = ""  # Why a process had to be made to exit.
         self._said_overdue = self._has_trainer = False
+        self._peers, self._remote = peers, Remote(folder, peers.status.run)
+        self._reporter = StatusReporter(peers, folder, self._clock, reached)
+        self._vitals, self._relays = self._reporter.vitals, False
+        self._is_pod, self._next_look_at_peers = settings.host.total > 1, 0.0
         self.timeline = timeline
         self.accounts = Accounts(settings.exit_timeout, self._clock, output_pipe())
         self.is_evaluator = False
@@ -66,25 +80,47 @@ class Watch:
             stack.enter_context(self._signals.forwarded_to(tree))
             self._looks = stack.enter_context(self._poll_folder())
             self._preemption = stack.enter_context(tpu.poll_preemption()) if tpu else None
+            self._reporter.begin()
             ending = None
             while ending is None:
                 code = tree.wait(_TICK_SECONDS)
                 self._listen()
+                self._reporter.update(evaluator=self.is_evaluator, relays=self._relays)
+                self._channel.show_busy_peer(self._peers.are_busy)
                 ending = self._judge(code)
-            if ending.outcome != policy.INTERRUPTED:
-                tree.end(self._settings.exit_timeout, self._is_hurried)
+            self._end(ending)
             return ending
+
+    def _end(self, ending: Ending) -> None:
+        self._reporter.announce(ending)
+        if self._is_pod and self._vitals.beat.held_by:
+            self._tree.wait(_EXIT_SECONDS)
+        if ending.outcome != policy.INTERRUPTED:
+            self._tree.end(self._settings.exit_timeout, self._is_hurried)
+        self._reporter.end(ending)
 
     def take_changes(self) -> None:
         """Take in what the looks at the model folder have found."""
         while self._folder.changes:
             self._see(self._folder.changes.popleft())
 
-    def _poll_folder(self) -> Poller[None]:
+    def _poll_folder(self) -> Poller[HostStatus | None]:
         settings = self._settings
         interval = _BUCKET_POLL_SECONDS if storage.is_remote(settings.model_dir) else _LOCAL_POLL_SECONDS
         interval = min(interval, settings.checkpoint_timeout / 10, settings.options.startup_timeout / 10)
-        return Poller(f"the files in {settings.model_dir}", self._folder.look, None, interval)
+        return Poller(f"the files in {settings.model_dir}", self._look, None, interval)
+
+    def _look(self) -> HostStatus | None:
+        self._folder.look()
+        is_local = self._deadlines.has_heartbeats or self._is_pod or self.is_evaluator
+        return None if is_local else self._remote.read()
+
+    def _hear_remote(self, remote: HostStatus) -> None:
+        beat = Heartbeat(-1, remote.phase, step=remote.step, first_step=remote.first_step, idle=remote.idle, activity=1)
+        self._deadlines.hear_remote(remote, has_stepped=beat.step != self.timeline.last_step)
+        self.timeline.hear(beat, self._clock())
+        self._vitals.hear(beat)
+        self._relays = True
 
     def _look_now(self) -> None:
         """A large folder is polled rarely, so no verdict rests on the last poll."""
@@ -95,6 +131,9 @@ class Watch:
     def _listen(self) -> None:
         for beat in self._channel.read():
             self._hear(beat)
+        remote, self._looks.value = self._looks.value, None
+        if remote is not None:
+            self._hear_remote(remote)
         self._deadlines.forget(is_connected)
         self.accounts.follow(self._deadlines.heard)
         self.take_changes()
@@ -104,6 +143,7 @@ class Watch:
         self._deadlines.hear(beat)
         self.accounts.hear(beat, self.timeline.saves)
         self.timeline.hear(beat, self._clock())
+        self._vitals.hear(beat)
         self._follow_role(beat)
         if progress is not self._deadlines.progress:
             self._tell_lingering()
@@ -125,6 +165,7 @@ class Watch:
         has_step = any(saved.number for saved in change.saved.values() if saved.step is not None)
         if change.active is not None:
             self._deadlines.see_file(has_step or self.timeline.saves_regularly)
+            self._vitals.see_file(has_step or self.timeline.saves_regularly)
             self._tell_lingering()
         if has_step:
             self._warn_if_unchecked()
@@ -161,6 +202,44 @@ class Watch:
             return self._exited(code)
         if self._preemption is not None and self._preemption.value:
             return Ending(policy.PREEMPTED, self._preemption.value, EXIT_STALLED)
+        return self._check_peers() or self._check_lingering()
+
+    def _check_peers(self) -> Ending | None:
+        """An error ends a pod's attempt at once: the exit handlers would wait for hosts that wait for this one."""
+        beat = self._vitals.beat
+        if self._is_pod and beat.pid == self._tree.pid and beat.held_by and beat.status:
+            return self.accounts.failure(self.timeline.last_step is not None)
+        if self._peers.have_ended:
+            return self._stand_down()
+        if self._peers.one_has_finished and self._awaits_a_peer():
+            self._reporter.blocked = causes.PEER
+            return Ending(policy.STALLED, f"{causes.PEER.text}, and one has finished", EXIT_STALLED)
+        return None
+
+    def _awaits_a_peer(self) -> bool:
+        """Whether a step has been in a collective for --grace, and for longer than steps take."""
+        vitals, grace = self._vitals, self._settings.exit_timeout
+        is_late = vitals.beat.phase == STEP and vitals.idle > max(grace, GROWTH / (vitals.rate or math.inf))
+        if not is_late or self._peers.are_busy or self._clock() < self._next_look_at_peers:
+            return False
+        self._next_look_at_peers = self._clock() + grace
+        dump = self._channel.read_stacks(vitals.beat.pid)
+        return not diagnosis.awaits_input(dump) and diagnosis.awaits_devices(next(iter(dump.values()), []))
+
+    def _stand_down(self) -> Ending:
+        """Note where the command is, as it may be the culprit whose deadline had yet to pass."""
+        beat = self._vitals.beat
+        is_running = beat.pid in self._deadlines.heard
+        if is_running and beat.status == 0 and not beat.notice:
+            return Ending(policy.FINISHED, "", 0)
+        if beat.phase is not None and self._vitals.silence > _FROZEN_SECONDS:
+            self._reporter.blocked = causes.FROZEN
+        if is_running and self._vitals.idle > STUCK_SECONDS:
+            self._reporter.note_stacks(self._channel.read_stacks(beat.pid))
+        own = self.accounts.failure(self.timeline.last_step is not None)
+        return own or Ending(policy.STALLED, beat.stall or "ended with the pod", EXIT_STALLED, bystander=not beat.stall)
+
+    def _check_lingering(self) -> Ending | None:
         ended = [beat for beat, _ in self._deadlines.heard.values() if beat.held_by or beat.error]
         over = [beat for beat in ended if self._follow_lingering(beat).is_over(beat)]
         if over and not self._deadlines.is_watched:
@@ -187,6 +266,8 @@ class Watch:
     def _end_lingering(self, beat: Heartbeat) -> Ending | None:
         """Only that process is ended, so that a shell script around it goes on."""
         lingering = self._lingering[beat.pid]
+        if beat.status == 0 and self._peers.are_running:  # Its exit handler waits for the other hosts, as JAX's does.
+            lingering.wait_on()
         if lingering.is_due(beat):
             self._look_now()
         if lingering.is_due(beat):
@@ -252,6 +333,8 @@ class Watch:
         log.error("Ending the command: %s.", text)
         dump = {name: stack for pid in self._deadlines.heard for name, stack in self._show_stacks(pid).items()}
         seen = diagnosis.cause_in(next(iter(dump.values()), [])) if fault.cause is causes.NO_PROGRESS else None
+        self._reporter.blocked = fault.cause if fault.cause is causes.FROZEN else None
+        self._reporter.note_stacks(dump)
         text = f"{seen.text}: {text}" if seen else text
         self.report = (seen or fault.cause).report(fault.phase, fault.deadline.idle, fault.deadline.timeout, dump)
         return self.accounts.failure(self.timeline.last_step is not None) or Ending(policy.STALLED, text, EXIT_STALLED)

@@ -15,7 +15,7 @@ from ..base import arguments, causes, stacks
 from ..base.heartbeat import Decoder, Heartbeat
 from ..base.process_tree import is_alive
 from ..watch.options import Options
-from .link import OPTIONS_FILES, PIPE_FILE, STACKS_FILE
+from .link import BUSY_PEER_FILE, OPTIONS_FILES, PIPE_FILE, STACKS_FILE
 from .script_end import RELEASE_FILE
 
 
@@ -66,6 +66,11 @@ class Channel:
         """Ask a process whose script has ended to wait no longer for its threads and exit handlers."""
         with contextlib.suppress(OSError):
             (self.folder / RELEASE_FILE.format(pid=pid)).touch()
+
+    def show_busy_peer(self, is_busy: bool) -> None:
+        with contextlib.suppress(OSError):
+            file = self.folder / BUSY_PEER_FILE
+            file.touch() if is_busy else file.unlink()
 
     def read_stacks(self, pid: int) -> stacks.Stacks:
         return stacks.request_dump(pid, stacks.PARENT_SIGNAL, str(self.folder / STACKS_FILE))

@@ -8,6 +8,7 @@ from typing import Callable, NamedTuple
 from ..base import causes
 from ..base.deadline import Clock, Deadline
 from ..base.heartbeat import Heartbeat
+from ..model_dir.status import HostStatus, Timing
 from ..units import format_seconds
 from ..watch.streak import MAX_STALLS
 from ..watch.timers import GROWTH
@@ -60,6 +61,15 @@ class Deadlines:
             timeout = max(timeout, self.progress.timeout - self.progress.idle)
         self.progress = Deadline(timeout, self._clock)
         self._since_file = self.progress if is_training else self._since_file
+
+    def hear_remote(self, remote: HostStatus, has_stepped: bool) -> None:
+        """A supervisor or an armed watchdog on the command's own machine keeps the deadline while it writes."""
+        options = self._settings.options
+        if has_stepped or remote.supervised or (remote.phase is not None and not remote.is_stepping):
+            allowed = options.step_timeout if remote.is_stepping else options.slow_timeout
+            self.progress = Deadline(allowed + Timing.of(self._settings.model_dir).silence, self._clock)
+        elif remote.is_stepping and remote.idle < options.step_timeout:
+            self.progress.restart()
 
     def forget(self, is_connected: Callable[[Heartbeat], bool]) -> None:
         """A process that has ended is not frozen: the shell script that started it may go on."""

@@ -18,6 +18,7 @@ class Ending(NamedTuple):
     cause: str
     exit_code: int
     failure: Heartbeat | None = None  # That of the process whose error ended the attempt.
+    bystander: bool = False  # Another host's attempt ended first.
 
 
 class Accounts:

@@ -26,6 +26,9 @@ class Lingering:
         self._grace.restart()
         self._goes_on |= is_watched or saves - self._saves > _LAST_SAVES or not self._has_trained
 
+    def wait_on(self) -> None:
+        self._grace.restart()
+
     def is_over(self, beat: Heartbeat) -> bool:
         """Whether the script's work is done, so that the ordinary deadlines no longer apply."""
         return bool(beat.error or beat.status or beat.trained) or not self._goes_on

@@ -19,7 +19,7 @@ from ..model_dir import reports
 from ..watch.options import Options
 from .script_end import ScriptEnd
 
-PIPE_FILE, STACKS_FILE = "pipe", "stacks"
+PIPE_FILE, STACKS_FILE, BUSY_PEER_FILE = "pipe", "stacks", "busy-peer"
 # A child of the first release fails on a key that it doesn't know, so only the second file gains new ones.
 OPTIONS_FILES = {
     "options.json": ("step_timeout", "startup_timeout", "require_device", "tpu_type", "ignore"),
@@ -37,6 +37,7 @@ def connect(folder: str) -> None:
     link = _Link(os.path.join(folder, PIPE_FILE), ScriptEnd(folder))
     sys.excepthook = link.on_uncaught
     reports.supervised_dir = options.pop("model_dir", None)  # Each estimator keeps a folder of its own.
+    heartbeat.busy_peer_file = os.path.join(folder, BUSY_PEER_FILE)
     auto.install(Options(grace=None, **options))  # The supervisor is the last resort.
     heartbeat.subscribers.append(link.send)
     preemption.follow_term_handlers()

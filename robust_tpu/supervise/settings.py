@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Sequence
 
 from ..watch.options import Options
+from .hosts import Host
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class RunSettings:
     backoff: float = 2.0
     before_restart: Sequence[str] = ()
     recovery_timeout: float = 3600.0
+    on_event: Sequence[str] = ()
+    host: Host = Host()  # noqa: RUF009
 
     @property
     def model_dir(self) -> str:

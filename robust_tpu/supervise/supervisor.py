@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import random
 import time
-import uuid
-from typing import Callable, TypeVar
+from typing import Callable, Sequence, TypeVar
 
 from ..base import arguments, causes
 from ..base.blocking import call_with_deadline
 from ..base.deadline import Deadline
+from ..base.failures import telling_line
 from ..base.heartbeat import TRANSIENT
 from ..base.output import log
 from ..base.process_tree import ProcessTree
@@ -17,12 +17,15 @@ from ..errors import RobustTPUError, StallError
 from ..model_dir import attempts, repair, reports
 from ..model_dir.attempts import Attempt
 from ..model_dir.folder import ModelFolder
+from ..model_dir.status import HostStatus, StatusWriter
 from ..units import format_seconds
-from . import policy
+from . import events, policy
 from .attempt import STORAGE_SECONDS, Watch
 from .cloud import CloudTpu
 from .deadlines import UNWATCHED
-from .endings import Ending
+from .endings import Ending, signal_name
+from .peers import Peers
+from .policy import Decision
 from .settings import RunSettings
 from .signals import Interrupted, Signals
 from .timeline import Gain, Timeline
@@ -30,12 +33,20 @@ from .timeline import Gain, Timeline
 T = TypeVar("T")
 
 
+class GaveUp(Exception):
+    """The run ended between two attempts."""
+
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
+
+
 class Supervisor:
     """Runs a command until it finishes, or until restarting it is of no use. Use it on the main thread."""
 
-    def __init__(self, settings: RunSettings, tpu: CloudTpu | None = None) -> None:
+    def __init__(self, settings: RunSettings, tpu: CloudTpu | None = None, peers: Peers | None = None) -> None:
         self._settings, self._tpu = settings, tpu
-        self._run_id = uuid.uuid4().hex[:12]
+        self._peers = peers or Peers(StatusWriter(settings.model_dir, HostStatus()))
+        self._events = events.Events(settings.on_event, settings.exit_timeout)
         self._signals = Signals()
         self._attempts: list[Attempt] = []
         self._helpers: list[ProcessTree] = []  # What --before-restart left running, such as a tunnel.
@@ -46,50 +57,77 @@ class Supervisor:
 
     def run(self) -> int:
         """Returns the exit code."""
+        ending = Ending(policy.FAILED, "the supervisor failed", 1)
         with self._signals:
             try:
-                return self._loop()
+                ending = self._loop()
             except Interrupted:
-                return 128 + self._signals.received[0]
+                number = self._signals.received[0]
+                ending = Ending(policy.INTERRUPTED, signal_name(number), 128 + number)
+            except GaveUp as end:
+                ending = end.ending
+                log.error("Giving up: %s.", ending.cause)
+            except RobustTPUError as error:
+                ending = Ending(policy.outcome_of(error.exit_code), telling_line(error), error.exit_code)
+                raise
             finally:
-                for helper in self._helpers:
-                    helper.end(self._settings.exit_timeout)
-                    helper.close()
-                if self._attempts:
-                    log.info("Summary\n%s", attempts.table(self._attempts, time.monotonic() - self._started))
+                self._finish(ending)
+        return ending.exit_code
 
-    def _loop(self) -> int:
+    def _finish(self, ending: Ending) -> None:
+        for helper in self._helpers:
+            helper.end(self._settings.exit_timeout)
+            helper.close()
+        if ending.outcome != policy.INTERRUPTED:
+            self._send(events.FINISH if ending.outcome == policy.FINISHED else events.GIVE_UP, ending)
+        if self._attempts:
+            log.info("Summary\n%s", attempts.table(self._attempts, time.monotonic() - self._started))
+            self._peers.start_writing()
+        self._peers.close(**self._last_word(ending))
+        self._events.close()
+
+    def _last_word(self, ending: Ending) -> dict[str, object]:
+        return {"outcome": ending.outcome, "cause": ending.cause, "exit_code": ending.exit_code}
+
+    def _loop(self) -> Ending:
         with self._signals.interrupting():
-            self._open_model_dir()
-            self._wait_for_tpu()
+            self._begin()
         while True:
-            attempt = self._attempt()
-            decision = policy.decide(
-                self._attempts,
-                max_restarts=self._settings.max_restarts,
-                backoff=self._settings.backoff,
-                jitter=random.random(),
-            )
+            attempt, decision = self._attempt()
+            ending = Ending(attempt.outcome, attempt.cause, attempt.exit_code)
             ended = f"Attempt {attempt.number} ended ({attempts.describe(attempt)})"
+            if attempt.outcome == policy.STALLED:
+                self._send(events.STALL, ending)
             if not decision.restart:
                 if decision.reason:
                     log.error("%s. Giving up: %s.", ended, decision.reason)
-                return attempt.exit_code
+                return ending
             with self._signals.interrupting():
                 if self._signals.received:  # It came while the attempt was ending for another reason.
                     raise Interrupted
                 log.warning("%s. Restarting in %s.", ended, format_seconds(decision.delay))
+                self._send(events.RESTART, ending)
                 if attempt.relative_steps:
                     self._warn_once("The script calls train(steps=N), so each restart adds N steps. Pass max_steps.")
-                time.sleep(decision.delay)
-                self._prepare_restart(attempt)
+                self._prepare_restart(attempt, decision.delay)
 
-    def _attempt(self) -> Attempt:
+    def _send(self, event: str, ending: Ending) -> None:
+        if self._peers.leads:
+            last = self._attempts[-1] if self._attempts else None
+            facts = {name: getattr(last, name, None) for name in ("last_step", "culprit")}
+            facts.update(model_dir=self._settings.model_dir, run=self._peers.status.run, attempt=len(self._attempts))
+            self._events.send(event, **facts, **self._last_word(ending))
+
+    def _begin(self) -> None:
+        self._open_model_dir()
+        self._repair()
+        self._wait_for_tpu()
+
+    def _attempt(self) -> tuple[Attempt, Decision]:
         started_at, started, old_reports = time.time(), time.monotonic(), reports.names(self._folder.listing)
         reached = max((attempt.last_step or 0 for attempt in self._attempts), default=None)
-        watch = Watch(
-            self._settings, self._folder, Timeline(self._folder.newest, reached), self._signals, self._warn_once
-        )
+        timeline = Timeline(self._folder.newest, reached)
+        watch = Watch(self._settings, self._folder, timeline, self._signals, self._warn_once, self._peers, reached)
         self._folder.changes.clear()
         ending = watch.run(self._tpu)
         ended = time.monotonic()
@@ -97,14 +135,28 @@ class Supervisor:
         watch.take_changes()
         # An evaluator may fail before its first wait.
         self._is_evaluator = watch.is_evaluator or (self._is_evaluator and watch.timeline.last_step is None)
-        ending = self._reconsider(ending)
-        if ending.outcome == policy.STALLED or (ending.failure and ending.failure.cause):
+        if not ending.bystander and (ending.outcome == policy.STALLED or (ending.failure and ending.failure.cause)):
             self._try("save the stall report", lambda: self._save_report(watch, ending, old_reports))
-        attempt = self._record(watch, ending, started_at, started - self._last_ended, ended - started)
+
+        def record(ending: Ending) -> Attempt:
+            watch.take_changes()
+            return self._record(watch, ending, started_at, started - self._last_ended, ended - started)
+
+        attempt, decision = self._conclude(ending, record)
         self._last_ended = ended
         self._attempts.append(attempt)
-        self._try("write the log of attempts", lambda: attempts.append(self._folder.path, self._run_id, attempt))
-        return attempt
+        self._try(
+            "write the log of attempts", lambda: attempts.append(self._folder.path, self._peers.status.run, attempt)
+        )
+        return attempt, decision
+
+    def _conclude(self, ending: Ending, record: Callable[[Ending], Attempt]) -> tuple[Attempt, Decision]:
+        attempt = record(self._reconsider(ending))
+        return attempt, self._decide([*self._attempts, attempt])
+
+    def _decide(self, history: Sequence[Attempt]) -> Decision:
+        limits = self._settings
+        return policy.decide(history, max_restarts=limits.max_restarts, backoff=limits.backoff, jitter=random.random())
 
     def _reconsider(self, ending: Ending) -> Ending:
         """The checkpoints and the TPU may explain a failure."""
@@ -134,6 +186,10 @@ class Supervisor:
             steps_made=None if first is None or last is None else last - first,
             trained=watch.accounts.trained,
             relative_steps=watch.accounts.relative_steps,
+            host=self._settings.host.number,
+            host_count=self._settings.host.total,
+            split=self._peers.status.split,
+            spans=self._peers.status.spans,
             **gain._replace(kept_seconds=min(gain.kept_seconds, seconds))._asdict(),
         )
 
@@ -145,16 +201,16 @@ class Supervisor:
             report.last_step, report.details["supervisor"] = watch.timeline.last_step, ending.cause
             reports.save(report, self._folder.path)
 
-    def _open_model_dir(self) -> None:
+    def _open_model_dir(self, also: Callable[[], object] = bool) -> None:
         """Later faults of the storage may pass, but one at the start is most likely a wrong path or missing rights."""
         try:
             _bounded(self._folder.look)
+            _bounded(also)
         except RobustTPUError:
             raise
         except Exception as error:
             rule = f"cannot be read ({type(error).__name__}: {error})"
             arguments.refuse("--model-dir", self._settings.model_dir, rule, "Name the command's checkpoint folder.")
-        self._repair()
 
     def _repair(self) -> bool:
         """An evaluator's supervisor must not touch a checkpoint that the trainer is still writing."""
@@ -179,11 +235,18 @@ class Supervisor:
             self._said.add(warning)
             log.warning("%s", warning)
 
-    def _prepare_restart(self, attempt: Attempt) -> None:
+    def _prepare_restart(self, attempt: Attempt, delay: float) -> None:
         """The user's command may set up a TPU that we recreate, or else recreate the one that we wait for."""
+        time.sleep(delay)
+        self._recreate_tpu()
+        self._before_restart(attempt)
+        self._make_ready()
+
+    def _recreate_tpu(self) -> None:
         if self._tpu is not None and self._tpu.recreates:
             self._wait_for_tpu()
-        self._before_restart(attempt)
+
+    def _make_ready(self) -> None:
         self._wait_for_tpu()
         self._try("read the model folder", self._folder.look)
         self._repair()

@@ -27,6 +27,9 @@ _LIBRARY_SAVING = re.compile(
 _SAVING = re.compile(r":(?!\w*train)(\w*_)?(save|savez|dump|ckpt|checkpoint|restore)(_\w*)?$")
 _SAVING_LINE = re.compile(r"\b(savez?|save_\w+|dump)\(")
 _EVALUATING = re.compile(r":(?!\w*train)(\w*_)?(eval|evaluate|evaluation|val|validate|validation|predict)(_\w*)?$")
+_AWAITING = re.compile(
+    r"jax/_src/(array.py|api.py:.*(block|device_get)|interpreters/pxla.py:__call__)|eager/execute.py|ops.py:_numpy"
+)
 _READING = re.compile(
     r"(input_fn|generator_py_func|:__next__)$|data/ops/iterator_ops.py|(^|-packages/)grain/|robust_tpu/corpus/"
     r"|keras/src/(trainers/data_adapters/|engine/data_adapter|utils/data_utils)"
@@ -89,6 +92,21 @@ def slow_phase(stack: list[Frame]) -> str | None:
     calls_back = any("keras/src/callbacks" in place for place in places)
     awaits_the_step = any(place.endswith((":pythonify_logs", ":sync_to_numpy_or_python_type")) for place in places)
     return CALLBACKS if calls_back and not awaits_the_step else None
+
+
+def awaits_devices(stack: list[Frame]) -> bool:
+    """Whether a stack ends where the host waits for a result. With several hosts, that may be in a collective."""
+    if not stack:
+        return False
+    return (
+        bool(_AWAITING.search(_place(stack[-1])))
+        or "block_until_ready" in stack[-1].code
+        or cause_in(stack) is causes.PEER
+    )
+
+
+def awaits_input(stacks: Stacks) -> bool:
+    return cause_in(next(iter(stacks.values()), [])) is causes.INPUT or input_thread(stacks) is not None
 
 
 def is_library_saving(stack: list[Frame]) -> bool:

@@ -26,7 +26,7 @@ from ..report import StallReport
 from . import diagnosis, errands, escalation, interrupt, observers
 from .options import Options
 from .pace import Pace
-from .timers import Reading, Timers
+from .timers import STEP, Reading, Timers
 
 T = TypeVar("T")
 TICK_SECONDS = 0.1
@@ -265,6 +265,7 @@ class Monitor:
         (phase, idle, _), deadline = self._read(), self._announced.seconds
         folder = self.options.model_dir or reports.supervised_dir
         beat = Heartbeat(os.getpid(), phase[:100], deadline - idle, self.timers.step, idle=idle, deadline=deadline)
+        beat = beat._replace(input_share=self.pace.input_share)
         if self._reported.is_set() and self.error is not None:
             beat = beat._replace(stall=self.error.report.summary)
         return beat._replace(report_dir=storage.absolute(folder)) if folder else beat
@@ -279,8 +280,8 @@ class Monitor:
     def _tick(self) -> None:
         if not all(adapter.is_running() for adapter in self._adapters):
             return self.stop()
-        _, idle, deadline = self._read()
-        if idle > min(deadline / 10, 1.0) and diagnosis.is_debugging():
+        phase, idle, deadline = self._read()
+        if idle > min(deadline / 10, 1.0) and (diagnosis.is_debugging() or self._awaits_a_busy_host(phase)):
             self.touch()
         with lock:
             for outer in () if self.clock.paused else filter(None, map(running.get, self._outer)):
@@ -294,6 +295,12 @@ class Monitor:
                 return self.pace.report(reading, self.timers.step, self.options)
             self._stalling = True
         return self._stall(reading)
+
+    def _awaits_a_busy_host(self, phase: str) -> bool:
+        """That host has its own, longer deadline."""
+        if phase != STEP or self._stalling or not heartbeat.is_a_peer_busy():
+            return False
+        return not diagnosis.awaits_input(thread_stacks(self.owner, self._threads[1] if self._calling else None))
 
     def _stall(self, reading: Reading) -> None:
         self.error = error = StallError(StallReport(*reading))

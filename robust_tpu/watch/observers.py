@@ -17,7 +17,7 @@ def publish(beats: Sequence[tuple[Heartbeat, float | None]], step: int | None) -
     extended = [beat._replace(seconds_left=beat.seconds_left + grace) for beat, grace in beats if grace is not None]
     last_resort.send(min(extended, key=lambda beat: beat.seconds_left, default=None))
     nearest = min((beat for beat, _ in beats), key=lambda beat: beat.seconds_left, default=Heartbeat(0))
-    fields = {name: getattr(nearest, name) for name in ("phase", "seconds_left", "idle", "deadline")}
+    fields = {name: getattr(nearest, name) for name in ("phase", "seconds_left", "idle", "deadline", "input_share")}
     heartbeat.update(active=True, **fields, **({} if step is None else {"step": step}))
 
 

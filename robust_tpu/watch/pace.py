@@ -40,7 +40,13 @@ class Pace:
         self._recent: collections.deque[float] = collections.deque(maxlen=101)
         self._fastest = float("inf")
         self._steps = 0
-        self._seconds = self._waited = self._observed = 0.0
+        self._seconds = self._waited = self._observed = self._all_waited = self._all_observed = 0.0
+
+    @property
+    def input_share(self) -> float | None:
+        """Since the start. None if it is not measured."""
+        is_measured = self._all_waited and self._all_observed
+        return round(min(self._all_waited / self._all_observed, 1.0), 3) if is_measured else None
 
     @property
     def usual_step_seconds(self) -> float | None:
@@ -54,6 +60,8 @@ class Pace:
     def add_input_wait(self, waited: float, out_of: float) -> None:
         self._waited += waited
         self._observed += out_of
+        self._all_waited += waited
+        self._all_observed += out_of
 
     def report(self, reading: Reading, step: int | None, options: Options) -> None:
         """Log what is due. Call this often."""

@@ -65,9 +65,7 @@ def test_an_empty_file_is_blamed_on_the_input_and_not_on_the_cpu(tmp_path):
 
 def test_over_grpc_blocked_input_is_named_and_the_wait_is_measured(caplog):
     def slow():
-        from tensorflow.python.data.experimental.ops.testing import sleep
-
-        return tf.data.make_one_shot_iterator(batches()().apply(sleep(150_000))).get_next()
+        return batches()().map(lambda x: tf.while_loop(lambda n, _: n < 20_000, lambda n, x: (n + 1, x), [0, x])[1])
 
     def in_a_loop():
         """As a TPU host reads."""
@@ -76,7 +74,7 @@ def test_over_grpc_blocked_input_is_named_and_the_wait_is_measured(caplog):
         return tf.while_loop(lambda n, _: n < 2, add, [0, 0.0])[1][None]
 
     with Worker() as worker:
-        jobs.train_in_session(slow, [StallHook(30, report_every=1)], steps=15, master=worker.target)
+        jobs.train_in_session(slow, [StallHook(30, report_every=1)], steps=60, master=worker.target)
         assert "of the time waiting for input" in caplog.text
         for source in (jobs.blocked_queue, in_a_loop):
             with pytest.raises(StallError, match="likely cause: waiting for input"):

@@ -1,0 +1,67 @@
+"""robust-tpu status: how a job is doing, and where its time went."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any, Sequence
+
+from ..base import arguments, causes, storage
+from ..base.blocking import call_with_deadline
+from ..base.failures import LINE_LIMIT, printable, shorten
+from ..errors import RobustTPUError
+from ..supervise import summary
+from ..supervise.attempt import STORAGE_SECONDS
+from ..units import format_seconds
+from . import status_page, status_tables
+
+EXIT_CODES = {summary.FINISHED: 0, summary.FAILED: 1, summary.RUNNING: 3}
+_ROWS = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It exits with 0 if the job has finished, 1 if it has failed, and 3 while it runs."
+    parser.add_argument("dir", metavar="DIR", help="the job's --model-dir: local or gs://")
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    parser.add_argument("--html", metavar="FILE", help="also write a page with a timeline for each host")
+
+
+def run(args: argparse.Namespace) -> int:
+    job = _read(storage.absolute(args.dir))
+    if args.html is not None:
+        try:
+            storage.write_bytes(args.html, status_page.render(job).encode())
+        except OSError as error:
+            arguments.refuse("--html", args.html, f"cannot be written ({error.strerror})", "Name another file.")
+    print(json.dumps(job, indent=2) if args.json else _text(job))
+    return EXIT_CODES[job["state"]]
+
+
+def _read(folder: str) -> dict[str, Any]:
+    """No error may exit with 1, which says that the job has failed."""
+    try:
+        return call_with_deadline(
+            lambda: summary.summarize(folder), STORAGE_SECONDS, phase="status", cause=causes.STORAGE
+        )
+    except RobustTPUError:
+        raise
+    except Exception as error:
+        rule = f"cannot be read ({type(error).__name__}: {error})"
+        arguments.refuse("DIR", folder, rule, "Name the job's --model-dir.")
+
+
+def _text(job: dict[str, Any]) -> str:
+    total = sum(job["time"].values()) or 1.0
+    split = [
+        (status_tables.LABELS[kind], format_seconds(seconds), f"{seconds / total:.0%}")
+        for kind, seconds in job["time"].items()
+    ]
+    tables = [status_tables.facts(job), status_tables.hosts(job, _ROWS), status_tables.attempts(job, _ROWS)]
+    tables.append([("time", "", ""), *split])
+    return "\n\n".join(_aligned(rows) for rows in tables if rows[1:])
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[shorten(printable(cell), LINE_LIMIT) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells)

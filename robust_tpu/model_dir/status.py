@@ -1,0 +1,171 @@
+"""The small objects through which a job's hosts, and anyone else, learn how it is doing. Each has one writer."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import logging
+import socket
+import threading
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Callable, NamedTuple, TypeVar
+
+from ..base import storage
+from ..base.blocking import call_with_deadline
+from ..base.output import log_later
+
+T = TypeVar("T")
+FORMAT_VERSION = 1
+FOLDER, POD_FILE = "robust_tpu_status", "pod.json"
+# A host's states. It has told the others of its attempt's end at ENDING, and its processes are gone at ENDED.
+WAITING, RUNNING, ENDING, ENDED, EXITED = "waiting", "running", "ending", "ended", "exited"
+
+
+class Timing(NamedTuple):
+    """In seconds."""
+
+    poll: float  # Between two reads, and at least between two writes: Cloud Storage allows one a second.
+    keepalive: float  # At most between two writes.
+    silence: float  # A writer that has not written for this long may be gone.
+
+    @classmethod
+    def of(cls, model_dir: str) -> Timing:
+        return cls(2.0, 5.0, 30.0) if storage.is_remote(model_dir) else cls(0.25, 1.0, 10.0)
+
+
+@dataclass(frozen=True)
+class HostStatus:
+    """Later releases may add fields, and change none."""
+
+    host: int = 0
+    host_count: int = 1
+    hostname: str = field(default_factory=socket.gethostname)
+    run: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # On a pod, the same for all hosts.
+    round: int = 0  # On a pod, which of its joint attempts this is about.
+    serial: int = 0  # Grows with each write.
+    updated_at: float = 0.0  # A Unix time, for people: no decision rests on another machine's clock.
+    supervised: bool = True
+    evaluator: bool = False
+    relays: bool = False  # Its command runs on another machine, which writes a status of its own.
+    state: str = WAITING
+    started_at: float | None = None  # That of the attempt, as is all that follows.
+    phase: str | None = None
+    step: int | None = None
+    first_step: int | None = None
+    rate: float | None = None  # Steps a second.
+    idle: float = 0.0
+    wait_share: float | None = None  # Of a step's time, what goes into waiting for the devices or the other hosts.
+    trained: bool = False
+    script_ended: bool = False
+    split: dict[str, float] = field(default_factory=dict)
+    spans: list[tuple[str, float]] = field(default_factory=list)
+    outcome: str | None = None
+    cause: str = ""
+    exit_code: int | None = None
+    error_kind: str | None = None
+    error_place: str | None = None
+    stall_code: str | None = None  # Where it was blocked, whether or not its deadline had passed.
+    stall_place: str | None = None
+    bystander: bool = False  # It was ended because another host's attempt had.
+
+    @property
+    def situation(self) -> tuple[object, ...]:
+        """What the other hosts must learn of without delay."""
+        return self.run, self.round, self.state, self.script_ended, self.is_busy
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it is at work, other than a step, for which the other hosts may have to wait."""
+        return self.state == RUNNING and not self.script_ended and not self.is_stepping and self.stall_code is None
+
+    @property
+    def is_stepping(self) -> bool:
+        return self.phase in ("step", "input")
+
+
+def path(model_dir: str, name: str = "") -> str:
+    return storage.join(model_dir, f"{FOLDER}/{name}".rstrip("/"))
+
+
+def encode(record: Any) -> bytes:
+    return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(record)}).encode()
+
+
+def decode(cls: Callable[..., T], content: bytes | None) -> T | None:
+    """None for anything but such a record."""
+    known = {one.name for one in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+        fields = json.loads(content or b"")
+        return cls(**{name: value for name, value in fields.items() if name in known}) if fields["version"] else None
+    return None
+
+
+def read(cls: Callable[..., T], model_dir: str, name: str) -> T | None:
+    return decode(cls, storage.read_if_there(path(model_dir, name)))
+
+
+class StatusWriter:
+    """Rewrites one host's status on a thread, so that storage which is slow or away holds nothing up.
+
+    On a pod it also rewrites an empty alert object when the situation changes. One listing of the alerts then tells
+    the leader whose status is worth reading.
+    """
+
+    def __init__(self, model_dir: str, status: HostStatus) -> None:
+        self.status = status
+        self._model_dir, self._timing = model_dir, Timing.of(model_dir)
+        self._name = f"host-{status.host}.json" if status.host_count > 1 else f"run-{status.run}.json"
+        self._written: HostStatus | None = None
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_writing, name="robust_tpu status", daemon=True)
+        self._serial, self._has_warned = 0, False
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def update(self, **fields: Any) -> None:
+        with self._lock:
+            self.status = dataclasses.replace(self.status, **fields)
+
+    def close(self, **fields: Any) -> None:
+        """Write a last status, unless none has been written."""
+        self.update(state=EXITED, **fields)
+        self._closed.set()
+        if self._thread.ident is not None:
+            self._thread.join(self._timing.silence / 2)
+
+    def _keep_writing(self) -> None:
+        written_at = -self._timing.keepalive
+        while True:
+            is_last, status = self._closed.is_set(), self.status
+            is_news = self._written is None or status.situation != self._written.situation
+            if is_news or time.monotonic() - written_at >= self._timing.keepalive:
+                written_at = time.monotonic()
+                self._try_writing(status, is_news)
+            if is_last:
+                return
+            time.sleep(self._timing.poll / 2)
+
+    def _try_writing(self, status: HostStatus, is_news: bool) -> None:
+        def write() -> None:
+            storage.write_bytes(path(self._model_dir, self._name), encode(stamped))
+            if is_news and status.host_count > 1:
+                storage.write_bytes(path(self._model_dir, f"alert-{status.host}"), b"")
+
+        self._serial += 1
+        stamped = dataclasses.replace(status, serial=self._serial, updated_at=time.time())
+        try:
+            call_with_deadline(write, self._timing.silence / 3, phase="status")
+            self._written = status
+        except Exception as error:
+            if not self._has_warned:
+                log_later(logging.WARNING, "Could not write the job's status, and will try again: %s", _why(error))
+            self._has_warned = True
+
+
+def _why(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

@@ -1,0 +1,16 @@
+import pytest
+
+from tests.supervise.harness import Job
+
+from .harness import Pod
+
+
+@pytest.fixture
+def pod(tmp_path):
+    with Pod(tmp_path) as pod:
+        yield pod
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path)
