@@ -58,9 +58,10 @@ def jax_jit(with_orbax=""):
         return weights + 1, weights.sum()
 
     weights = jax.numpy.ones(2)
+    state = ocp.args.StandardSave({"weights": weights})
     options = ocp.CheckpointManagerOptions(should_save_fn=lambda *_: False)
     with tempfile.TemporaryDirectory() as folder, ocp.CheckpointManager(folder, options=options) as manager:
-        loop(lambda number: (train_step(weights), with_orbax and manager.save(number)))
+        loop(lambda number: (train_step(weights), with_orbax and manager.save(number, args=state)))
 
 
 def our_batches():

@@ -25,7 +25,7 @@ from ..model_dir import reports
 from ..watch import diagnosis, interrupt, monitor
 from ..watch.loss import LossCheck
 from ..watch.options import GRACE, Options
-from ..watch.timers import FIRST_STEP, GROWTH, STEP
+from ..watch.timers import GROWTH, STEP
 from . import requested
 from .call_sites import Loop, StepLoops, awaits_next_item, is_generator
 from .evidence import Libraries
@@ -33,7 +33,7 @@ from .evidence import Libraries
 T = TypeVar("T")
 # Where step numbers come from. Once one source has spoken, those before it are only signs of life.
 SAVER, PROFILER, KERAS, BEAT = range(4)
-OWN_WORK = "script"
+OWN_WORK, FIRST_STEPS = "script", "first steps"
 _STACKS_A_TICK = 200  # So many calls between two ticks have their loop looked up.
 _DISARM_SECONDS = 1.0
 _SAMPLES = 50  # For the share of a step that goes into waiting.
@@ -179,7 +179,7 @@ class _Watch(monitor.Adapter):
             self._sample_step(frames, now - self._ticked_at)
         if self._has_moved(phase):
             self._restart(now)
-        elif phase in (STEP, FIRST_STEP, "input"):
+        elif phase in (STEP, FIRST_STEPS, "input"):
             for loop in loops:
                 self._waited[loop] += now - self._ticked_at
         self._ticked_at, idle = now, now - self._moved_at
@@ -215,7 +215,7 @@ class _Watch(monitor.Adapter):
         if any(in_loop):
             return STEP
         if heard.loops.calling.intersection(loops):
-            return FIRST_STEP
+            return FIRST_STEPS
         cause = diagnosis.cause_in(stack)
         return "input" if cause is causes.INPUT else "startup" if cause else OWN_WORK
 

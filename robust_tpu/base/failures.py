@@ -11,7 +11,7 @@ import sys
 from inspect import getattr_static
 from typing import Iterator, TypeVar
 
-from ..errors import EXIT_STALLED, RobustTPUError
+from ..errors import EXIT_STALLED, RobustTPUError, StallError
 
 E = TypeVar("E", bound=RobustTPUError)
 LINE_LIMIT = 300
@@ -78,6 +78,10 @@ def telling_line(error: BaseException) -> str:
     """The error's type and its own words. A long one loses its middle, since the reason often comes last."""
     words, name = own_words(error), type(error).__name__
     return shorten(words if words.startswith(f"{name}: ") else f"{name}: {words}".rstrip(": "), LINE_LIMIT)
+
+
+def why_it_failed(error: BaseException) -> str:
+    return error.report.cause if isinstance(error, StallError) else telling_line(error)
 
 
 def shorten(text: str, limit: int) -> str:

@@ -44,6 +44,7 @@ class Attempt:
     host: int = 0
     host_count: int = 1
     culprit: int | None = None
+    relays: str | None = None  # The run on another machine whose steps it followed.
     split: dict[str, float] = dataclasses.field(default_factory=dict)  # Seconds, by what they went into.
     spans: list[tuple[str, float]] = dataclasses.field(default_factory=list)  # The same in order, and coarser.
 

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import socket
 import threading
 import time
@@ -13,8 +14,9 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple, TypeVar
 
-from ..base import storage
+from ..base import causes, storage
 from ..base.blocking import call_with_deadline
+from ..base.failures import why_it_failed
 from ..base.output import log_later
 
 T = TypeVar("T")
@@ -49,7 +51,7 @@ class HostStatus:
     updated_at: float = 0.0  # A Unix time, for people: no decision rests on another machine's clock.
     supervised: bool = True
     evaluator: bool = False
-    relays: bool = False  # Its command runs on another machine, which writes a status of its own.
+    relays: str | None = None  # If its command runs on another machine, the run that writes a status there.
     state: str = WAITING
     started_at: float | None = None  # That of the attempt, as is all that follows.
     phase: str | None = None
@@ -104,7 +106,10 @@ def decode(cls: Callable[..., T], content: bytes | None) -> T | None:
 
 
 def read(cls: Callable[..., T], model_dir: str, name: str) -> T | None:
-    return decode(cls, storage.read_if_there(path(model_dir, name)))
+    content = storage.read_if_there(path(model_dir, name))
+    if content is not None and decode(cls, content) is None:  # It may have been caught half rewritten.
+        content = storage.read_if_there(path(model_dir, name))
+    return decode(cls, content)
 
 
 class StatusWriter:
@@ -121,7 +126,7 @@ class StatusWriter:
         self._written: HostStatus | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_writing, name="robust_tpu status", daemon=True)
-        self._serial, self._has_warned = 0, False
+        self._serial, self._has_warned, self._exists = 0, False, False
 
     def start(self) -> None:
         if self._thread.ident is None:
@@ -152,20 +157,33 @@ class StatusWriter:
 
     def _try_writing(self, status: HostStatus, is_news: bool) -> None:
         def write() -> None:
-            storage.write_bytes(path(self._model_dir, self._name), encode(stamped))
+            self._write(path(self._model_dir, self._name), encode(stamped))
             if is_news and status.host_count > 1:
                 storage.write_bytes(path(self._model_dir, f"alert-{status.host}"), b"")
 
         self._serial += 1
         stamped = dataclasses.replace(status, serial=self._serial, updated_at=time.time())
         try:
-            call_with_deadline(write, self._timing.silence / 3, phase="status")
+            call_with_deadline(write, self._timing.silence / 3, phase="status", cause=causes.STORAGE)
             self._written = status
         except Exception as error:
             if not self._has_warned:
-                log_later(logging.WARNING, "Could not write the job's status, and will try again: %s", _why(error))
+                log_later(
+                    logging.WARNING, "Could not write the job's status, and will try again: %s", why_it_failed(error)
+                )
             self._has_warned = True
 
+    def _write(self, file: str, content: bytes) -> None:
+        """On a disk, a lone host rewrites in place: a new file would fail a script that is deleting the folder.
 
-def _why(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
+        BackupAndRestore does that when training ends. So a file that has vanished is made again only the next time.
+        """
+        if self._exists and self.status.host_count == 1 and not storage.is_remote(file):
+            self._exists = False
+            with contextlib.suppress(FileNotFoundError), open(file, "r+b", buffering=0) as existing:
+                existing.write(content.ljust(os.fstat(existing.fileno()).st_size))
+                self._exists = True
+            if self._exists or not self._closed.is_set():
+                return
+        storage.write_bytes(file, content)
+        self._exists = True

@@ -65,11 +65,12 @@ class Watch:
         self._said_overdue = self._has_trainer = False
         self._peers, self._remote = peers, Remote(folder, peers.status.run)
         self._reporter = StatusReporter(peers, folder, self._clock, reached)
-        self._vitals, self._relays = self._reporter.vitals, False
+        self._vitals = self._reporter.vitals
         self._is_pod, self._next_look_at_peers = settings.host.total > 1, 0.0
         self.timeline = timeline
         self.accounts = Accounts(settings.exit_timeout, self._clock, output_pipe())
         self.is_evaluator = False
+        self.found_stall = False  # No watchdog could report it.
         self.report: StallReport | None = None  # Of a stall that the supervisor found.
 
     def run(self, tpu: CloudTpu | None) -> Ending:
@@ -85,7 +86,7 @@ class Watch:
             while ending is None:
                 code = tree.wait(_TICK_SECONDS)
                 self._listen()
-                self._reporter.update(evaluator=self.is_evaluator, relays=self._relays)
+                self._reporter.update(evaluator=self.is_evaluator)
                 self._channel.show_busy_peer(self._peers.are_busy)
                 ending = self._judge(code)
             self._end(ending)
@@ -120,7 +121,7 @@ class Watch:
         self._deadlines.hear_remote(remote, has_stepped=beat.step != self.timeline.last_step)
         self.timeline.hear(beat, self._clock())
         self._vitals.hear(beat)
-        self._relays = True
+        self._peers.tell(relays=remote.run)
 
     def _look_now(self) -> None:
         """A large folder is polled rarely, so no verdict rests on the last poll."""
@@ -332,7 +333,9 @@ class Watch:
         text = fault.text + (f" (the files could not be read: {self._looks.error})" if self._looks.error else "")
         log.error("Ending the command: %s.", text)
         dump = {name: stack for pid in self._deadlines.heard for name, stack in self._show_stacks(pid).items()}
-        seen = diagnosis.cause_in(next(iter(dump.values()), [])) if fault.cause is causes.NO_PROGRESS else None
+        seen = diagnosis.cause_of_freeze(dump) if fault.cause is causes.FROZEN else None
+        seen = diagnosis.cause_in(next(iter(dump.values()), [])) if fault.cause is causes.NO_PROGRESS else seen
+        self.found_stall = fault.cause in (causes.FROZEN, causes.NO_PROGRESS)
         self._reporter.blocked = fault.cause if fault.cause is causes.FROZEN else None
         self._reporter.note_stacks(dump)
         text = f"{seen.text}: {text}" if seen else text

@@ -15,7 +15,6 @@ from ..watch.timers import GROWTH
 from .settings import RunSettings
 
 SILENCE_SECONDS = 5.0  # Heartbeats come several times a second, but a watchdog pauses to diagnose a stall.
-UNWATCHED = "unwatched"  # The phase of a command with no armed watchdog.
 
 
 class Fault(NamedTuple):
@@ -80,7 +79,7 @@ class Deadlines:
         fault = next(filter(None, (self._fault(*heard) for heard in self.heard.values())), None)
         if fault is None and self.patience_used() > 1:
             text = f"{causes.NO_PROGRESS.text} for {format_seconds(self.progress.idle)}"
-            return Fault(causes.NO_PROGRESS, text, UNWATCHED, self.progress)
+            return Fault(causes.NO_PROGRESS, text, "unwatched", self.progress)
         return fault
 
     def patience_used(self) -> float:

@@ -45,7 +45,12 @@ class StatusReporter:
         """Take from the command's stacks where it is blocked."""
         stack = next(iter(dump.values()), [])
         cause = causes.INPUT if diagnosis.awaits_input(dump) else diagnosis.cause_in(stack)
-        self.blocked = self.blocked or cause or (causes.PEER if diagnosis.awaits_devices(stack) else causes.UNKNOWN)
+        self.blocked = (
+            diagnosis.cause_of_freeze(dump)
+            or self.blocked
+            or cause
+            or (causes.PEER if diagnosis.awaits_devices(stack) else causes.UNKNOWN)
+        )
         own = [frame for frame in stack if os.path.isabs(frame.file) and not is_library(frame.file)]
         self._blocked_at = f"in {own[-1].function}, line {own[-1].line}" if own else None
 

@@ -29,6 +29,8 @@ def summarize(model_dir: str) -> dict[str, Any]:
     folder.look()
     logs = _read_all(lambda name: attempts.read(storage.join(model_dir, name)), _matching(folder.listing))
     history = sorted((record for log in logs for record in log), key=lambda record: record.get("started_at", 0))
+    runs = {one.get("run") for one in history}
+    history = [one for one in history if one.get("relays", "") not in runs]  # That machine's own log tells more.
     hosts, relay = _current_hosts(folder)
     if not hosts and not history:
         rule = "holds no status and no log of attempts"
@@ -53,7 +55,7 @@ def summarize(model_dir: str) -> dict[str, Any]:
         "slow": dict(zip(("host", "evidence"), pod.slow)) if pod and pod.slow and state == RUNNING else None,
         "hosts": rows,
         "attempts": [{key: value for key, value in one.items() if key != "spans"} for one in joint],
-        "time": _time(joint, [host for host in (relay or hosts) if _is_unlogged(host, history)][:1], state),
+        "time": _time(joint, [host for host in hosts if _is_unlogged(host, history)][:1], state),
     }
 
 
@@ -128,6 +130,8 @@ def _culprit(pod: PodStatus | None, state: str) -> dict[str, Any] | None:
 def _is_unlogged(host: HostStatus, history: list[dict[str, Any]]) -> bool:
     """Whether the host's status tells of an attempt that the log does not have yet."""
     logged = [one for one in history if (one.get("run"), one.get("host", 0)) == (host.run, host.host)]
+    if any(one.get("relays") == host.run for one in history):
+        return False
     return host.started_at is not None and all(one["started_at"] + one["seconds"] < host.started_at for one in logged)
 
 

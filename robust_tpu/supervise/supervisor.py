@@ -9,11 +9,11 @@ from typing import Callable, Sequence, TypeVar
 from ..base import arguments, causes
 from ..base.blocking import call_with_deadline
 from ..base.deadline import Deadline
-from ..base.failures import telling_line
+from ..base.failures import telling_line, why_it_failed
 from ..base.heartbeat import TRANSIENT
 from ..base.output import log
 from ..base.process_tree import ProcessTree
-from ..errors import RobustTPUError, StallError
+from ..errors import RobustTPUError
 from ..model_dir import attempts, repair, reports
 from ..model_dir.attempts import Attempt
 from ..model_dir.folder import ModelFolder
@@ -22,7 +22,6 @@ from ..units import format_seconds
 from . import events, policy
 from .attempt import STORAGE_SECONDS, Watch
 from .cloud import CloudTpu
-from .deadlines import UNWATCHED
 from .endings import Ending, signal_name
 from .peers import Peers
 from .policy import Decision
@@ -188,6 +187,7 @@ class Supervisor:
             relative_steps=watch.accounts.relative_steps,
             host=self._settings.host.number,
             host_count=self._settings.host.total,
+            relays=self._peers.status.relays,
             split=self._peers.status.split,
             spans=self._peers.status.spans,
             **gain._replace(kept_seconds=min(gain.kept_seconds, seconds))._asdict(),
@@ -196,8 +196,7 @@ class Supervisor:
     def _save_report(self, watch: Watch, ending: Ending, old_reports: set[str]) -> None:
         """Unless a watchdog has reported this stall."""
         report = watch.report or causes.UNKNOWN.report("unknown", 0, 0, {})
-        is_ours = report.code == causes.FROZEN.code or report.phase == UNWATCHED
-        if is_ours or reports.names(self._folder.listing) <= old_reports:
+        if watch.found_stall or reports.names(self._folder.listing) <= old_reports:
             report.last_step, report.details["supervisor"] = watch.timeline.last_step, ending.cause
             reports.save(report, self._folder.path)
 
@@ -227,7 +226,7 @@ class Supervisor:
             with self._signals.interrupting():
                 return _bounded(function)
         except Exception as error:
-            log.warning("Could not %s: %s", what, error.report.cause if isinstance(error, StallError) else error)
+            log.warning("Could not %s: %s", what, why_it_failed(error))
             return None
 
     def _warn_once(self, warning: str) -> None:

@@ -80,6 +80,12 @@ def cause_in(stack: list[Frame]) -> causes.Cause | None:
     return cause or (causes.CHECKPOINT if slow_phase(stack[-_CALLERS:]) == CHECKPOINT else None)
 
 
+def cause_of_freeze(stacks: Stacks) -> causes.Cause | None:
+    """TensorFlow holds the GIL while it waits for its cluster, so that no watchdog can speak."""
+    cause = cause_in(next(iter(stacks.values()), []))
+    return cause if cause in (causes.NOT_JOINED, causes.WORKER) else None
+
+
 def slow_phase(stack: list[Frame]) -> str | None:
     """The work that a stack shows, if it is of a kind that may take much longer than a step."""
     places = [_place(frame) for frame in stack]

@@ -19,6 +19,7 @@ from ..base.blocking import call_with_deadline
 from ..base.deadline import AwakeClock, Deadline
 from ..base.heartbeat import Decoder, Heartbeat
 from ..model_dir import reports
+from .diagnosis import cause_of_freeze
 
 _TICK_SECONDS, _ERRAND_SECONDS = 0.2, 5.0
 
@@ -67,7 +68,8 @@ def _is_stopped(pid: int) -> bool:
 
 def _explain(beat: Heartbeat, dump: stacks.Stacks) -> None:
     """Neither a dead disk nor a full pipe may keep the job alive."""
-    report = causes.NATIVE_CODE.report(str(beat.phase), beat.idle, beat.deadline, dump, last_step=beat.step)
+    seen = cause_of_freeze(dump) or causes.NATIVE_CODE
+    report = seen.report(str(beat.phase), beat.idle, beat.deadline, dump, last_step=beat.step)
     cause = report.cause if beat.stall is None else f"{report.cause} (likely cause: {beat.stall})"
     why = beat.error or f"{report.headline} (last step: {beat.step}), and no StallError could be raised: {cause}"
     if beat.stall is None or beat.stall.startswith(causes.UNKNOWN.text):  # Or the watchdog's own report says more.

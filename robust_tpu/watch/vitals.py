@@ -105,7 +105,7 @@ class Vitals:
         phase = self.beat.phase
         if phase is None and self._has_begun:  # With no heartbeats at all, only checkpoints show the steps.
             return time_split.OTHER if self.beat.activity else time_split.STEPS
-        if not self._has_begun and phase in (None, "script", FIRST_STEP):
+        if not self._has_begun and phase in (None, "script", "first steps", FIRST_STEP):
             return time_split.COMPILATION if phase == FIRST_STEP else time_split.STARTUP
         return next((kind for pattern, kind in _KINDS.items() if pattern.search(str(phase))), self._step_kind())
 

@@ -17,7 +17,7 @@ PACKAGE = processes.ROOT / "robust_tpu"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 PUBLIC = """
     ConfigError CorpusError PrepareError Problem ProgressEvent RequireDeviceHook RobustTPUError ShardedLMDataset
-    StallCallback StallError StallHook StallReport UnicodeCharsVocabulary Vocabulary Watchdog check_input_fn guard
+    StallCallback StallError StallHook StallReport UnicodeCharsVocabulary Vocabulary Watchdog beat check_input_fn guard
     guard_all prepare_tfds validate_device_spec validate_mesh validate_tpu_config write_vocabulary
 """.split()  # noqa: SIM905
 WITHOUT_EXTRAS = """

@@ -76,6 +76,6 @@ def test_over_grpc_blocked_input_is_named_and_the_wait_is_measured(caplog):
     with Worker() as worker:
         jobs.train_in_session(slow, [StallHook(30, report_every=1)], steps=60, master=worker.target)
         assert "of the time waiting for input" in caplog.text
-        for source in (jobs.blocked_queue, in_a_loop):
+        for source, master in ((jobs.blocked_queue, worker.target), (in_a_loop, worker.target), (in_a_loop, "")):
             with pytest.raises(StallError, match="likely cause: waiting for input"):
-                jobs.train_in_session(source, [StallHook(2)], master=worker.target)
+                jobs.train_in_session(source, [StallHook(2)], master=master)

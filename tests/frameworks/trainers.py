@@ -40,7 +40,7 @@ def fit(keras, model, data, **options):
 
     model.compile(keras.optimizers.SGD(0.001, momentum=0.9), "mse")
     safely = {"double_checkpoint": True} if keras.__name__ == "keras" else {}  # Or a save overwrites the only copy.
-    callbacks = [Faults(), keras.callbacks.BackupAndRestore(str(MODEL_DIR), **safely)]
+    callbacks = [Faults(), keras.callbacks.BackupAndRestore(str(MODEL_DIR / "backup"), **safely)]
     model.fit(data, epochs=STEPS // EPOCH, callbacks=callbacks, shuffle=False, verbose=0, **options)
     return model.get_weights()
 

@@ -49,7 +49,9 @@ class Pod(contextlib.ExitStack):
         for host in hosts or range(self.count):
             words = run_command(self.model_dir, "--host", f"{host}/{self.count}", "--grace", 2, *self.flags)
             output = self.enter_context(open(self.folder / f"output-{host}", "a"))  # noqa: SIM115
-            started = processes.started(*words, *self.command, host, self.count, stdout=output, stderr=output, env=self.env)
+            started = processes.started(
+                *words, *self.command, host, self.count, stdout=output, stderr=output, env=self.env
+            )
             self.supervisors[host] = self.enter_context(started)
 
     def wait(self, timeout=120):

@@ -75,7 +75,15 @@ def tf_config(task, index, **cluster):
         ({}, (0, 1)),
         ({"TPU_WORKER_ID": "1", "TPU_WORKER_HOSTNAMES": "a,b,c,d"}, (1, 4)),
         ({"TPU_WORKER_ID": "0", "TPU_WORKER_HOSTNAMES": "localhost"}, (0, 1)),
-        ({"TPU_WORKER_ID": "1", "TPU_WORKER_HOSTNAMES": "a,b", "MEGASCALE_NUM_SLICES": "3", "MEGASCALE_SLICE_ID": "2"}, (5, 6)),
+        (
+            {
+                "TPU_WORKER_ID": "1",
+                "TPU_WORKER_HOSTNAMES": "a,b",
+                "MEGASCALE_NUM_SLICES": "3",
+                "MEGASCALE_SLICE_ID": "2",
+            },
+            (5, 6),
+        ),
         (tf_config("worker", 1, chief=["a"], worker=["b", "c"]), (2, 3)),
         (tf_config("evaluator", 0, worker=["b", "c"]), (0, 1)),
         (tf_config("worker", 1, ps=["a"], worker=["b", "c"]), (0, 1)),

@@ -15,7 +15,7 @@ ONLY_CURRENT = pytest.mark.stacks("current")
 ONCE = ("--max-restarts", 0)
 FAULTS = {
     "input": ("next(batches())", "stalled", "is waiting for input at step 24"),
-    "blocked": ("time.sleep(3600)", "stalled", "is blocked in <lambda>, line 23 at step 24"),
+    "blocked": ("time.sleep(3600)", "stalled", "is blocked in <lambda>, line 22 at step 24"),
     "crash": ("{}['x']", "failed", "crashed at step 24: KeyError: 'x'"),
     "killed": ("(time.sleep(0.3), os.kill(os.getpid(), 9))", "failed", "crashed at step 24: killed by SIGKILL"),
     "frozen": ("(time.sleep(0.3), os.kill(os.getpid(), 19))", "stalled", "is frozen or holding the GIL at step 24"),
@@ -54,7 +54,7 @@ def test_all_give_up_together_with_one_event_and_can_be_launched_again(pod):
 @ONLY_CURRENT
 @pytest.mark.parametrize(("lost", "number"), [(0, signal.SIGKILL), (2, signal.SIGTERM)])
 def test_a_supervisor_that_comes_back_rejoins(pod, lost, number):
-    pod.script(f"train(lambda: host == {lost} and ((here / 'now').touch(), time.sleep(3600)))")
+    pod.script(f"train(lambda: host == {lost} and (time.sleep(0.5), (here / 'now').touch(), time.sleep(3600)))")
     pod.start()
     wait_until((pod.folder / "now").exists)
     pod.supervisors[lost].send_signal(number)
@@ -82,7 +82,11 @@ def test_a_pod_that_was_killed_is_lost_and_starts_again_at_no_cost_in_restarts(p
 
 @ONLY_CURRENT
 def test_the_pod_gives_up_on_a_host_that_stays_away(pod):
-    pod.script("train(lambda: host == 1 and ((here / 'now').touch(), time.sleep(3600)))", "--recovery-timeout", 3)
+    pod.script(
+        "train(lambda: host == 1 and (time.sleep(0.5), (here / 'now').touch(), time.sleep(3600)))",
+        "--recovery-timeout",
+        3,
+    )
     pod.start()
     wait_until((pod.folder / "now").exists)
     pod.supervisors[1].terminate()
@@ -92,7 +96,7 @@ def test_the_pod_gives_up_on_a_host_that_stays_away(pod):
 
 @ONLY_CURRENT
 def test_ctrl_c_on_one_host_stops_all(pod):
-    pod.script("train(lambda: host == 1 and ((here / 'now').touch(), time.sleep(3600)))")
+    pod.script("train(lambda: host == 1 and (time.sleep(0.5), (here / 'now').touch(), time.sleep(3600)))")
     pod.start()
     wait_until((pod.folder / "now").exists)
     pod.supervisors[1].send_signal(signal.SIGINT)
@@ -143,18 +147,18 @@ def test_a_slow_host_is_named_in_a_warning(pod):
 
 
 @ONLY_CURRENT
-def test_in_a_bucket_an_outage_ends_nothing_and_no_object_is_written_twice_in_a_second(pod):
+def test_in_a_bucket_an_outage_ends_nothing_and_the_shared_object_is_not_written_twice_in_a_second(pod):
     with Bucket() as bucket:
         pod.model_dir, pod.env = bucket.url("model"), {**os.environ, **bucket.gcsfs_env()}
         script = """
             for step in range(10**6):
-                meet(step)
+                (here / "stepped").touch()
                 robust_tpu.beat(step)
                 time.sleep(0.2)
-                if (here / "enough").exists() and step % 10 == 0:
+                if (here / "enough").exists():
                     break
         """
-        pod.script(script.replace("meet(step)", "(here / 'stepped').touch()"), *ONCE)
+        pod.script(script, *ONCE)
         pod.start()
         wait_until((pod.folder / "stepped").exists)
         bucket.before = lambda _: 503

@@ -143,4 +143,4 @@ def test_a_python_without_the_library_is_watched_but_cannot_be_checked(job):
 
 def test_a_check_that_never_ran_is_not_passed_in_silence(job):
     result = job.run(job.python("save(1)"), "--require-device", "GPU")
-    assert "--require-device and --tpu-type were not checked" in result.stderr
+    assert "--require-device was not checked" in result.stderr

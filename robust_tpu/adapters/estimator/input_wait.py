@@ -6,6 +6,7 @@ that do not need one.
 
 from __future__ import annotations
 
+import collections
 import time
 from typing import Any, Callable
 
@@ -38,8 +39,11 @@ class InputSampler:
         result = run(fetches, feed_dict, tf.RunOptions(trace_level=self._level), trace)
         ended = time.monotonic()
         nodes = (node for device in trace.step_stats.dev_stats for node in device.node_stats)
-        waits = [node.op_end_rel_micros / 1e6 for node in nodes if node.node_name in self._input_ops]
-        self._pace.add_input_wait(max(waits, default=0.0), out_of=ended - began)
+        waits: dict[str, float] = collections.defaultdict(float)  # An op in a loop runs many times.
+        for node in nodes:
+            if node.node_name in self._input_ops or "IteratorGetNext" in node.node_name:
+                waits[node.node_name] += node.op_end_rel_micros / 1e6
+        self._pace.add_input_wait(max(waits.values(), default=0.0), out_of=ended - began)
         self._plan_next(time.monotonic() - ended)
         return result
 

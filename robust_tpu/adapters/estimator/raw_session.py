@@ -19,7 +19,7 @@ from .. import tf_internals
 from ..tf_internals import INFEED_THREAD, OUTFEED_THREAD, tf
 from . import cpu, workers
 from .input_wait import InputSampler
-from .pipelines import input_ops, take_next
+from .pipelines import hidden_iterators, input_ops, take_next
 
 # What a stall's diagnosis may take. The error is due within 2 s.
 PING_SECONDS = 0.35
@@ -41,7 +41,9 @@ class RawSession:
         began = time.monotonic()
         self._devices = session.list_devices()
         self._round_trip = time.monotonic() - began if self._is_remote else 0.0
-        self._input_ops = {op.name for op in input_ops(session.graph)}
+        hidden = hidden_iterators(session.graph)
+        self._input_ops = {op.name for op in [*input_ops(session.graph), *hidden]}
+        self._errors_name_the_input = not self._is_remote and not hidden
         self._sampler = InputSampler(self._input_ops, monitor.pace, self._is_remote)
         self._has_infeed = self._cancelled = self._in_call = False
         self._blocked_in: queue.Queue[str | None] = queue.Queue()  # The op, for each cancelled run.
@@ -72,7 +74,7 @@ class RawSession:
         is_dry = may_be_input and self._input_is_dry()
         self.cancel()
         if may_be_input:
-            evidence.blocked_on_input = is_dry if self._is_remote else self._was_in_input(is_dry)
+            evidence.blocked_on_input = self._was_in_input(is_dry) if self._errors_name_the_input else is_dry
 
     def _was_in_input(self, is_dry: bool) -> bool:
         try:

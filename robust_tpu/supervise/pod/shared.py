@@ -12,7 +12,7 @@ from typing import Any, Callable
 from ...base import causes, storage
 from ...base.blocking import call_with_deadline
 from ...base.deadline import AwakeClock, Deadline
-from ...base.failures import telling_line
+from ...base.failures import why_it_failed
 from ...base.output import log
 from ...model_dir import status
 from ...model_dir.status import Timing
@@ -113,7 +113,9 @@ class SharedStatus:
             self._synced_at, self._is_away = time.monotonic(), False
         except Exception as error:
             if not self._is_away:
-                log.warning("Could not reach the other hosts through --model-dir, and will try again: %s", _why(error))
+                log.warning(
+                    "Could not reach the other hosts through --model-dir, and will try again: %s", why_it_failed(error)
+                )
             self._is_away = True
 
     def _sync(self) -> None:
@@ -138,7 +140,3 @@ class SharedStatus:
             if self._stale.expired and not self._claims and self.pod.stage != DONE:
                 log.warning("Host %d does not lead the pod any more, or never has. Taking over.", self.pod.leader)
                 self.pod = dataclasses.replace(self.pod, leader=self._host.number)
-
-
-def _why(error: Exception) -> str:
-    return error.report.cause if hasattr(error, "report") else telling_line(error)
