@@ -1,9 +1,10 @@
 """What the watch of an unmodified script adds to a step, in each framework.
 
-Run it with `python -m benchmarks.frameworks`, on the current stack. The target is under 20 µs. A watched and an
-unwatched process take turns at short bursts of steps, so that both meet the same load.
+Run it with `python -m benchmarks.frameworks`, on the current stack. The target is under 20 µs. Two processes differ
+by more than that, so one process takes bursts of steps with the hooks and the watchdog on and off in turn.
 """
 
+import operator
 import os
 import statistics
 import subprocess
@@ -11,7 +12,11 @@ import sys
 import tempfile
 import time
 
-ROUNDS, STEPS = 41, 1000
+import robust_tpu
+from robust_tpu.adapters import implicit, requested
+from robust_tpu.base.patches import Patches
+
+ROUNDS, STEPS = 122, 2000
 TARGET_MICROSECONDS = 20
 
 
@@ -64,31 +69,42 @@ def jax_jit(with_orbax=""):
         loop(lambda number: (train_step(weights), with_orbax and manager.save(number, args=state)))
 
 
-def our_batches():
-    import robust_tpu
-
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in (("text", "a a a\n" * ROUNDS * STEPS), ("vocabulary", "<S>\n</S>\n<UNK>\na\n")):
-            with open(f"{folder}/{name}", "w") as file:
-                file.write(text)
-        data = robust_tpu.ShardedLMDataset(f"{folder}/text", robust_tpu.Vocabulary(f"{folder}/vocabulary"), epochs=1)
-        batches = data.iter_batches(1, 2)
-        loop(lambda _: next(batches))
-
-
 def one_line():
-    import robust_tpu
-
     loop(lambda number: robust_tpu.beat(number, loss=0.5))
 
 
 class Turn:
+    """Times each burst, and switches the watch on or off between them."""
+
+    def __init__(self):
+        self.times, self._patched = [], []
+
+    def record_patches(self):
+        def replace(stock, patches, target, **attributes):
+            self._patched += [(target, name, getattr(target, name), ours) for name, ours in attributes.items()]
+            return stock(patches, target, **attributes)
+
+        Patches().wrap(Patches, "replace", replace)
+
     def begin(self):
-        sys.stdin.readline()
+        self._switch(on=len(self.times) % 2 == 1)
         self._began = time.perf_counter()
 
     def end(self):
-        print((time.perf_counter() - self._began) / STEPS * 1e6, flush=True)
+        self.times.append((time.perf_counter() - self._began) / STEPS * 1e6)
+
+    def _switch(self, on):
+        for target, name, stock, ours in self._patched:
+            setattr(target, name, ours if on else stock)
+        if "jax" in sys.modules:
+            slot = sys.modules["jax._src.api"]._post_hook_state
+            self._post_hook = getattr(self, "_post_hook", slot.get_global())
+            slot.set_global(self._post_hook if on else None)
+            slot.set_local(self._post_hook if on else None)
+        implicit.watchdog.disarm()
+        self._options = getattr(self, "_options", requested.options)
+        requested.options = self._options if on else None
+        implicit.watchdog.arm()
 
 
 turn = Turn()
@@ -99,33 +115,23 @@ JOBS = {
     "tf.function": "tf_function",
     "jax.jit": "jax_jit",
     "jax.jit with Orbax": "jax_jit yes",
-    "ShardedLMDataset": "our_batches",
     "beat": "one_line",
 }
 
 
-def take_turn(process):
-    print(file=process.stdin, flush=True)
-    return float(process.stdout.readline())
-
-
-def compare(name, job):
-    def start(watch):
-        command = [sys.executable, "-m", "benchmarks.frameworks", watch, *job.split()]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-    with start("stock") as stock, start("watched") as watched:
-        rounds = [(take_turn(stock), take_turn(watched)) for _ in range(ROUNDS)][1:]
-    without = statistics.median(before for before, _ in rounds)
-    added = statistics.median(after - before for before, after in rounds)
-    print(f"{name}: {without:.1f} µs a step without, {added:.1f} µs added ({1 + added / without:.2f}x)", flush=True)
+def measure(name):
+    function, *arguments = JOBS[name].split()
+    turn.record_patches()
+    robust_tpu.guard_all()
+    globals()[function](*arguments)
+    without, watched = turn.times[2::2], turn.times[3::2]
+    usual, added = statistics.median(without), statistics.median(map(operator.sub, watched, without))
+    print(f"{name}: {usual:.1f} µs a step without, {added:.1f} µs added ({1 + added / usual:.2f}x)", flush=True)
     return added < TARGET_MICROSECONDS
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        results = [compare(name, job) for name, job in JOBS.items()]
-        sys.exit(0 if all(results) else f"Over the target of {TARGET_MICROSECONDS} µs")
-    if sys.argv[1] == "watched":
-        __import__("robust_tpu").guard_all()
-    globals()[sys.argv[2]](*sys.argv[3:])
+    if sys.argv[1:]:
+        sys.exit(not measure(sys.argv[1]))
+    codes = [subprocess.call([sys.executable, "-m", "benchmarks.frameworks", name]) for name in JOBS]
+    sys.exit(f"Over the target of {TARGET_MICROSECONDS} µs" if any(codes) else 0)

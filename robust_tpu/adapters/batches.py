@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from types import ModuleType
 from typing import Any, Callable, Iterator
 
@@ -14,7 +13,7 @@ def install(module: ModuleType, _options: object) -> None:
     def read(stock: Callable[..., Iterator[Any]], *args: Any, **kwargs: Any) -> Iterator[Any]:
         watchdog.arm()
         for batch in stock(*args, **kwargs):
-            watchdog.called(sys._getframe())
+            watchdog.called()
             yield batch
 
     Patches().wrap(module.Batches, "read", read)

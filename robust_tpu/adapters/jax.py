@@ -16,7 +16,7 @@ from ..base.stacks import read_frames
 from ..watch.diagnosis import Evidence, awaits_devices
 from . import requested
 from .implicit import PROFILER, SAVER, watchdog
-from .results import Results
+from .implicit.results import Results
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 _DEVICE_FIX = "Install jax[tpu] or jax[cuda], unset JAX_PLATFORMS, and look in JAX's log for why the backend failed."
@@ -24,22 +24,22 @@ _SETTINGS_MODULES = ("config", "mesh", "layout", "api")
 
 
 def install(jax: ModuleType, _options: object) -> None:
-    results = Results(lambda value: isinstance(value, jax.Array) and not value.shape)
+    results = Results(lambda value: isinstance(value, jax.Array) and not value.ndim)
 
     def after_call(function: Any, _args: Any, _kwargs: Any, output: Any) -> None:
-        frame = sys._getframe(1)
-        watchdog.called(frame)
-        watchdog.loops.note_site(frame)
+        if watchdog.stacks_left > 0:
+            watchdog.loops.note_site(sys._getframe(1))
+        watchdog.called()
         scalar = results.offer(function, output)
         if scalar is not None:
             watchdog.in_flight.append(scalar)
-        if watchdog.loops.found and "require_device" in requested.unchecked:
+        if "require_device" in requested.unchecked and watchdog.loops.found:
             check_device()
 
     def execute(stock: Callable[..., Any], *args: Any) -> Any:
         """The path of a first call, and of every call of a function with ordered effects."""
         output = stock(*args)
-        watchdog.called(sys._getframe(2))
+        watchdog.called()
         return output
 
     def annotate(stock: Callable[..., None], annotation: Any, name: str, **fields: Any) -> None:
@@ -169,7 +169,7 @@ def _on_compiled(event: str, _seconds: float, fun_name: object = "", **_: object
 
 def _stepped(step: Any, source: int) -> None:
     """Reading a number that is on the device would wait for the device."""
-    watchdog.stepped(int(step) if isinstance(step, numbers.Integral) else None, source, sys._getframe(2))
+    watchdog.stepped(int(step) if isinstance(step, (int, numbers.Integral)) else None, source)
 
 
 def _private(name: str) -> Any:

@@ -45,7 +45,8 @@ def beat(step: SupportsInt | None = None, *, loss: Any = None) -> None:
         for monitor in list(running.values()):
             monitor.touch()
     else:
-        implicit.watchdog.stepped(number, implicit.BEAT, sys._getframe(1))
+        implicit.watchdog.stepped(number, implicit.BEAT, loss)
+        return
     if loss is not None:
         implicit.watchdog.saw_loss(loss, number)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 import weakref
@@ -15,7 +16,7 @@ from ..base.stacks import read_frames
 from ..watch.diagnosis import Evidence
 from . import requested
 from .implicit import SAVER, watchdog
-from .results import Results
+from .implicit.results import Results
 
 PROBE_SECONDS = 0.5
 _UPDATES = re.compile(r"Assign(Add|Sub)VariableOp|Resource(Sparse)?Apply")
@@ -35,29 +36,26 @@ def install(tf: ModuleType, _options: object) -> None:
     is_eager = context.executing_eagerly
     results = Results(lambda value: type(value) is EagerTensor and not value._rank())
 
-    def call(__stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # The keywords are the user's.
-        if not is_eager():
-            return __stock(*args, **kwargs)
-        watchdog.arm()
-        result = __stock(*args, **kwargs)
-        watchdog.called(sys._getframe(2))
-        results.offer(args[0], result)
-        return result
+    device_check = _DeviceCheck(ConcreteFunction, is_eager)
+
+    def before() -> None:
+        device_check.install_if_due()
+        if is_eager():
+            watchdog.arm()
 
     def build_graph(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         watchdog.tracing = True
         stock(*args, **kwargs)
 
     def save(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        watchdog.stepped(None, SAVER, sys._getframe(2))
+        watchdog.stepped(None, SAVER)
         return stock(*args, **kwargs)
 
     patches = Patches()
     for cls in (Function, ConcreteFunction):
-        patches.wrap(cls, "__call__", call)
-    patches.wrap(OwnedIterator, "_next_internal", _take_batch(is_eager))
+        patches.replace(cls, __call__=_heard(cls.__call__, before, is_eager, results))
+    patches.replace(OwnedIterator, _next_internal=_heard(OwnedIterator._next_internal, before, is_eager, None))
     patches.wrap(FuncGraph, "__init__", build_graph)
-    patches.wrap(ConcreteFunction, "_call_flat", _checking_device(is_eager))
     patches.wrap(context.Context, "set_server_def", watchdog.armed_call)
     patches.wrap(context.Context, "enable_collective_ops", watchdog.armed_call)
     patches.wrap(tf.train.CheckpointManager, "save", save)
@@ -107,30 +105,45 @@ def _ping_workers() -> None:
             tf.add(0, 0).numpy()
 
 
-def _take_batch(is_eager: Callable[[], bool]) -> Callable[..., Any]:
-    def take(stock: Callable[..., Any], iterator: Any) -> Any:
-        if not is_eager():
-            return stock(iterator)
-        watchdog.arm()
-        batch = stock(iterator)
-        watchdog.called(sys._getframe(2))
-        return batch
+def _heard(
+    stock: Callable[..., Any], before: Callable[[], None], is_eager: Callable[[], bool], results: Results | None
+) -> Callable[..., Any]:
+    """This is on the path of every step, so it is one frame and does little."""
 
-    return take
+    @functools.wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if watchdog.armed is None or requested.unchecked:
+            before()
+        result = stock(*args, **kwargs)
+        if (watchdog.armed is not None and not watchdog.tracing) or is_eager():
+            watchdog.called()
+            if results is not None and not watchdog.has_named_loss:
+                results.offer(args[0], result)
+        return result
+
+    return call
 
 
-def _checking_device(is_eager: Callable[[], bool]) -> Callable[..., Any]:
+class _DeviceCheck:
     """Only a function that trains is checked: beside JAX, TensorFlow prepares data on the CPU."""
-    seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def run(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if "require_device" in requested.unchecked and args[0] not in seen and is_eager():
+    def __init__(self, concrete_function: Any, is_eager: Callable[[], bool]) -> None:
+        self._class, self._is_eager = concrete_function, is_eager
+        self._can_check = hasattr(concrete_function, "_call_flat")  # If not, the check is reported as not made.
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def install_if_due(self) -> None:
+        if self._can_check and "require_device" in requested.unchecked:
+            self._can_check = False
+            Patches().wrap(self._class, "_call_flat", self._run)
+
+    def _run(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """This comes after the tracing, and before the first run."""
+        if "require_device" in requested.unchecked and args[0] not in self._seen and self._is_eager():
             if _trains(args[0].graph):
                 check_device()
-            seen.add(args[0])
+            self._seen.add(args[0])
         return stock(*args, **kwargs)
-
-    return run
 
 
 def _trains(graph: Any) -> bool:

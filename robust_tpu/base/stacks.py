@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import linecache
 import os
@@ -56,8 +57,12 @@ def read_frames(only: int | None = None) -> dict[int, list[tuple[FrameType, int]
 
 
 def describe(frame: FrameType, line: int) -> Frame:
-    path = frame.f_code.co_filename
-    return _frame(path, line, frame.f_code.co_name, linecache.getline(path, line or 0).strip())
+    return _with_code(frame.f_code.co_filename, line, frame.f_code.co_name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_code(path: str, line: int, function: str) -> Frame:
+    return _frame(path, line, function, linecache.getline(path, line or 0).strip())
 
 
 def thread_stacks(first: int | None = None, continued_on: int | None = None) -> Stacks:

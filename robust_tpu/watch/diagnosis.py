@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Sequence
 
 from ..base import causes
 from ..base.stacks import Frame, Stacks, read_frames
@@ -88,6 +89,11 @@ def cause_of_freeze(stacks: Stacks) -> causes.Cause | None:
 
 def slow_phase(stack: list[Frame]) -> str | None:
     """The work that a stack shows, if it is of a kind that may take much longer than a step."""
+    return _slow_phase(tuple(stack))
+
+
+@functools.lru_cache(maxsize=1024)
+def _slow_phase(stack: tuple[Frame, ...]) -> str | None:
     places = [_place(frame) for frame in stack]
     if any(map(_COMPILING.search, places)):
         return COMPILATION
@@ -115,7 +121,7 @@ def awaits_input(stacks: Stacks) -> bool:
     return cause_in(next(iter(stacks.values()), [])) is causes.INPUT or input_thread(stacks) is not None
 
 
-def is_library_saving(stack: list[Frame]) -> bool:
+def is_library_saving(stack: Sequence[Frame]) -> bool:
     return any(_LIBRARY_SAVING.search(frame.file) for frame in stack)
 
 
@@ -136,6 +142,7 @@ def _place(frame: Frame) -> str:
     return f"{frame.file}:{frame.function}"
 
 
+@functools.lru_cache(maxsize=4096)
 def _cause_at(frame: Frame) -> causes.Cause | None:
     patterns = (
         (_JOINING, causes.NOT_JOINED),

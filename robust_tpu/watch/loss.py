@@ -11,7 +11,7 @@ from typing import Any
 from ..base.output import Outbox, log_later
 from ..errors import TrainingError
 
-READ_EVERY_SECONDS = 0.1
+READ_EVERY_SECONDS = 0.5
 LAST_READ_SECONDS = 5.0
 
 
@@ -20,7 +20,7 @@ class LossCheck:
 
     def __init__(self) -> None:
         self._reader = Outbox()
-        self._unread: tuple[Any, int | None] | None = None
+        self.latest: tuple[Any, int | None] | None = None  # The loss that is to be read next, and its step.
         self._next_read = 0.0
         self._stop = self._warned = False
         self._error: TrainingError | None = None
@@ -29,10 +29,10 @@ class LossCheck:
         """With `stop`, raise a TrainingError if this loss or an earlier one was found to be NaN. Otherwise warn."""
         self._stop = stop
         if isinstance(loss, float):
-            self._unread = None
+            self.latest = None
             self._judge(loss != loss, step)
         else:
-            self._unread = loss, step
+            self.latest = loss, step
             if time.monotonic() >= self._next_read:
                 self._next_read = float("inf")
                 self._reader.put(self._read)
@@ -41,7 +41,7 @@ class LossCheck:
 
     def finish(self) -> None:
         """Check the last loss too."""
-        if self._unread is not None:
+        if self.latest is not None:
             self._reader.put(self._read)
         self._reader.flush(LAST_READ_SECONDS)
         self._raise()
@@ -52,7 +52,7 @@ class LossCheck:
             raise error
 
     def _read(self) -> None:
-        unread, self._unread = self._unread, None
+        unread, self.latest = self.latest, None
         with contextlib.suppress(Exception):  # It may have been donated, or lie on another host.
             if unread is not None:
                 self._judge(_has_nan(unread[0]), unread[1])

@@ -49,6 +49,18 @@ def test_a_hang_in_the_loop_is_named_and_slow_work_is_left_alone(tmp_path):
     assert scripts.run(tmp_path, code).outcomes == [*expected, "unknown in script"]
 
 
+def test_calls_after_a_repeated_step_number_count_in_another_loop(tmp_path):
+    code = """
+        from robust_tpu.adapters.implicit import watchdog
+        for micro_batch in range(8):
+            beat(micro_batch // 4)
+        for _ in range(25):
+            watchdog.called()
+            time.sleep(0.1)
+    """
+    assert scripts.run(tmp_path, code).returncode == 0
+
+
 def test_steps_that_were_always_slower_than_the_timeout_stretch_it(tmp_path):
     result = scripts.run(tmp_path, "for step in range(5): time.sleep(1); beat(step)", "step_timeout=0.6")
     assert result.returncode == 0, result.stderr
@@ -60,7 +72,7 @@ def test_a_thread_may_train_and_a_worker_process_may_idle(tmp_path):
         from robust_tpu.adapters.implicit import watchdog
         def load():
             for _ in range(5):
-                watchdog.called(sys._getframe())
+                watchdog.called()
                 time.sleep(2 * (_ == 4))
         def train():
             for step in range(30):

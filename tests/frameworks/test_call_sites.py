@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from robust_tpu.adapters.call_sites import StepLoops
+from robust_tpu.adapters.implicit.call_sites import StepLoops
 
 SHAPES = {
     "for": "for i in range(5):\n call()\n look(i >= 2)\nlook(False)",

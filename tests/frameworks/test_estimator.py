@@ -65,7 +65,7 @@ def test_an_empty_file_is_blamed_on_the_input_and_not_on_the_cpu(tmp_path):
 
 def test_over_grpc_blocked_input_is_named_and_the_wait_is_measured(caplog):
     def slow():
-        return batches()().map(lambda x: tf.while_loop(lambda n, _: n < 20_000, lambda n, x: (n + 1, x), [0, x])[1])
+        return batches(-1)().enumerate().filter(lambda number, _: tf.equal(number % 3000, 0)).map(lambda _, x: x)
 
     def in_a_loop():
         """As a TPU host reads."""

@@ -29,7 +29,6 @@ def install(keras: ModuleType, _options: object = None) -> None:
     hooks: dict[str, Callable[..., None]] = {
         "on_train_begin": functools.partial(_begin_training, keras),
         "on_epoch_begin": _begin_epoch,
-        "on_train_batch_end": _end_training_batch,
         "on_train_end": _end_training,
         "on_test_begin": _begin_evaluation,
         "on_test_batch_end": _end_other_batch,
@@ -37,6 +36,8 @@ def install(keras: ModuleType, _options: object = None) -> None:
     }
     for name, hook in hooks.items():
         Patches().wrap(keras.callbacks.CallbackList, name, hook)
+    cls = keras.callbacks.CallbackList
+    Patches().replace(cls, on_train_batch_end=_counting(cls.on_train_batch_end))
     adapters = sys.modules.get(f"{keras.__name__}.src.trainers.data_adapters")
     if adapters is not None:
         Patches().wrap(adapters, "get_data_adapter", _open_input)
@@ -71,7 +72,7 @@ class _Fit:
     def begin_epoch(self, epoch: int, callbacks: Any) -> None:
         if self.start is None:  # Every callback has had its chance to restore the model.
             self.start = completed_steps(callbacks.model) or epoch * (_steps_per_epoch(callbacks) or 0)
-            watchdog.stepped(self.start, KERAS, None)
+            watchdog.stepped(self.start, KERAS)
         self.longest_epoch = max(self.longest_epoch, self.in_epoch)
         self.epochs, self.before_epoch, self.in_epoch = self.epochs + 1, self.made, 0
 
@@ -120,18 +121,19 @@ def _begin_epoch(stock: Callable[..., None], callbacks: Any, epoch: int, *args: 
         _fits[callbacks].begin_epoch(epoch, callbacks)
 
 
-def _end_training_batch(stock: Callable[..., None], callbacks: Any, batch: int, logs: Any = None) -> None:
-    fit = _fits.get(callbacks)
-    if fit is not None:
-        fit.in_epoch = batch + 1
-        step = (fit.start or 0) + fit.before_epoch + fit.in_epoch
-        watchdog.stepped(step, KERAS, sys._getframe(2))
-        loss = logs.get("loss") if isinstance(logs, dict) else None
-        if loss is not None:
-            watchdog.saw_loss(loss, step)
-            if hasattr(loss, "is_ready"):
-                watchdog.in_flight.append(loss)
-    stock(callbacks, batch, logs)
+def _counting(stock: Callable[..., None]) -> Callable[..., None]:
+    """This is on the path of every step, so it is one frame and does little."""
+
+    @functools.wraps(stock)
+    def on_train_batch_end(callbacks: Any, batch: int, logs: Any = None) -> None:
+        fit = _fits.get(callbacks)
+        if fit is not None:
+            fit.in_epoch = batch + 1
+            step = (fit.start or 0) + fit.before_epoch + fit.in_epoch
+            watchdog.stepped(step, KERAS, logs.get("loss") if isinstance(logs, dict) else None)
+        stock(callbacks, batch, logs)
+
+    return on_train_batch_end
 
 
 def _end_training(stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
@@ -179,5 +181,5 @@ def _is_endless(data: Any, steps: int | None) -> bool:
 
 
 def _end_other_batch(stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
-    watchdog.called(sys._getframe(2))
+    watchdog.called()
     stock(callbacks, *args, **kwargs)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from typing import Any, Callable, NamedTuple
 
-from . import requested
-from .implicit import watchdog
+from .. import requested
+from . import watchdog
 
-_MOST_ITEMS, _MOST_FUNCTIONS = 32, 1000
+_MOST_ITEMS = 32
 
 
 class _Place(NamedTuple):
     keys: tuple[Any, ...]  # From the whole result down to a scalar.
+    type: type
     is_loss: bool
 
 
@@ -20,17 +23,13 @@ class Results:
 
     def __init__(self, is_scalar: Callable[[Any], bool]) -> None:
         self._is_scalar = is_scalar
-        self._places: dict[tuple[int, str], _Place | None] = {}
+        self._places: dict[int, _Place | None] = {}
 
     def offer(self, function: Any, result: Any) -> Any:
         """Have the loss checked. Returns it, or else another scalar among the results, or None."""
-        name = getattr(function, "__name__", "")
-        key = id(function), name
-        if key not in self._places:
-            if len(self._places) >= _MOST_FUNCTIONS:
-                self._places.clear()
-            self._places[key] = self._find(result, requested.is_training_step(name))
-        place = self._places[key]
+        if id(function) not in self._places:
+            self._learn(function, result)
+        place = self._places.get(id(function))
         if place is None:
             return None
         try:
@@ -38,19 +37,30 @@ class Results:
                 result = result[step]
         except (LookupError, TypeError):  # With other arguments, it returns another structure.
             return None
-        if not self._is_scalar(result):
+        if type(result) is not place.type:
             return None
-        if place.is_loss:
-            watchdog.saw_loss(result, watchdog.step, is_guess=True)
+        if place.is_loss and not watchdog.has_named_loss:
+            watchdog.losses.latest = result, watchdog.step
+            if watchdog.stacks_left > 0:  # As for a step, only the first few after a tick do more.
+                watchdog.saw_loss(result, watchdog.step, is_guess=True)
         return result
+
+    def _learn(self, function: Any, result: Any) -> None:
+        """The entry goes with the function, whose id may then be another's."""
+        with contextlib.suppress(TypeError):  # No weak reference to it can be made.
+            weakref.finalize(function, self._places.pop, id(function), None).atexit = False
+        self._places[id(function)] = self._find(result, requested.is_training_step(getattr(function, "__name__", "")))
 
     def _find(self, result: Any, trains: bool) -> _Place | None:
         entries: list[tuple[tuple[Any, ...], Any]] = [((), result)]
         for _ in range(2):
             entries = [((*keys, *key), value) for keys, outer in entries for key, value in _items(outer)]
-        scalars = [keys for keys, value in entries if self._is_scalar(value) and "float" in str(value.dtype)]
+        scalars = {
+            keys: type(value) for keys, value in entries if self._is_scalar(value) and "float" in str(value.dtype)
+        }
         losses = [keys for keys in scalars if keys[-1:] == ("loss",)] or [keys for keys in scalars if len(keys) <= 1]
-        return _Place((losses or scalars)[0], trains and len(losses) == 1) if scalars else None
+        keys = next(iter(losses or scalars), None)
+        return None if keys is None else _Place(keys, scalars[keys], trains and len(losses) == 1)
 
 
 def _items(value: Any) -> list[tuple[tuple[Any, ...], Any]]:

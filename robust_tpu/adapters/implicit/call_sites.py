@@ -10,11 +10,12 @@ import dis
 import inspect
 import os
 import sys
+import traceback
 from types import CodeType, FrameType
 from typing import Iterable, NamedTuple
 
 ITERATIONS = 3  # A loop that has made the same call this often is a step loop.
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _MOST_CODES = 10_000
 
 
@@ -44,6 +45,9 @@ class StepLoops:
                 return self._credit(loops[0], tuple(path))
             frame = frame.f_back
         return None
+
+    def innermost(self, frame: FrameType) -> Loop | None:
+        return next(iter(self.around(caller for caller, _ in traceback.walk_stack(frame))), None)
 
     def note_site(self, frame: FrameType) -> None:
         self.sites.add((id(frame.f_code), frame.f_lasti))
