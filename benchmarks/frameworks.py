@@ -1,7 +1,8 @@
 """What the watch of an unmodified script adds to a step, in each framework.
 
-Run it with `python -m benchmarks.frameworks`, on the current stack. The target is under 20 µs. Two processes differ
-by more than that, so one process takes bursts of steps with the hooks and the watchdog on and off in turn.
+Run it with `python -m benchmarks.frameworks`, on the current stack. The target is under 20 µs. A machine's speed
+drifts by more than that within a second, so the hooks are switched on and off in turn for a few steps at a time, in one
+process. The CPU time of the watchdog's own threads, which run all along, is added to the difference.
 """
 
 import operator
@@ -13,14 +14,49 @@ import tempfile
 import time
 
 import robust_tpu
-from robust_tpu.adapters import implicit, requested
 from robust_tpu.base.patches import Patches
+from robust_tpu.watch.loss import LossCheck
+from robust_tpu.watch.monitor import Monitor
 
-ROUNDS, STEPS = 122, 2000
+BURST, STEPS, WARM_UP = 20, 40_000, 2000
 TARGET_MICROSECONDS = 20
 
 
-def keras_fit(module, backend):
+class Stopwatch:
+    def __init__(self):
+        self.is_on, self.bursts, self.background = True, [], 0.0
+        self._hooks, self._post_hook, self._began = [], None, None
+        Patches().wrap(Monitor, "_tick", self._count_cpu)
+        Patches().wrap(LossCheck, "_read", self._count_cpu)
+        Patches().wrap(Patches, "replace", self._record_hooks)
+
+    def before_step(self, number):
+        if number >= WARM_UP and number % BURST == 0:
+            if self._began is not None:
+                self.bursts.append((time.perf_counter() - self._began) / BURST)
+            self._switch()
+            self._began = time.perf_counter()
+
+    def _switch(self):
+        self.is_on = not self.is_on
+        for target, name, stock, ours in self._hooks:
+            setattr(target, name, ours if self.is_on else stock)
+        if "jax" in sys.modules:
+            slot = sys.modules["jax._src.api"]._post_hook_state
+            self._post_hook = self._post_hook or slot.get_global()
+            slot.set_local(self._post_hook if self.is_on else None)
+
+    def _record_hooks(self, stock, patches, target, **attributes):
+        self._hooks += [(target, name, getattr(target, name), ours) for name, ours in attributes.items()]
+        return stock(patches, target, **attributes)
+
+    def _count_cpu(self, stock, *args):
+        began = time.thread_time()
+        stock(*args)
+        self.background += (time.thread_time() - began) * (self._began is not None)
+
+
+def keras_fit(stopwatch, module, backend):
     os.environ["KERAS_BACKEND"] = backend
     import numpy as np
 
@@ -28,21 +64,17 @@ def keras_fit(module, backend):
     model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     ones = np.ones([STEPS, 1], "float32")
-    callback = keras.callbacks.LambdaCallback(
-        on_epoch_begin=lambda *_: turn.begin(), on_epoch_end=lambda *_: turn.end()
-    )
-    model.fit(ones, ones, batch_size=1, epochs=ROUNDS, shuffle=False, verbose=0, callbacks=[callback])
+    timer = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: stopwatch.before_step(batch))
+    model.fit(ones, ones, batch_size=1, shuffle=False, verbose=0, callbacks=[timer])
 
 
-def loop(step):
-    for _ in range(ROUNDS):
-        turn.begin()
-        for number in range(STEPS):
-            step(number)
-        turn.end()
+def loop(stopwatch, step):
+    for number in range(STEPS):
+        stopwatch.before_step(number)
+        step(number)
 
 
-def tf_function():
+def tf_function(stopwatch):
     import tensorflow as tf
 
     weight = tf.Variable(0.0)
@@ -51,10 +83,10 @@ def tf_function():
     def train_step():
         return weight.assign_add(1.0)
 
-    loop(lambda _: train_step())
+    loop(stopwatch, lambda _: train_step())
 
 
-def jax_jit(with_orbax=""):
+def jax_jit(stopwatch, with_orbax=""):
     import jax
     import orbax.checkpoint as ocp
 
@@ -66,68 +98,50 @@ def jax_jit(with_orbax=""):
     state = ocp.args.StandardSave({"weights": weights})
     options = ocp.CheckpointManagerOptions(should_save_fn=lambda *_: False)
     with tempfile.TemporaryDirectory() as folder, ocp.CheckpointManager(folder, options=options) as manager:
-        loop(lambda number: (train_step(weights), with_orbax and manager.save(number, args=state)))
+        loop(stopwatch, lambda number: (train_step(weights), with_orbax and manager.save(number, args=state)))
 
 
-def one_line():
-    loop(lambda number: robust_tpu.beat(number, loss=0.5))
+def our_batches(stopwatch):
+    """The hook is around the iterator, so there is one with it and one without."""
+    from robust_tpu.corpus.batches import Batches
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in (("text", "a a a\n" * STEPS), ("vocabulary", "<S>\n</S>\n<UNK>\na\n")):
+            with open(f"{folder}/{name}", "w") as file:
+                file.write(text)
+        data = robust_tpu.ShardedLMDataset(f"{folder}/text", robust_tpu.Vocabulary(f"{folder}/vocabulary"), epochs=1)
+        heard = data.iter_batches(1, 2)
+        Batches.read = Batches.read.__wrapped__
+        unheard = data.iter_batches(1, 2)
+        loop(stopwatch, lambda _: next(heard if stopwatch.is_on else unheard))
 
 
-class Turn:
-    """Times each burst, and switches the watch on or off between them."""
-
-    def __init__(self):
-        self.times, self._patched = [], []
-
-    def record_patches(self):
-        def replace(stock, patches, target, **attributes):
-            self._patched += [(target, name, getattr(target, name), ours) for name, ours in attributes.items()]
-            return stock(patches, target, **attributes)
-
-        Patches().wrap(Patches, "replace", replace)
-
-    def begin(self):
-        self._switch(on=len(self.times) % 2 == 1)
-        self._began = time.perf_counter()
-
-    def end(self):
-        self.times.append((time.perf_counter() - self._began) / STEPS * 1e6)
-
-    def _switch(self, on):
-        for target, name, stock, ours in self._patched:
-            setattr(target, name, ours if on else stock)
-        if "jax" in sys.modules:
-            slot = sys.modules["jax._src.api"]._post_hook_state
-            self._post_hook = getattr(self, "_post_hook", slot.get_global())
-            slot.set_global(self._post_hook if on else None)
-            slot.set_local(self._post_hook if on else None)
-        implicit.watchdog.disarm()
-        self._options = getattr(self, "_options", requested.options)
-        requested.options = self._options if on else None
-        implicit.watchdog.arm()
+def one_line(stopwatch):
+    loop(stopwatch, lambda number: stopwatch.is_on and robust_tpu.beat(number, loss=0.5))
 
 
-turn = Turn()
 JOBS = {
-    "Keras 3 on TensorFlow": "keras_fit keras tensorflow",
-    "Keras 3 on JAX": "keras_fit keras jax",
-    "tf-keras": "keras_fit tf_keras tensorflow",
-    "tf.function": "tf_function",
-    "jax.jit": "jax_jit",
-    "jax.jit with Orbax": "jax_jit yes",
-    "beat": "one_line",
+    "Keras 3 on TensorFlow": (keras_fit, "keras", "tensorflow"),
+    "Keras 3 on JAX": (keras_fit, "keras", "jax"),
+    "tf-keras": (keras_fit, "tf_keras", "tensorflow"),
+    "tf.function": (tf_function,),
+    "jax.jit": (jax_jit,),
+    "jax.jit with Orbax": (jax_jit, "yes"),
+    "ShardedLMDataset": (our_batches,),
+    "beat": (one_line,),
 }
 
 
 def measure(name):
-    function, *arguments = JOBS[name].split()
-    turn.record_patches()
+    stopwatch, (job, *arguments) = Stopwatch(), JOBS[name]
     robust_tpu.guard_all()
-    globals()[function](*arguments)
-    without, watched = turn.times[2::2], turn.times[3::2]
-    usual, added = statistics.median(without), statistics.median(map(operator.sub, watched, without))
-    print(f"{name}: {usual:.1f} µs a step without, {added:.1f} µs added ({1 + added / usual:.2f}x)", flush=True)
-    return added < TARGET_MICROSECONDS
+    job(stopwatch, *arguments)
+    without, watched = stopwatch.bursts[0::2], stopwatch.bursts[1::2]
+    usual, hooks = 1e6 * statistics.median(without), 1e6 * statistics.median(map(operator.sub, watched, without))
+    threads = 1e6 * stopwatch.background / (STEPS - WARM_UP)
+    ratio = 1 + (hooks + threads) / usual
+    print(f"{name}: {usual:.1f} µs a step; hooks add {hooks:.1f} µs and threads {threads:.1f} µs ({ratio:.2f}x)")
+    return hooks + threads < TARGET_MICROSECONDS
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import pytest
 
 import robust_tpu
 from robust_tpu.watch import monitor
+from tests.support import docs
 
 from . import scripts
 
@@ -13,6 +14,12 @@ pytestmark = pytest.mark.stacks("current", "legacy")
 def test_it_does_nothing_when_nothing_watches(caplog):
     robust_tpu.beat(object(), loss=float("nan"))
     assert (monitor.running, caplog.text) == ({}, "")
+
+
+def test_the_manuals_loop(job):
+    (block,) = docs.code_blocks("docs/frameworks.md")
+    result = job.run(job.python("train_steps, train_step = 5, float\n" + block))
+    assert (result.returncode, job.logged("last_step")) == (0, [4])
 
 
 def test_it_reaches_a_watchdog():

@@ -161,8 +161,11 @@ def test_bad_flags_are_refused_before_anything_runs(job, words, message):
     assert not job.model_dir.exists()
 
 
+PAGES = ("run.md", "cloud-tpu.md", "status.md")
+
+
 def test_the_manual_covers_every_flag_and_every_field_of_the_log(job):
-    manual = "".join((processes.ROOT / "docs" / page).read_text("utf-8") for page in ("run.md", "cloud-tpu.md"))
+    manual = "".join((processes.ROOT / "docs" / page).read_text("utf-8") for page in PAGES)
     flags = set(re.findall(r"--[a-z-]+", processes.cli("run", "--help").stdout)) - {"--help"}
     job.run(["true"])
     assert "--step-timeout" in flags
