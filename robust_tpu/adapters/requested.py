@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
+import sys
 from typing import Sequence
 
 from ..errors import ConfigError, Problem
@@ -18,9 +20,10 @@ _TRAINS, _EVALUATES = re.compile("train|step|update"), re.compile("eval|test|val
 
 options: Options | None = None
 unchecked: set[str] = set()
-has_estimator = False  # Whether the program has imported Estimator.
+uses_sessions = False  # The program has imported Estimator, or was seen in a session, whose runs are not heard.
 hears_all = True  # False if an adapter could not be installed.
 _said: set[str] = set()
+_pid = os.getpid()
 
 
 def add(new: Options) -> Options:
@@ -33,6 +36,13 @@ def add(new: Options) -> Options:
         checks = {name: getattr(new, name) or getattr(options, name) for name in _WHY_UNCHECKED}
         vars(options).update(vars(new), **checks, ignore=[*options.ignore, *new.ignore])
     return options
+
+
+def is_worker_process() -> bool:
+    """Whether the script has started this process, as a data loader does."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    is_spawned = multiprocessing is not None and multiprocessing.current_process().name != "MainProcess"
+    return is_spawned or os.getpid() != _pid
 
 
 def is_training_step(function_name: str) -> bool:

@@ -147,6 +147,11 @@ class _DeviceCheck:
 
 
 def _trains(graph: Any) -> bool:
-    definition = graph.as_graph_def()
+    if requested.is_training_step(graph.name):
+        return True
+    try:
+        definition = graph.as_graph_def()
+    except ValueError:  # It is over 2 GB.
+        return False
     nodes = [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
-    return requested.is_training_step(graph.name) or any(_UPDATES.match(node.op) for node in nodes)
+    return any(_UPDATES.match(node.op) for node in nodes)

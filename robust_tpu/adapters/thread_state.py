@@ -5,12 +5,14 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import importlib
 import signal
 import sys
 import threading
 from typing import Any, Callable, ContextManager, Iterator, TypeVar
 
+from ..base.output import log
 from ..base.patches import Patches
 from ..watch import interrupt
 
@@ -52,6 +54,19 @@ def _gin_scopes() -> list[Callable[[], ContextManager[Any]]]:
     return [lambda: gin.config_scope(names)] if names else []
 
 
+def _jax_scopes() -> list[Callable[[], ContextManager[Any]]]:
+    try:
+        return importlib.import_module(f"{__package__}.jax").thread_scopes()
+    except (AttributeError, ImportError) as error:
+        _warn_once(f"cannot follow this version of jax ({error}). Set its mesh and precision inside the call.")
+        return []
+
+
+@functools.lru_cache(maxsize=None)
+def _warn_once(text: str) -> None:
+    log.warning("robust_tpu: %s", text)
+
+
 def _thread_local_scopes(module: Any) -> list[Callable[[], ContextManager[Any]]]:
     """For a module that keeps "global" settings for each thread, such as Keras's dtype policy."""
     stores = [value for value in vars(module).values() if isinstance(value, threading.local)]
@@ -68,7 +83,7 @@ def _thread_local_scopes(module: Any) -> list[Callable[[], ContextManager[Any]]]
 _LIBRARIES: dict[str, Callable[[], list[Callable[[], ContextManager[Any]]]]] = {
     "gin": _gin_scopes,
     "tensorflow": lambda: importlib.import_module(f"{__package__}.tf_internals").thread_scopes(),
-    "jax": lambda: importlib.import_module(f"{__package__}.jax").thread_scopes(),
+    "jax": _jax_scopes,
 }
 _THREAD_LOCAL_MODULES = ("keras.src.backend.common.global_state", "jax._src.mesh", "flax.core.spmd")
 

@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 FOLDER, POD_FILE = "robust_tpu_status", "pod.json"
 # A host's states. It has told the others of its attempt's end at ENDING, and its processes are gone at ENDED.
 WAITING, RUNNING, ENDING, ENDED, EXITED = "waiting", "running", "ending", "ended", "exited"
+_BRIEF_SECONDS = 0.3  # A shorter phase is no news.
 
 
 class Timing(NamedTuple):
@@ -59,6 +60,7 @@ class HostStatus:
     first_step: int | None = None
     rate: float | None = None  # Steps a second.
     idle: float = 0.0
+    between_steps: float = 0.0  # For how long it has been in other phases than a step.
     wait_share: float | None = None  # Of a step's time, what goes into waiting for the devices or the other hosts.
     trained: bool = False
     script_ended: bool = False
@@ -81,7 +83,8 @@ class HostStatus:
     @property
     def is_busy(self) -> bool:
         """Whether it is at work, other than a step, for which the other hosts may have to wait."""
-        return self.state == RUNNING and not self.script_ended and not self.is_stepping and self.stall_code is None
+        is_at_work = self.state == RUNNING and not self.script_ended and self.stall_code is None
+        return is_at_work and self.between_steps > _BRIEF_SECONDS
 
     @property
     def is_stepping(self) -> bool:

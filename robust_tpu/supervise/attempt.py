@@ -41,6 +41,7 @@ _LOCAL_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.25, 10.0
 _CONNECT_SECONDS = 10.0  # A Python connects before its first line, so by now a command that has not is none.
 _LEFTOVER_SECONDS = 1.0  # For helpers that end by themselves with the command, such as `tee`.
 _FROZEN_SECONDS = 3.0  # Without a heartbeat, when the pod ends.
+_SAMPLED_SECONDS = 6.0  # A heartbeat's share of waiting covers less than this.
 _EXIT_SECONDS = 3.0  # For the exit handlers of a script that has ended on a pod.
 
 
@@ -223,6 +224,8 @@ class Watch:
         is_late = vitals.beat.phase == STEP and vitals.idle > max(grace, GROWTH / (vitals.rate or math.inf))
         if not is_late or self._peers.are_busy or self._clock() < self._next_look_at_peers:
             return False
+        if vitals.beat.wait_share == 1 and vitals.idle > _SAMPLED_SECONDS:
+            return True
         self._next_look_at_peers = self._clock() + grace
         dump = self._channel.read_stacks(vitals.beat.pid)
         return not diagnosis.awaits_input(dump) and diagnosis.awaits_devices(next(iter(dump.values()), []))

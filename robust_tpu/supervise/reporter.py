@@ -36,7 +36,8 @@ class StatusReporter:
 
     def update(self, **fields: object) -> None:
         beat = self.vitals.beat
-        self._last_phase = beat.phase or (self._last_phase if beat.error or beat.held_by or beat.stalls else None)
+        is_ending = beat.error or beat.held_by or self.vitals.has_stalled or self.vitals.idle < STUCK_SECONDS
+        self._last_phase = beat.phase or (self._last_phase if is_ending else None)
         self._peers.tell(**self.vitals.fields(), **fields)
         if self._may_write():
             self._peers.start_writing()
@@ -72,7 +73,8 @@ class StatusReporter:
         )
 
     def end(self, ending: Ending) -> None:
-        if ending.outcome in (policy.STALLED, policy.PREEMPTED) and self.vitals.idle > STUCK_SECONDS:
+        has_waited = ending.outcome == policy.FAILED and self._peers.status.is_stepping  # Until its peer was lost.
+        if (has_waited or ending.outcome in (policy.STALLED, policy.PREEMPTED)) and self.vitals.idle > STUCK_SECONDS:
             self.vitals.end_in_stall()
         fields = self.vitals.fields()
         self._peers.tell(state=status.ENDED, split=fields["split"], spans=fields["spans"])

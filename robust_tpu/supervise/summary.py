@@ -142,7 +142,7 @@ def _host_row(host: HostStatus, history: list[dict[str, Any]], is_lost: bool) ->
     return {
         **{name: getattr(host, name) for name in ("host", "hostname", "step", "rate", "cause", "updated_at")},
         "state": "lost" if is_lost else host.outcome if is_over else host.state,
-        "phase": host.phase,
+        "phase": None if host.outcome == policy.FINISHED else host.phase,
         "idle_seconds": host.idle,
         "timeline": [{"started_at": one["started_at"], "spans": _spans(one)} for one in own],
     }

@@ -31,8 +31,8 @@ class Vitals:
         self._clock, self._reached = clock, reached
         self._split = TimeSplit()
         self._steps: collections.deque[tuple[float, int]] = collections.deque(maxlen=1000)
-        self._counted_until = self._moved_at = self._heard_at = 0.0
-        self._has_begun = False
+        self._counted_until = self._stepping_at = self._moved_at = self._heard_at = 0.0
+        self._has_begun = self.has_stalled = False
 
     @property
     def idle(self) -> float:
@@ -55,7 +55,9 @@ class Vitals:
             return
         self.catch_up()
         now = self._heard_at = self._clock()
-        if beat.phase is not None and not beat.stalls:
+        if beat.stalls > self.beat.stalls or beat.step != self.beat.step:  # A script may catch the error, and go on.
+            self.has_stalled = beat.stalls > self.beat.stalls
+        if beat.phase is not None and not self.has_stalled:
             self._moved_at = now - beat.idle
         if beat.step is not None and beat.step != self.beat.step:
             self._add_step(now, beat.step)
@@ -71,7 +73,9 @@ class Vitals:
     def catch_up(self) -> None:
         now, kind = self._clock(), self._kind()
         seconds, self._counted_until = now - self._counted_until, now
-        is_step = self.beat.phase in ("step", "input") and self.beat.input_share is not None
+        is_stepping = self.beat.phase in ("step", "input")
+        self._stepping_at = now if is_stepping else self._stepping_at
+        is_step = is_stepping and self.beat.input_share is not None
         waited = seconds * (self.beat.input_share or 0.0) if is_step else 0.0
         self._split.add(time_split.INPUT, waited)
         self._split.add(self._step_kind() if is_step else kind, seconds - waited)
@@ -88,8 +92,9 @@ class Vitals:
             **{name: getattr(beat, name) for name in ("phase", "step", "first_step", "trained", "wait_share")},
             "rate": self.rate,
             "idle": round(self.idle, 1),
+            "between_steps": round(self._counted_until - self._stepping_at, 1),
             "script_ended": beat.held_by is not None and beat.phase is None,
-            "stall_code": beat.cause if beat.stalls else None,
+            "stall_code": beat.cause if self.has_stalled else None,
             "split": self._split.totals(),
             "spans": self._split.spans(),
         }

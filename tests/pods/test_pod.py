@@ -114,6 +114,36 @@ def test_a_host_that_never_started_is_named(pod, absent):
 
 
 @ONLY_CURRENT
+@pytest.mark.parametrize("when", ["starts-0", "model/robust_tpu_attempts.host-0.jsonl"])
+def test_a_host_that_starts_after_the_others_have_finished_still_runs_its_command(pod, when):
+    pod.script("", *ONCE)
+    pod.start(0, 1)
+    wait_until((pod.folder / when).exists)
+    pod.start(2)
+    assert pod.wait() == [0, 0, 0], pod.outputs()
+    assert [(pod.folder / f"starts-{host}").read_text() for host in range(3)] == ["x"] * 3
+
+
+@ONLY_CURRENT
+def test_only_the_leader_repairs_and_every_host_runs_before_restart(pod):
+    script = """
+        import zipfile
+        def crash_while_saving():
+            for epoch in (1, 2):
+                with zipfile.ZipFile(here / f"model/epoch_{epoch}.keras", "w") as archive:
+                    archive.writestr("weights", "0" * 999)
+            os.truncate(here / "model/epoch_2.keras", 99)
+            sys.exit(1)
+        train(lambda: host == 2 and crash_while_saving())
+    """
+    pod.script(script, "--before-restart", "echo set up")
+    pod.start()
+    assert pod.wait() == [0, 0, 0], pod.outputs()
+    assert ["epoch_2.keras" in pod.output(host) for host in range(3)] == [True, False, False]
+    assert [pod.output(host).count("set up") for host in range(3)] == [1, 1, 1]
+
+
+@ONLY_CURRENT
 def test_the_others_wait_for_a_host_that_saves_or_exports(pod):
     script = """
         import atexit

@@ -65,7 +65,7 @@ def guard(
 
 def guard_estimators(module: types.ModuleType, options: Options) -> None:
     """Guard every instance of the module's class. Where guards nest, all check, and the outermost's timeouts hold."""
-    requested.has_estimator = True
+    requested.uses_sessions = True
     cls = getattr(module, "TPUEstimator", None) or module.Estimator
     for name in _PARAMETERS:
         setattr(cls, name, _guarded(getattr(cls, name), name, options))

@@ -37,14 +37,14 @@ class ImplicitWatchdog(Heard):
         self.losses = LossCheck()
         self.has_named_loss = False
         self._source = SAVER
-        self._pid, self._exiting = os.getpid(), False
+        self._exiting = False
 
     def arm(self) -> None:
         """A call begins that may block."""
         if self.armed is not None or monitor.running or self._exiting or requested.options is None:
             return
         with heartbeat.lock:
-            if self.step is None and self._is_helper():
+            if self.step is None and requested.is_worker_process():  # It may wait for ever, and be well.
                 return
             if self.armed is None:
                 self.armed = Watch(self, requested.options)
@@ -111,11 +111,11 @@ class ImplicitWatchdog(Heard):
     def end_script(self) -> None:
         """A save that is still under way, or a last loss of NaN, must not pass for success."""
         try:
-            self._wait_for_saves()
-            self.losses.finish()
-        except RobustTPUError as error:
             if not hasattr(sys, "last_value"):
-                _end_with(error)
+                self._wait_for_saves()
+                self.losses.finish()
+        except RobustTPUError as error:
+            _end_with(error)
         finally:
             self.disarm()
 
@@ -125,7 +125,7 @@ class ImplicitWatchdog(Heard):
 
     def forget(self) -> None:
         """A forked child has none of the threads, and has made none of the steps."""
-        vars(self).update(vars(ImplicitWatchdog()), _pid=self._pid)
+        vars(self).update(vars(ImplicitWatchdog()))
 
     def _wait_for_saves(self) -> None:
         for thread in _saving_threads():
@@ -134,12 +134,6 @@ class ImplicitWatchdog(Heard):
                 saving.expect("checkpoint", saving.options.slow_timeout)
                 while thread.is_alive() and thread in _saving_threads():
                     thread.join(monitor.TICK_SECONDS)
-
-    def _is_helper(self) -> bool:
-        """A data loader's worker may wait for ever, and be well."""
-        multiprocessing = sys.modules.get("multiprocessing")
-        is_spawned = multiprocessing is not None and multiprocessing.current_process().name != "MainProcess"
-        return is_spawned or os.getpid() != self._pid
 
 
 def _saving_threads() -> list[threading.Thread]:

@@ -49,7 +49,11 @@ class Results:
         """The entry goes with the function, whose id may then be another's."""
         with contextlib.suppress(TypeError):  # No weak reference to it can be made.
             weakref.finalize(function, self._places.pop, id(function), None).atexit = False
-        self._places[id(function)] = self._find(result, requested.is_training_step(getattr(function, "__name__", "")))
+        self._places[id(function)] = None
+        with contextlib.suppress(Exception):  # A result of any type must pass.
+            self._places[id(function)] = self._find(
+                result, requested.is_training_step(getattr(function, "__name__", ""))
+            )
 
     def _find(self, result: Any, trains: bool) -> _Place | None:
         entries: list[tuple[tuple[Any, ...], Any]] = [((), result)]

@@ -113,6 +113,7 @@ class Watch(monitor.Adapter):
             return STEP
         if heard.loops.calling.intersection(loops):
             return FIRST_STEPS
+        requested.uses_sessions |= any(frame.file.endswith("client/session.py") for frame in stack)
         cause = diagnosis.cause_in(stack)
         return "input" if cause is causes.INPUT else "startup" if cause else OWN_WORK
 
@@ -176,9 +177,9 @@ class Watch(monitor.Adapter):
         return for_a_step + round(min(idle - self._waited[loop], options.slow_timeout), 3)
 
     def _bounds_own_work(self) -> bool:
-        """A supervisor does that better, as it sees files too. A prompt may idle, and so may an Estimator's script."""
+        """A supervisor does that better, as it sees files. A prompt may idle, and a session's steps are not heard."""
         is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
-        return requested.hears_all and not (reports.supervised_dir or is_interactive or requested.has_estimator)
+        return requested.hears_all and not (reports.supervised_dir or is_interactive or requested.uses_sessions)
 
     def _takes_input(self, frames: list[FrameType]) -> bool:
         """Whether, from the loop that makes the calls inwards, a frame waits for an iterator or a queue."""

@@ -171,6 +171,12 @@ def _begin_evaluation(stock: Callable[..., None], callbacks: Any, *args: Any, **
 def _is_endless(data: Any, steps: int | None) -> bool:
     if steps is not None and steps >= 0:
         return False
+    with contextlib.suppress(Exception):  # Data of any type must pass.
+        return _repeats_for_ever(data)
+    return False
+
+
+def _repeats_for_ever(data: Any) -> bool:
     if hasattr(data, "cardinality"):
         tf = sys.modules["tensorflow"]
         cardinality = data.cardinality() if callable(data.cardinality) else data.cardinality

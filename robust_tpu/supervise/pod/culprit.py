@@ -18,6 +18,7 @@ from .. import policy
 # The outcomes of a host that has no attempt to tell of.
 GONE, ABSENT = "gone", "absent"
 SLOWER = 1.5
+FROM_A_KEYBOARD = ("SIGINT", "SIGQUIT")  # These stop the whole pod. A scheduler's signals take one host away.
 
 # How surely a host's end points at that host, the surest first.
 _LOST, _OWN_FAULT, _NEVER_STARTED, _TRANSIENT, _LEFT_EARLY, _STUCK, _SUSPECT, _WAITING, _WELL = range(9)
@@ -142,7 +143,7 @@ def _ending(host: HostStatus) -> tuple[str, int, str | None, str | None]:
     """The pod's outcome and exit code, and the kind and place of its error."""
     if host.outcome == policy.FINISHED:
         return policy.FAILED, 1, UNCLASSIFIED, f"host {host.host} finished early"
-    if host.outcome == policy.INTERRUPTED and host.cause in ("SIGINT", "SIGQUIT"):  # Someone at a keyboard.
+    if host.outcome == policy.INTERRUPTED and host.cause in FROM_A_KEYBOARD:
         return policy.INTERRUPTED, host.exit_code or 1, None, None
     if host.outcome in (GONE, policy.INTERRUPTED):
         return policy.PREEMPTED, EXIT_STALLED, None, None

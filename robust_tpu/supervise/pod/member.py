@@ -24,6 +24,7 @@ from .shared import PodStatus, SharedStatus
 _LONG_SILENCES = 6  # Outside the steps, a host is taken for gone only after this many times the usual silence.
 _SLOW_PERIODS = 3  # A host is called slow once it has been for this many times the longest interval between writes.
 _OVER = (status.ENDED, status.EXITED)
+OUT_OF_REACH = Verdict(policy.STALLED, EXIT_STALLED, what="--model-dir stays out of reach")
 
 
 class Member(Peers):
@@ -37,7 +38,8 @@ class Member(Peers):
         self._roster = Roster(model_dir, host.total)
         self._round = 0
         self._slow_since: tuple[int | None, float] = None, 0.0
-        self._said_slow: set[int] = set()
+        self._said: set[object] = set()
+        self._has_run = False
         self.is_new = False  # It has come in at the end of an attempt.
 
     @property
@@ -64,8 +66,8 @@ class Member(Peers):
         """A supervisor whose predecessor had begun the pod's current attempt tells the others that it is lost."""
         self._shared.open()
         pod, before = self._shared.pod, status.read(HostStatus, self._model_dir, f"host-{self._host.number}.json")
-        took_part = before is not None and (before.run, before.round) == (pod.run, pod.round)
-        took_part = took_part and before is not None and before.state != status.WAITING
+        before = before if before and (before.run, before.round) == (pod.run, pod.round) else None
+        took_part = before is not None and before.state != status.WAITING and pod.stage != shared.GATHERING
         self._round, self.is_new = pod.round, took_part or pod.stage in (shared.ENDING, shared.RECOVERING)
         self._writer.update(run=pod.run, round=pod.round)
         if self.is_new:
@@ -81,26 +83,22 @@ class Member(Peers):
         """
         self._round = max(self._round, self._shared.pod.round)
         self._writer.update(state=status.WAITING, round=self._round, outcome=None)
-        waited, said = Deadline(self._patience, time.monotonic), False
-
-        def duty(pod: PodStatus) -> None:
-            nonlocal said
-            late = [n for n, host in self._members().items() if (host.round, host.state) != (pod.round, status.WAITING)]
-            if not late:
-                prepare()
-                self._shared.change(pod, stage=shared.RUNNING, busy=None, finished=None, all_finished=False)
-            elif waited.expired:
-                what = f"did not come back within {format_seconds(self._patience)}"
-                self.give_up(Verdict(policy.PREEMPTED, EXIT_STALLED, late[0], what))
-            elif not said and waited.idle > self._timing.silence:
-                said = True
-                log.warning("Waiting for host %d, for up to %s.", late[0], format_seconds(self._patience))
-
-        if not self._pass(shared.GATHERING, duty, self._patience if self.is_new else 2 * self._timing.silence):
+        waited, is_first = Deadline(self._patience, time.monotonic), not self._has_run
+        longest_outage = 2 * self._timing.silence if is_first else self._patience
+        if not self._pass(shared.GATHERING, lambda pod: self._start_if_ready(pod, prepare, waited), longest_outage):
+            if not is_first:
+                return OUT_OF_REACH
             log.warning("Starting without word from the other hosts.")
-        self._round, self.is_new = max(self._round, self._shared.pod.round), True
-        self._writer.update(run=self._shared.pod.run, round=self._round)
-        return self._verdict() if self._shared.pod.stage == shared.DONE else None
+        pod = self._shared.pod
+        if pod.stage == shared.DONE:
+            return self._verdict()
+        self._round, self._has_run = max(self._round, pod.round), True
+        self._writer.update(run=pod.run, round=self._round)
+        return None
+
+    def start_anew(self) -> None:
+        """The others have finished without this host, whose command has yet to run."""
+        self._shared.renew()
 
     def settle(self, decide: Callable[[Verdict], Verdict]) -> Verdict | None:
         """Wait for every host's attempt to end. The leader names the culprit, and `decide` adds what to do.
@@ -118,15 +116,14 @@ class Member(Peers):
 
         return self._verdict() if self._pass(shared.ENDING, duty, self._patience) else None
 
-    def recover(self, bring_back: Callable[[], None]) -> None:
-        """Wait for the leader to call `bring_back`."""
+    def recover(self, bring_back: Callable[[], None]) -> bool:
+        """Wait for the leader to call `bring_back`. False if the storage stays away."""
 
         def duty(pod: PodStatus) -> None:
             bring_back()
             self._shared.change(pod, round=pod.round + 1, stage=shared.GATHERING)
 
-        self._pass(shared.RECOVERING, duty, self._patience)
-        self._round += 1
+        return self._pass(shared.RECOVERING, duty, self._patience)
 
     def give_up(self, verdict: Verdict) -> None:
         """For the whole pod, if this host leads it."""
@@ -135,13 +132,32 @@ class Member(Peers):
     def tell(self, **fields: object) -> None:
         super().tell(**fields)
         slow = self._shared.pod.slow
-        if slow is not None and slow[0] not in self._said_slow:
-            self._said_slow.add(slow[0])
+        if slow is not None and slow[0] not in self._said:
+            self._said.add(slow[0])
             log.warning("host %d is slow: %s.", *slow)
 
     def close(self, **fields: object) -> None:
         super().close(**fields)
         self._shared.close()
+
+    def _start_if_ready(self, pod: PodStatus, prepare: Callable[[], None], waited: Deadline) -> None:
+        late = [host for host in self._members().values() if (host.round, host.state) != (pod.round, status.WAITING)]
+        stopped = [host for host in late if host.state == status.EXITED and host.cause in culprit.FROM_A_KEYBOARD]
+        if not late:
+            prepare()
+            self._shared.change(pod, stage=shared.RUNNING, busy=None, finished=None, all_finished=False)
+        elif stopped and self._has_run:
+            self.give_up(culprit.judge({stopped[0].host: stopped[0]}))
+        elif waited.expired:
+            what = f"did not come back within {format_seconds(self._patience)}"
+            self.give_up(Verdict(policy.PREEMPTED, EXIT_STALLED, late[0].host, what))
+        elif waited.idle > self._timing.silence:
+            self._say_once(f"Waiting for host {late[0].host} to come back, after round {pod.round - 1}.")
+
+    def _say_once(self, warning: str) -> None:
+        if warning not in self._said:
+            self._said.add(warning)
+            log.warning("%s", warning)
 
     def _pass(self, stage: str, duty: Callable[[PodStatus], None], longest_outage: float) -> bool:
         """Wait until the pod is past a stage of this round. Whichever host leads calls `duty` until then."""
@@ -187,9 +203,11 @@ class Member(Peers):
         has_reason = pod.stage != shared.RUNNING or any(map(self._is_silent, members))
         awaited = {n for n, host in members.items() if host.state not in _OVER or pod.stage != shared.ENDING}
         self._roster.poll(also=awaited if has_reason else set())
+        hosts = [host for host in self._members().values() if host.round == pod.round]
+        if pod.stage == shared.GATHERING and any(host.state not in (status.WAITING, status.EXITED) for host in hosts):
+            self._shared.change(pod, stage=shared.RUNNING)  # One has started during an outage.
         if pod.stage != shared.RUNNING:
             return
-        hosts = [host for host in self._members().values() if host.round == pod.round]
         live = [host for host in hosts if not self._is_silent(host.host)]
         if self._must_end(hosts, live):
             self._shared.change(pod, stage=shared.ENDING)
@@ -205,8 +223,8 @@ class Member(Peers):
             return True
         if any(host.state == status.EXITED and host.outcome is None for host in hosts):
             return True
-        if all(host.outcome is not None for host in hosts):
-            return True
+        if all(host.outcome is not None for host in hosts):  # The rest may only be starting late.
+            return len(hosts) == self._host.total or self._roster.age > self._timing.silence
         running = [host for host in live if host.outcome is None]
         times = 1 if any(host.is_stepping for host in running) else _LONG_SILENCES
         has_stopped = all(host.idle > max(self._timing.silence, GROWTH / (host.rate or 1e9)) for host in running)

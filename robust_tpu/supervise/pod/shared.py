@@ -80,6 +80,10 @@ class SharedStatus:
             is_over = found.stage == DONE or found.host_count != self._host.total
             self.pod = PodStatus(self._host.total, round=found.round + 1) if is_over else found
 
+    def renew(self) -> None:
+        with self._lock:
+            self.pod = PodStatus(self._host.total, round=self.pod.round + 1)
+
     def start(self) -> None:
         self._thread.start()
 

@@ -8,7 +8,7 @@ from typing import Callable
 
 from ...base.heartbeat import Heartbeat
 from ...base.output import log
-from ...errors import EXIT_STALLED, RobustTPUError
+from ...errors import RobustTPUError
 from ...model_dir.attempts import Attempt
 from .. import policy
 from ..cloud import CloudTpu
@@ -16,8 +16,8 @@ from ..endings import Ending
 from ..policy import Decision
 from ..settings import RunSettings
 from ..supervisor import GaveUp, Supervisor
-from .culprit import Verdict
-from .member import Member
+from .culprit import FROM_A_KEYBOARD, Verdict
+from .member import OUT_OF_REACH, Member
 
 
 class PodSupervisor(Supervisor):
@@ -31,16 +31,17 @@ class PodSupervisor(Supervisor):
         log.info("This is host %d of %d, by %s.", *self._settings.host)
         self._open_model_dir(self._pod.join)
         if self._pod.is_new:
-            log.warning("Rejoining the pod, whose last attempt has lost this host.")
-            verdict = self._pod.settle(lambda verdict: dataclasses.replace(verdict, restart=True))
-            if verdict is None or not verdict.restart:
-                self._give_up(verdict)
-            self._pod.recover(self._recreate_tpu)
+            log.warning("Joining the pod, whose attempt has ended without this host.")
+            verdict = self._pod.settle(lambda verdict: dataclasses.replace(verdict, restart=True)) or OUT_OF_REACH
+            if verdict.restart:
+                self._recover()
+            else:
+                self._accept(verdict)
         self._gather()
 
     def _conclude(self, ending: Ending, record: Callable[[Ending], Attempt]) -> tuple[Attempt, Decision]:
         if ending.outcome == policy.INTERRUPTED:
-            if ending.cause in ("SIGINT", "SIGQUIT"):
+            if ending.cause in FROM_A_KEYBOARD:
                 what = f"was stopped: {ending.cause}"
                 self._pod.give_up(Verdict(ending.outcome, ending.exit_code, self._settings.host.number, what))
             return record(ending), Decision(False)
@@ -70,20 +71,24 @@ class PodSupervisor(Supervisor):
 
     def _prepare_restart(self, attempt: Attempt, delay: float) -> None:
         time.sleep(delay)
-        self._pod.recover(self._recreate_tpu)
+        self._recover()
         self._before_restart(attempt)
         self._gather()
 
+    def _recover(self) -> None:
+        if not self._pod.recover(self._recreate_tpu):
+            self._accept(OUT_OF_REACH)
+
     def _gather(self) -> None:
-        verdict = self._pod.gather(self._make_ready)
-        if verdict is not None:
-            self._give_up(verdict)
+        for verdict in iter(lambda: self._pod.gather(self._make_ready), None):
+            self._accept(verdict)
         self._try("read the model folder", self._folder.look)
 
-    def _give_up(self, verdict: Verdict | None) -> None:
-        if verdict is None:
-            raise GaveUp(Ending(policy.STALLED, "--model-dir stays out of reach", EXIT_STALLED))
-        raise GaveUp(self._ending(verdict))
+    def _accept(self, verdict: Verdict) -> None:
+        """The pod is over. That is no success for a host whose command has not run."""
+        if verdict.outcome != policy.FINISHED:
+            raise GaveUp(self._ending(verdict))
+        self._pod.start_anew()
 
     def _wait_for_tpu(self) -> None:
         try:
