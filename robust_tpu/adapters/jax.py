@@ -16,6 +16,7 @@ from ..base.stacks import read_frames
 from ..watch.diagnosis import Evidence, awaits_devices
 from . import requested
 from .implicit import PROFILER, SAVER, watchdog
+from .implicit.call_sites import named_in_statement
 from .implicit.results import Results
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
@@ -96,7 +97,10 @@ def add_evidence(evidence: Evidence) -> None:
 def _is_in_a_call(evidence: Evidence) -> bool:
     """On the CPU, a call may do its computing before it returns."""
     frames = read_frames(evidence.thread).get(evidence.thread, [])
-    at_site = bool(frames) and watchdog.loops.is_at_site(frames[0][0])
+    if not frames:
+        return False
+    is_compiled = any(type(value).__name__ == "PjitFunction" for value in named_in_statement(frames[0][0]))
+    at_site = is_compiled or watchdog.loops.is_at_site(frames[0][0])
     return at_site or awaits_devices(next(iter(evidence.stacks.values()), []))
 
 

@@ -20,6 +20,7 @@ def test_every_kind_of_call_is_heard_and_debug_nans_still_works(tmp_path):
             for step in range(40):
                 function(x)
                 time.sleep(0.06)
+            time.sleep(0.8)
             for step in range(5):
                 function(x)
                 if step == 4:
@@ -85,7 +86,7 @@ def test_the_device_is_checked_before_the_first_step_and_after_the_hosts_have_jo
 def test_only_the_loss_of_a_training_step_is_taken_for_one(tmp_path):
     code = """
         def train(function):
-            for step in range(6):
+            for step in range(20):
                 function(jnp.float32(step))
                 time.sleep(0.1)
         def eval_step(x): return x * jnp.nan

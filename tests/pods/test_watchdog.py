@@ -62,6 +62,11 @@ def test_a_host_that_does_not_come_to_a_barrier_or_a_collective(wait):
     assert codes(JOIN + textwrap.dedent(script), hosts=2) == ["peer"]
 
 
+def test_a_host_that_is_blocked_after_its_collective_does_not_blame_the_others():
+    script = "join()\nx = spread()\nfloat(total(x))\ndef step():\n total(x)\n time.sleep(3600)\nstalls(step)"
+    assert codes(JOIN + script + "\ntime.sleep(9 * host)", hosts=2) == ["unknown"]
+
+
 def test_a_tensorflow_worker_that_does_not_answer():
     script = """
         import socket, tensorflow as tf

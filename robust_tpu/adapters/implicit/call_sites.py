@@ -9,6 +9,7 @@ import collections
 import dis
 import inspect
 import os
+import re
 import sys
 import traceback
 from types import CodeType, FrameType
@@ -17,6 +18,7 @@ from typing import Iterable, NamedTuple
 ITERATIONS = 3  # A loop that has made the same call this often is a step loop.
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _MOST_CODES = 10_000
+_LOADS_A_VARIABLE = re.compile("LOAD_(FAST|GLOBAL|NAME|DEREF)")
 
 
 class Loop(NamedTuple):
@@ -85,6 +87,20 @@ def is_generator(frame: FrameType) -> bool:
 def awaits_next_item(frame: FrameType) -> bool:
     """Whether the frame is at the head of a `for` loop."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+
+
+def named_in_statement(frame: FrameType) -> list[object]:
+    """The values of the variables that the frame's current statement has loaded, such as the function that it calls."""
+    names: list[object] = []
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset >= frame.f_lasti:
+            break
+        if instruction.opname.startswith(("STORE_", "POP_", "JUMP_", "RETURN_")):
+            names = []
+        if _LOADS_A_VARIABLE.search(instruction.opname):
+            names += instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+    variables = {**frame.f_globals, **frame.f_locals}
+    return [variables[name] for name in names if isinstance(name, str) and name in variables]
 
 
 def _loops_in(code: CodeType) -> list[Loop]:
