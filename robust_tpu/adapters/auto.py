@@ -111,10 +111,8 @@ def _install_adapter(library: str, adapter: str) -> None:
 
 def _warn_of_unmade_checks() -> None:
     """A helper script that trains nothing is left to the supervisor, which knows if another Python did."""
-    has_failed = hasattr(sys, "last_value")
-    if not (has_failed or requested.is_worker_process()) and (
-        heartbeat.current().activity or not reports.supervised_dir
-    ):
+    is_trainer = (heartbeat.current().activity or not reports.supervised_dir) and not requested.is_worker_process()
+    if is_trainer and not hasattr(sys, "last_value"):
         for warning in requested.new_warnings():
             _warn(warning)
 

@@ -127,7 +127,9 @@ class Watch:
     def _look_now(self) -> None:
         """A large folder is polled rarely, so no verdict rests on the last poll."""
         with contextlib.suppress(Exception):  # The poller reports such errors.
-            call_with_deadline(self._folder.look, STORAGE_SECONDS, phase="model folder")
+            self._looks.value = (
+                call_with_deadline(self._look, STORAGE_SECONDS, phase="model folder") or self._looks.value
+            )
         self.take_changes()
 
     def _listen(self) -> None:
@@ -210,7 +212,7 @@ class Watch:
         """An error ends a pod's attempt at once: the exit handlers would wait for hosts that wait for this one."""
         beat = self._vitals.beat
         if self._is_pod and beat.pid == self._tree.pid and beat.held_by and beat.status:
-            return self.accounts.failure(self.timeline.last_step is not None)
+            return self._exited(beat.status)
         if self._peers.have_ended:
             return self._stand_down()
         if self._peers.one_has_finished and self._awaits_a_peer():

@@ -90,6 +90,10 @@ class Accounts:
         return Ending(outcome, beat.error or f"exit code {own_code}", own_code, beat)
 
 
+def interrupted_by(number: int) -> Ending:
+    return Ending(policy.INTERRUPTED, signal_name(number), shell_code(-number))
+
+
 def shell_code(code: int) -> int:
     return 128 - code if code < 0 else code
 

@@ -22,7 +22,7 @@ from ..units import format_seconds
 from . import events, policy
 from .attempt import STORAGE_SECONDS, Watch
 from .cloud import CloudTpu
-from .endings import Ending, signal_name
+from .endings import Ending, interrupted_by
 from .peers import Peers
 from .policy import Decision
 from .settings import RunSettings
@@ -61,8 +61,7 @@ class Supervisor:
             try:
                 ending = self._loop()
             except Interrupted:
-                number = self._signals.received[0]
-                ending = Ending(policy.INTERRUPTED, signal_name(number), 128 + number)
+                ending = interrupted_by(self._signals.received[0])
             except GaveUp as end:
                 ending = end.ending
                 log.error("Giving up: %s.", ending.cause)

@@ -79,7 +79,8 @@ def test_every_watchdog_spells_out_the_same_options():
 
     assert options("Watchdog") == options("StallHook") == options("StallCallback")
     assert options("Watchdog").items() < options("guard_all").items()
-    assert options("guard") == {"estimator": inspect.Parameter.empty, **options("guard_all")}
+    # An Estimator stops on NaN by itself.
+    assert {**options("guard"), "stop_on_nan": False} == {"estimator": inspect.Parameter.empty, **options("guard_all")}
 
 
 @pytest.mark.stacks("estimator")
@@ -115,5 +116,5 @@ def test_the_manuals_links_lead_somewhere():
     ]:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / path if path else page
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_bytes().decode("latin-1").lower(), re.MULTILINE)
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], page

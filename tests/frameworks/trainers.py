@@ -201,3 +201,4 @@ if __name__ == "__main__":
     trained = globals()[name](*arguments)
     faults.own_work()
     np.save(faults.FOLDER / "weights.npy", np.concatenate([np.ravel(array) for array in trained]))
+    os._exit(0)  # TensorFlow can hang at exit while a generator is being prefetched.

@@ -95,6 +95,15 @@ def test_the_pod_gives_up_on_a_host_that_stays_away(pod):
 
 
 @ONLY_CURRENT
+def test_a_host_that_is_stopped_while_it_waits_for_the_rest_logs_its_attempt(pod):
+    pod.script("time.sleep(3600 * host)", *ONCE)
+    pod.start()
+    wait_until(lambda: [host["state"] for host in pod.status()[1].get("hosts", [])] == ["ended", "running", "running"])
+    pod.supervisors[0].terminate()
+    assert (pod.supervisors[0].wait(60), pod.logged(0, "outcome")) == (143, ["interrupted"])
+
+
+@ONLY_CURRENT
 def test_ctrl_c_on_one_host_stops_all(pod):
     pod.script("train(lambda: host == 1 and (time.sleep(0.5), (here / 'now').touch(), time.sleep(3600)))")
     pod.start()

@@ -12,9 +12,10 @@ from ...errors import RobustTPUError
 from ...model_dir.attempts import Attempt
 from .. import policy
 from ..cloud import CloudTpu
-from ..endings import Ending
+from ..endings import Ending, interrupted_by
 from ..policy import Decision
 from ..settings import RunSettings
+from ..signals import Interrupted
 from ..supervisor import GaveUp, Supervisor
 from .culprit import FROM_A_KEYBOARD, Verdict
 from .member import OUT_OF_REACH, Member
@@ -45,8 +46,11 @@ class PodSupervisor(Supervisor):
                 what = f"was stopped: {ending.cause}"
                 self._pod.give_up(Verdict(ending.outcome, ending.exit_code, self._settings.host.number, what))
             return record(ending), Decision(False)
-        with self._signals.interrupting():
-            verdict = self._pod.settle(lambda verdict: self._decide_for_all(verdict, record))
+        try:
+            with self._signals.interrupting():
+                verdict = self._pod.settle(lambda verdict: self._decide_for_all(verdict, record))
+        except Interrupted:  # The attempt is still logged.
+            return self._conclude(interrupted_by(self._signals.received[0]), record)
         if verdict is None:
             log.warning("How the other hosts ended is unknown, as --model-dir stays out of reach.")
             return record(ending), Decision(False, reason="the pod is out of reach" if ending.exit_code else "")
