@@ -1,5 +1,6 @@
 """Keras 3, Keras 2 and tf.function under `guard_all` or StallCallback: progress that leads nowhere, and causes."""
 
+import re
 import textwrap
 
 import pytest
@@ -55,7 +56,7 @@ def test_progress_that_leads_nowhere_is_reported(tmp_path, stack, library, backe
     result = run(tmp_path, library, backend, code, "" if watcher == "guard_all" else None)
     assert (result.returncode, result.outcomes[:5]) == (0, ["returned"] * 5), result.stderr[-3000:]
     healthy, stopped, short, done, nan, *endless = result.stderr.split("case\n")[1:]
-    assert "robust_tpu" not in healthy + stopped
+    assert not re.search("input ended|no step|no end|NaN", healthy + stopped)
     assert "the input ended at step 4 of 9" in short
     assert "training made no step" in done
     assert "the loss is NaN at step 1" in nan

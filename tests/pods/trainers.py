@@ -22,7 +22,7 @@ def batches(start):
         file = FOLDER / f"fault-{step}"
         host, fault = json.loads(file.read_text()) if file.exists() else (None, None)
         if host == HOST:
-            time.sleep(0.5)
+            time.sleep(1)
             file.unlink()
             if fault == "early":
                 return
