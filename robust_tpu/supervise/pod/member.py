@@ -37,7 +37,7 @@ class Member(Peers):
         self._shared = SharedStatus(model_dir, host, self._lead)
         self._roster = Roster(model_dir, host.total)
         self._round = 0
-        self._slow_since: tuple[int | None, float] = None, 0.0
+        self._slow_since: tuple[int | None, float] = (None, 0.0)
         self._said: set[object] = set()
         self._has_run = False
         self.is_new = False  # It has come in at the end of an attempt.
