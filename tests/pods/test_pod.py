@@ -200,7 +200,11 @@ def test_in_a_bucket_an_outage_ends_nothing_and_the_shared_object_is_not_written
         pod.script(script, *ONCE)
         pod.start()
         wait_until((pod.folder / "stepped").exists)
-        writes = [one.time for one in bucket.requests if one.operation == "write" and one.name.endswith("pod.json")]
+
+        def pod_writes():
+            return [one.time for one in bucket.requests if one.operation == "write" and one.name.endswith("pod.json")]
+
+        writes = wait_until(lambda: len(pod_writes()) >= 3 and pod_writes())
         bucket.before = lambda _: 503
         began = bucket.requests[-1].time
         wait_until(lambda: bucket.requests[-1].time > began + 35, 90)
