@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 import time
-from typing import Any, Callable
 
 from ..base import heartbeat
 from ..base.failures import telling_line
 from ..base.heartbeat import Heartbeat
-from ..base.patches import Patches
 from ..errors import StallError
 from ..model_dir.status import RUNNING, HostStatus, StatusWriter
 from ..watch.vitals import Vitals
+from .exit_status import ExitStatus
 
 _UPDATE_SECONDS = 0.25
 
@@ -27,8 +25,7 @@ class Publisher:
         self._vitals = Vitals(lambda: time.monotonic() - began)
         self._writer = StatusWriter(model_dir, HostStatus(supervised=False, state=RUNNING, started_at=time.time()))
         self._pid, self._updated_at = os.getpid(), 0.0
-        self._status = 0  # What `sys.exit` was last given.
-        Patches().wrap(sys, "exit", self._note_exit)
+        self._exit = ExitStatus()
         atexit.register(self._end)
 
     def __call__(self, beat: Heartbeat) -> None:
@@ -46,7 +43,7 @@ class Publisher:
         else:
             self.close("failed", telling_line(error), exit_code)
 
-    def close(self, outcome: str, cause: str, exit_code: int) -> None:
+    def close(self, outcome: str, cause: str, exit_code: int | None) -> None:
         atexit.unregister(self._end)
         if os.getpid() == self._pid:
             with heartbeat.lock:
@@ -55,9 +52,11 @@ class Publisher:
                 fields = self._vitals.fields()
             self._writer.close(**fields, outcome=outcome, cause=cause, exit_code=exit_code)
 
-    def _note_exit(self, stock: Callable[..., None], status: Any = None) -> None:
-        self._status = int(status or 0) if status is None or isinstance(status, int) else 1
-        stock(status)
-
     def _end(self) -> None:
-        self.close(*(("failed", f"exit code {self._status}") if self._status else ("finished", "")), self._status)
+        code = self._exit.read()
+        if code is None:
+            self.close("unknown", "the script raised SystemExit, whose code only sys.exit() would show", None)
+        elif code:
+            self.close("failed", f"exit code {code}", code)
+        else:
+            self.close("finished", "", 0)

@@ -76,6 +76,10 @@ class HostStatus:
     bystander: bool = False  # It was ended because another host's attempt had.
 
     @property
+    def file_name(self) -> str:
+        return f"host-{self.host}.json" if self.host_count > 1 else f"run-{self.run}.json"
+
+    @property
     def situation(self) -> tuple[object, ...]:
         """What the other hosts must learn of without delay."""
         return self.run, self.round, self.state, self.script_ended, self.is_busy
@@ -125,7 +129,7 @@ class StatusWriter:
     def __init__(self, model_dir: str, status: HostStatus) -> None:
         self.status = status
         self._model_dir, self._timing = model_dir, Timing.of(model_dir)
-        self._name = f"host-{status.host}.json" if status.host_count > 1 else f"run-{status.run}.json"
+        self._name = status.file_name
         self._written: HostStatus | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_writing, name="robust_tpu status", daemon=True)

@@ -1,50 +1,34 @@
-"""In the child: how the script ended, and the way out of a process that a thread or an exit handler keeps alive.
-
-Python keeps the exit status to itself until the very end, so this looks at how the script's outermost frame ended.
-"""
+"""In the child: how the script ended, and the way out of a process that a thread or an exit handler keeps alive."""
 
 from __future__ import annotations
 
 import _thread
 import contextlib
-import opcode
 import os
 import signal
 import sys
 import threading
 import time
-import traceback
-from types import FrameType
-from typing import Any, Callable
 
 from ..adapters import uncaught
+from ..adapters.exit_status import ExitStatus
 from ..base import failures, heartbeat
-from ..base.patches import Patches, at_script_end
+from ..base.patches import at_script_end
 from ..base.stacks import INTERRUPT_SIGNAL
 from ..errors import EXIT_STALLED, StallError
 
 RELEASE_FILE = "release-{pid}"  # The supervisor makes it when the process must stop waiting.
 RELEASE_SECONDS = 2.0
-# The functions in which argparse and absl refuse a command line, and the variable that says why.
-_USAGE_ERRORS = {
-    ("argparse", "error"): "message",
-    ("absl.app", "parse_flags_with_usage"): "error",
-    ("absl.app", "usage"): "detailed_error",
-}
 
 
 class ScriptEnd:
     def __init__(self, folder: str) -> None:
         self._release_file = os.path.join(folder, RELEASE_FILE.format(pid=os.getpid()))
         self._pid = os.getpid()
-        self._frame: FrameType | None = None
-        self._status: int | None = None  # What `sys.exit` was last given.
-        self._usage_error: str | None = None
+        self._exit = ExitStatus()
+        self._status: int | None = None
         self._told_error = False
-        Patches().wrap(sys, "exit", self._note_exit)
         at_script_end(self._tell_end)
-        if sys.getprofile() is None:
-            sys.setprofile(self._find_frame)
 
     def tell_error(self) -> None:
         """Send the uncaught error, if there is one."""
@@ -56,29 +40,14 @@ class ScriptEnd:
         place, stall = uncaught.place(error)[:100], cause.report.code if isinstance(cause, StallError) else None
         heartbeat.update(error=_describe(cause), exit_code=code, cause=stall, kind=kind, place=place)
 
-    def _find_frame(self, frame: FrameType, _event: str, _value: object) -> None:
-        if frame.f_back is None and frame.f_globals.get("__name__") in ("__main__", "runpy"):
-            self._frame = frame
-            sys.setprofile(None)
-
-    def _note_exit(self, stock: Callable[..., None], *args: Any) -> None:
-        if threading.current_thread() is threading.main_thread():
-            status = args[0] if args else None
-            self._status = int(status or 0) if status is None or isinstance(status, int) else 1
-            self._usage_error = _usage_error() if self._status else None
-        stock(*args)
-
     def _tell_end(self) -> None:
-        frame, self._frame = self._frame, None
+        self._status = self._exit.read()
         if os.getpid() != self._pid:
             return
-        if frame is not None and opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_"):
-            self._status = 0
-        elif hasattr(sys, "last_value"):
+        if self._status:
             self.tell_error()
-            self._status = uncaught.classify(sys.last_value).exit_code or 1  # type: ignore[arg-type]
-        elif self._usage_error is not None:
-            heartbeat.update(error=self._usage_error, kind=heartbeat.BAD_CONFIG)
+        if self._exit.usage_error is not None:
+            heartbeat.update(error=self._exit.usage_error, kind=heartbeat.BAD_CONFIG)
         threads = [thread.name for thread in threading.enumerate() if not thread.daemon]
         holder = f"thread {threads[1][:100]!r}" if threads[1:] else "an exit handler"
         heartbeat.update(held_by=holder, status=self._status)
@@ -101,15 +70,6 @@ class ScriptEnd:
 
 def _stop_waiting(*_: object) -> None:
     raise KeyboardInterrupt("robust-tpu run waits no longer for this process to exit")
-
-
-def _usage_error() -> str | None:
-    for frame, _ in traceback.walk_stack(None):
-        variable = _USAGE_ERRORS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
-        why = frame.f_locals.get(variable) if variable else None
-        if why is not None:
-            return failures.shorten(f"usage error: {failures.own_words(Exception(why))}", failures.LINE_LIMIT)
-    return None
 
 
 def _describe(error: BaseException) -> str:

@@ -15,7 +15,8 @@ from ..model_dir.listing import list_folder
 from ..model_dir.status import HostStatus, Timing
 from ..watch import time_split
 from . import policy
-from .pod.shared import PodStatus
+from .pod.culprit import Verdict
+from .pod.shared import DONE, PodStatus
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
@@ -37,7 +38,7 @@ def summarize(model_dir: str) -> dict[str, Any]:
         arguments.refuse("DIR", model_dir, rule, "Name the --model-dir of a `robust-tpu run` that has begun to train.")
     pod = status.read(PodStatus, model_dir, status.POD_FILE) if hosts and hosts[0].host_count > 1 else None
     lost = _lost(model_dir, [*hosts, *relay])
-    rows = [_host_row(host, history, _name(host) in lost) for host in hosts]
+    rows = [_host_row(host, history, host.file_name in lost) for host in hosts]
     rows += _missing_rows(hosts, history)
     rows.sort(key=lambda row: row["host"])
     joint = _joint_attempts(history)
@@ -68,10 +69,6 @@ def _read_all(read: Callable[[str], T], names: Iterable[str]) -> list[T]:
         return list(readers.map(read, names))
 
 
-def _name(host: HostStatus) -> str:
-    return f"host-{host.host}.json" if host.host_count > 1 else f"run-{host.run}.json"
-
-
 def _current_hosts(folder: ModelFolder) -> tuple[list[HostStatus], list[HostStatus]]:
     """The hosts of the run that wrote last, and any supervisor that follows them from another machine."""
     names = sorted(folder.statuses, key=lambda name: folder.statuses[name].written, reverse=True)
@@ -88,7 +85,9 @@ def _current_hosts(folder: ModelFolder) -> tuple[list[HostStatus], list[HostStat
 def _lost(model_dir: str, hosts: list[HostStatus]) -> set[str]:
     """The statuses that are no longer rewritten. Clocks may differ, so one that looks old is watched for a while."""
     timing = Timing.of(model_dir)
-    old = {_name(h) for h in hosts if h.state != status.EXITED and abs(time.time() - h.updated_at) > timing.silence / 2}
+    old = {
+        h.file_name for h in hosts if h.state != status.EXITED and abs(time.time() - h.updated_at) > timing.silence / 2
+    }
     before = list_folder(status.path(model_dir)) if old else {}
 
     def have_written() -> bool:
@@ -103,12 +102,12 @@ def _lost(model_dir: str, hosts: list[HostStatus]) -> set[str]:
 
 
 def _state(hosts: list[HostStatus], lost: set[str], joint: list[Any], pod: PodStatus | None) -> tuple[str, str]:
-    if any(host.state != status.EXITED and _name(host) not in lost for host in hosts):
+    if any(host.state != status.EXITED and host.file_name not in lost for host in hosts):
         return RUNNING, ""
     if not hosts:  # The first release wrote only the log.
         outcome, cause = joint[-1]["outcome"], joint[-1].get("cause", "")
-    elif pod is not None and pod.stage == "done" and pod.verdict:
-        outcome, cause = pod.verdict["outcome"], _verdict_text(pod.verdict)
+    elif pod is not None and pod.stage == DONE and pod.verdict:
+        outcome, cause = pod.verdict["outcome"], Verdict.of(pod.verdict).cause()
     else:
         last = next((host for host in hosts if host.state == status.EXITED), None)
         is_pod = pod is not None and last is not None and last.outcome == policy.FINISHED
@@ -116,15 +115,11 @@ def _state(hosts: list[HostStatus], lost: set[str], joint: list[Any], pod: PodSt
     return (FINISHED, "") if outcome == policy.FINISHED else (FAILED, f"{outcome}: {cause}".rstrip(": "))
 
 
-def _verdict_text(verdict: dict[str, Any]) -> str:
-    return verdict["what"] if verdict["host"] is None else f"host {verdict['host']} {verdict['what']}"
-
-
 def _culprit(pod: PodStatus | None, state: str) -> dict[str, Any] | None:
     """That of the latest attempt that has ended, unless the job has finished since."""
     if pod is None or not pod.verdict or pod.verdict["host"] is None or state == FINISHED:
         return None
-    return {"host": pod.verdict["host"], "cause": _verdict_text(pod.verdict)}
+    return {"host": pod.verdict["host"], "cause": Verdict.of(pod.verdict).cause()}
 
 
 def _is_unlogged(host: HostStatus, history: list[dict[str, Any]]) -> bool:

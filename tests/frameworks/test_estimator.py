@@ -13,6 +13,15 @@ from tests.watch import jobs
 pytestmark = pytest.mark.stacks("estimator", "legacy")
 
 
+class Until(tf.train.SessionRunHook):
+    def __init__(self, condition):
+        self._condition = condition
+
+    def after_run(self, run_context, run_values):
+        if self._condition():
+            run_context.request_stop()
+
+
 def batches(count=None):
     return lambda: tf.data.Dataset.from_tensors([1.0]).repeat(count)
 
@@ -74,8 +83,9 @@ def test_over_grpc_blocked_input_is_named_and_the_wait_is_measured(caplog):
         return tf.while_loop(lambda n, _: n < 2, add, [0, 0.0])[1][None]
 
     with Worker() as worker:
-        jobs.train_in_session(slow, [StallHook(30, report_every=1)], steps=60, master=worker.target)
-        assert "of the time waiting for input" in caplog.text
+        reported = Until(lambda: "of the time waiting for input" in caplog.text)
+        runs = jobs.train_in_session(slow, [StallHook(30, report_every=1), reported], steps=5000, master=worker.target)
+        assert runs < 5000
         for source, master in ((jobs.blocked_queue, worker.target), (in_a_loop, worker.target), (in_a_loop, "")):
             with pytest.raises(StallError, match="likely cause: waiting for input"):
                 jobs.train_in_session(source, [StallHook(2)], master=master)

@@ -30,9 +30,9 @@ def test_a_run_is_seen_while_it_runs_and_afterwards_with_its_time_split(job):
             time.sleep(0.6), save(step)
         def batches():
             while True:
-                yield time.sleep(0.05)
+                yield time.sleep(0.058)
         for step, _ in zip(range(1 if attempt == 1 else 11, 31), batches()):
-            time.sleep(0.05)
+            time.sleep(0.113)  # The split is sampled, so a step must not keep time with the watchdog's ticks.
             robust_tpu.beat(step)
             if step % 10 == 0:
                 save_model(step)
@@ -57,6 +57,26 @@ def test_a_run_is_seen_while_it_runs_and_afterwards_with_its_time_split(job):
     assert done["time"]["stalls"] >= 2
     wall = sum(attempt["seconds"] + attempt["waited_seconds"] for attempt in done["attempts"])
     assert sum(done["time"].values()) == pytest.approx(wall, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("ending", "outcome"),
+    [
+        ("threading.Thread(target=sys.exit, args=[1]).start()", "finished"),
+        ("try: sys.exit(1)\nexcept SystemExit: pass", "finished"),
+        ("sys.exit()", "finished"),
+        ("sys.exit('no')", "failed"),
+        ("raise SystemExit(1)", "unknown"),
+    ],
+)
+def test_an_unsupervised_script_is_called_finished_only_if_it_is_known_to_be(tmp_path, ending, outcome):
+    script = f"""import os, sys, threading, time, robust_tpu\nrobust_tpu.guard_all(model_dir=sys.argv[1])
+for step in range(10): robust_tpu.beat(step), time.sleep(0.1)
+while not os.listdir(sys.argv[1]): robust_tpu.beat(10), time.sleep(0.1)
+{ending}"""
+    processes.run(sys.executable, "-c", script, tmp_path)
+    code, summary = status(tmp_path, "--json")
+    assert (code, summary["hosts"][0]["state"]) == (int(outcome != "finished"), outcome)
 
 
 def test_a_jobs_text_stays_text(job):

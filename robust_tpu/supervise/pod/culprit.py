@@ -6,9 +6,9 @@ import collections
 import re
 import statistics
 from dataclasses import dataclass
-from typing import Collection, Mapping
+from typing import Any, Collection, Mapping
 
-from ...base import causes
+from ...base import arguments, causes
 from ...base.failures import printable
 from ...base.heartbeat import TRANSIENT, UNCLASSIFIED
 from ...errors import EXIT_STALLED
@@ -53,6 +53,11 @@ class Verdict:
     restart: bool = False
     delay: float = 0.0
     reason: str = ""
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> Verdict:
+        """Fields that a later release has added are ignored."""
+        return arguments.collect(cls, stored)
 
     def cause(self, on_host: int | None = None) -> str:
         what = printable(self.what)

@@ -174,9 +174,8 @@ class Member(Peers):
 
     def _verdict(self) -> Verdict:
         """A host that was cut off for a whole round finds none, and joins the next."""
-        known = {one.name for one in dataclasses.fields(Verdict)}
         fields = self._shared.pod.verdict or {"outcome": policy.PREEMPTED, "exit_code": EXIT_STALLED, "restart": True}
-        return Verdict(**{name: value for name, value in fields.items() if name in known})
+        return Verdict.of(fields)
 
     def _members(self) -> dict[int, HostStatus]:
         """The hosts that have taken part in this run."""
