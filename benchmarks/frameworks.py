@@ -103,7 +103,7 @@ def jax_jit(stopwatch, with_orbax=""):
 
 def our_batches(stopwatch):
     """The hook is around the iterator, so there is one with it and one without."""
-    from robust_tpu.corpus.batches import Batches
+    from robust_tpu.data import batches
 
     with tempfile.TemporaryDirectory() as folder:
         for name, text in (("text", "a a a\n" * STEPS), ("vocabulary", "<S>\n</S>\n<UNK>\na\n")):
@@ -111,7 +111,7 @@ def our_batches(stopwatch):
                 file.write(text)
         data = robust_tpu.ShardedLMDataset(f"{folder}/text", robust_tpu.Vocabulary(f"{folder}/vocabulary"), epochs=1)
         heard = data.iter_batches(1, 2)
-        Batches.read = Batches.read.__wrapped__
+        batches.hand_out = iter
         unheard = data.iter_batches(1, 2)
         loop(stopwatch, lambda _: next(heard if stopwatch.is_on else unheard))
 

@@ -17,11 +17,13 @@ _NAMES = {
     "adapters.keras.callback": "StallCallback",
     "adapters.loop": "Watchdog beat",
     "base.progress": "ProgressEvent",
-    "corpus.counts": "write_vocabulary",
+    "corpus.bilm.counts": "write_vocabulary",
     "corpus.dataset": "ShardedLMDataset",
-    "corpus.vocabulary": "UnicodeCharsVocabulary Vocabulary",
+    "corpus.bilm.vocabulary": "UnicodeCharsVocabulary Vocabulary",
+    "corpus.subwords.tokenizer": "Tokenizer",
     "errors": "ConfigError CorpusError PrepareError Problem RobustTPUError StallError",
     "prepare.api": "prepare_tfds",
+    "records.dataset": "ShardedRecordDataset",
     "report": "StallReport",
     "validate.config": "validate_tpu_config",
     "validate.devices": "validate_device_spec",
@@ -45,9 +47,10 @@ if TYPE_CHECKING:
     from .adapters.keras.callback import StallCallback as StallCallback
     from .adapters.loop import Watchdog as Watchdog, beat as beat
     from .base.progress import ProgressEvent as ProgressEvent
-    from .corpus.counts import write_vocabulary as write_vocabulary
+    from .corpus.bilm.counts import write_vocabulary as write_vocabulary
+    from .corpus.bilm.vocabulary import UnicodeCharsVocabulary as UnicodeCharsVocabulary, Vocabulary as Vocabulary
     from .corpus.dataset import ShardedLMDataset as ShardedLMDataset
-    from .corpus.vocabulary import UnicodeCharsVocabulary as UnicodeCharsVocabulary, Vocabulary as Vocabulary
+    from .corpus.subwords.tokenizer import Tokenizer as Tokenizer
     from .errors import (
         ConfigError as ConfigError,
         CorpusError as CorpusError,
@@ -57,6 +60,7 @@ if TYPE_CHECKING:
         StallError as StallError,
     )
     from .prepare.api import prepare_tfds as prepare_tfds
+    from .records.dataset import ShardedRecordDataset as ShardedRecordDataset
     from .report import StallReport as StallReport
     from .validate.config import validate_tpu_config as validate_tpu_config
     from .validate.devices import validate_device_spec as validate_device_spec

@@ -36,7 +36,7 @@ _ADAPTERS = {
     "jax": "jax:install",
     "jax.experimental.multihost_utils": "jax:follow_preemption",
     "orbax.checkpoint.checkpoint_manager": "jax:follow_orbax",
-    "robust_tpu.corpus.batches": "batches:install",
+    "robust_tpu.data.batches": "batches:install",
     "mesh_tensorflow.transformer.utils": "t5.checks:check_runs",
     "t5.models.mtf_model": "t5.checks:check_models",
     "seqio.utils": "t5.datasets:prepare_visibly",

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 from ..base.patches import Patches
 from .implicit import watchdog
 
 
 def install(module: ModuleType, _options: object) -> None:
-    def read(stock: Callable[..., Iterator[Any]], *args: Any, **kwargs: Any) -> Iterator[Any]:
-        watchdog.arm()
-        for batch in stock(*args, **kwargs):
-            watchdog.called()
-            yield batch
+    Patches().replace(module, hand_out=_heard)
 
-    Patches().wrap(module.Batches, "read", read)
+
+def _heard(batches: Iterator[Any]) -> Iterator[Any]:
+    watchdog.arm()
+    for batch in batches:
+        watchdog.called()
+        yield batch

@@ -51,7 +51,7 @@ def cache_dir() -> Path:
     return Path(os.environ.get("ROBUST_TPU_CACHE") or default).expanduser()
 
 
-def filesystem(path: PathLike) -> tuple[Any, str]:
+def filesystem(path: PathLike, **options: Any) -> tuple[Any, str]:
     """The fsspec file system of `path`, with no listing cache, and the path within it."""
     import fsspec
 
@@ -61,7 +61,7 @@ def filesystem(path: PathLike) -> tuple[Any, str]:
     if not is_remote(url):
         local = fsspec.filesystem("file")  # Directly, or "::" in a file name would be read as a chain of URLs.
         return local, absolute(url)
-    return fsspec.core.url_to_fs(url, use_listings_cache=False)
+    return fsspec.core.url_to_fs(url, use_listings_cache=False, **options)
 
 
 def read_bytes(path: PathLike) -> bytes:
@@ -142,12 +142,12 @@ def _append_in_bucket(path: PathLike, line: bytes) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: Path, staging: Path) -> Iterator[BinaryIO]:
+def writing(path: Path, staging: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Write a local file in the folder `staging`, and rename it to `path` when it is complete."""
     staging.mkdir(parents=True, exist_ok=True)
     partial = staging / f"{path.name}.{uuid.uuid4().hex}.tmp"
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
         partial.replace(path)
     finally:

@@ -1,4 +1,4 @@
-"""`robust-tpu check`: the config and mesh checks from flags, without TensorFlow."""
+"""`robust-tpu check`: the config and mesh checks from flags. Only `--records` needs TensorFlow."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from ..base import arguments
-from ..errors import EXIT_BAD_CONFIG, ConfigError, Problem
+from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, ConfigError, Problem
 from ..validate import hardware
 from ..validate.config import config_problems
 from ..validate.devices import validate_device_spec
@@ -76,21 +76,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--outer-batch-size", type=int, metavar="N", help="the size of the outer_batch dimension")
     add("--dimension", action="append", type=_size, metavar="NAME=SIZE", help="such as heads=12; repeatable")
 
+    add = parser.add_argument_group("TFRecord files").add_argument
+    add("--records", action="append", nargs="+", metavar="GLOB", help="read every record, and show the first")
+    add("--index-dir", metavar="DIR", help="keep the scan's results there, for ShardedRecordDataset's index_dir")
+    add("--progress", default="auto", metavar="STYLE", help="auto (the default), bars, lines, json or none")
+
 
 def run(args: argparse.Namespace) -> int:
     try:
         problems = _problems(args)
     except ConfigError as refusal:
         problems = refusal.problems
-    if args.json:
+    code, extra = EXIT_BAD_CONFIG if has_error(problems) else 0, {}
+    if args.records:
+        from . import check_records
+
+        faults, extra["records"] = check_records.scan(args)
+        problems += remaining(faults, frozenset(args.ignore))
+        for line in () if args.json else check_records.lines(extra["records"]):
+            print(line)
+    _show(problems, extra, args.json)
+    return code or (EXIT_BAD_DATA if has_error(problems) else 0)
+
+
+def _show(problems: list[Problem], extra: dict[str, Any], as_json: bool) -> None:
+    if as_json:
         listed = [dataclasses.asdict(problem) for problem in problems]
-        print(json.dumps({"version": FORMAT_VERSION, "ok": not has_error(problems), "problems": listed}, indent=2))
-    else:
-        for problem in problems:
-            print(f"{problem.severity}: {problem}")
-        errors = sum(problem.severity == "error" for problem in problems)
-        print(f"{_count(errors, 'error')}, {_count(len(problems) - errors, 'warning')}")
-    return EXIT_BAD_CONFIG if has_error(problems) else 0
+        result = {"version": FORMAT_VERSION, "ok": not has_error(problems), "problems": listed, **extra}
+        print(json.dumps(result, indent=2))
+        return
+    for problem in problems:
+        print(f"{problem.severity}: {problem}")
+    errors = sum(problem.severity == "error" for problem in problems)
+    print(f"{_count(errors, 'error')}, {_count(len(problems) - errors, 'warning')}")
 
 
 def _problems(args: argparse.Namespace) -> list[Problem]:
@@ -98,7 +116,7 @@ def _problems(args: argparse.Namespace) -> list[Problem]:
     is_mesh = bool(_given(args, *_MESH_FLAGS, "tokens_per_batch", "dimension"))
     sizes = _given(args, "batch_size", "eval_batch_size", "predict_batch_size")
     is_config = bool(sizes or _given(args, *_CONFIG_FLAGS, "cluster", "path", "input_mode"))
-    if not (is_mesh or is_config or args.device):
+    if not (is_mesh or is_config or args.device or args.records):
         arguments.refuse("flags", [], "there is nothing to check", "Pass, say, --tpu-type v3-8 --batch-size 128.")
     problems = [problem for spec in args.device or () for problem in _device_problems(spec)]
     if is_mesh:

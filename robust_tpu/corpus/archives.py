@@ -1,4 +1,4 @@
-"""Unpacking gzip, bz2 and xz. The content decides which it is, as names mislead."""
+"""Unpacking gzip, bz2, xz and zstd. The content decides which it is, as names mislead."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ import re
 import zlib
 from typing import Any, Callable, Iterator
 
+from ..base.extras import require
+
 _CHUNK_BYTES = 1 << 18
+_ZSTD_INPUT_BYTES = 1 << 11  # It unpacks to at most 64 MiB.
 ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError)  # What a cut or damaged archive raises.
-_UNREADABLE = {rb"PK\x03\x04": "zip", rb"\x28\xb5\x2f\xfd": "zstd", rb"(?s).{257}ustar(\x00|  \x00)": "tar"}
+_UNREADABLE = {rb"PK\x03\x04": "zip", rb"(?s).{257}ustar(\x00|  \x00)": "tar"}
 
 
 def unpack(file: io.BufferedReader[Any]) -> tuple[Iterator[bytes], bool]:
@@ -25,6 +28,8 @@ def unpack(file: io.BufferedReader[Any]) -> tuple[Iterator[bytes], bool]:
         return filter(None, _streams(file, bz2.BZ2Decompressor)), True
     if re.match(rb"\xfd7zXZ\x00", start):
         return filter(None, _streams(file, lzma.LZMADecompressor)), True
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):  # pzstd begins with a frame to skip.
+        return _zstd_frames(file), True
     return _chunks(file), False
 
 
@@ -35,6 +40,30 @@ def unreadable_kind(start: bytes) -> str | None:
 
 def _chunks(file: Any) -> Iterator[bytes]:
     return iter(functools.partial(file.read, _CHUNK_BYTES), b"")
+
+
+def _zstd_frames(file: io.BufferedReader[Any]) -> Iterator[bytes]:
+    """The library's own reader takes a truncated frame for the end. Its output has no bound, so its input is small."""
+    zstd = require("zstandard", extra="zstd", feature="Reading zstd")
+    new_frame = zstd.ZstdDecompressor(max_window_size=1 << 31).decompressobj  # As `zstd --long=31` needs.
+    frame, unpacked = new_frame(), bytearray()
+    for chunk in _chunks(file):
+        for start in range(0, len(chunk), _ZSTD_INPUT_BYTES):
+            data = chunk[start : start + _ZSTD_INPUT_BYTES]
+            while data:
+                frame = new_frame() if frame.eof else frame
+                try:
+                    unpacked += frame.decompress(data)
+                except zstd.ZstdError as error:
+                    raise OSError(error) from None
+                data = frame.unused_data
+            while len(unpacked) >= _CHUNK_BYTES:
+                yield bytes(unpacked[:_CHUNK_BYTES])
+                del unpacked[:_CHUNK_BYTES]
+    if unpacked:
+        yield bytes(unpacked)
+    if not frame.eof:
+        raise EOFError("it ends before its end mark")
 
 
 def _streams(file: io.BufferedReader[Any], new_decompressor: Callable[[], Any]) -> Iterator[bytes]:

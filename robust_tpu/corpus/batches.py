@@ -7,15 +7,15 @@ from typing import Any, Dict, Iterator
 
 import numpy as np
 
-from ..base import arguments
+from ..base.arrays import Array
 from ..base.output import log
+from ..data import fingerprint
+from ..data.batches import Batches, Share
 from ..errors import CorpusError
-from . import fingerprint
-from .encoder import Encoder
+from .formats import Encoder, Tokens
 from .index import Corpus
-from .schedule import Layout, Order, Share
+from .schedule import Layout, Order
 from .stream import Stream
-from .words import Array
 
 Batch = Dict[str, Any]
 _TOKENS_AT_ONCE = 1 << 15  # Small batches are looked up several at a time.
@@ -23,14 +23,19 @@ _SUFFIXES = ("", "_reverse")
 
 
 @dataclass
-class Batches:
+class TextBatches(Batches):
     corpus: Corpus
     encoder: Encoder
     order: Order  # Of the first epoch.
     reversals: tuple[bool, ...]
     epochs: int
     padded: bool
+    segmented: bool
     epoch: int = 0  # The one that was begun last.
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.order.shuffle_shards
 
     def layout(self, share: Share) -> Layout:
         layout = Layout(self.corpus.num_tokens, share.global_rows, share.num_steps, self.padded)
@@ -41,15 +46,8 @@ class Batches:
             )
         return layout
 
-    def count(self, share: Share) -> int:
-        return self.epochs * self.layout(share).batches
-
-    def check_start(self, share: Share, start_step: int) -> int:
-        count = self.count(share)
-        if arguments.integer("start_step", start_step, minimum=0) > count:
-            rule = f"past the end of the {count:,} batches in {self.epochs} epochs"
-            arguments.refuse("start_step", start_step, rule, "Raise epochs to train on.")
-        return int(start_step)
+    def per_epoch(self, share: Share) -> int:
+        return self.layout(share).batches
 
     def spec(self, share: Share) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The dtype and shape of each array of a batch."""
@@ -58,15 +56,18 @@ class Batches:
         spec: dict[str, tuple[str, tuple[int, ...]]] = dict(one)
         if self.encoder.max_word_length:
             spec["tokens_characters"] = ("int32", (*shape, self.encoder.max_word_length))
+        if self.segmented:
+            spec.update(segment_ids=("int32", shape), positions=("int32", shape))
         if self.padded:
             spec["weights"] = ("float32", shape)
         return {key + suffix: kind for suffix in _SUFFIXES[: len(self.reversals)] for key, kind in spec.items()}
 
     def fingerprint(self, share: Share) -> str:
-        order, entries, length = self.order, self.encoder.entries, self.encoder.max_word_length
+        order = self.order
         return fingerprint.make(
+            fingerprint.make(segments=True) if self.segmented else "{}",
             corpus=f"{self.corpus.num_tokens} tokens, digest {self.corpus.digest()}",
-            vocabulary=f"{entries.size} entries, max_word_length={length}, digest {entries.digest()}",
+            vocabulary=self.encoder.describe(),
             order=f"seed={order.seed}, test={not order.shuffle_shards}, shuffle_on_load={order.shuffle_sentences}",
             directions=" and ".join("reverse" if reverse else "forward" for reverse in self.reversals),
             batch=f"{share.global_rows} rows x {share.num_steps} steps, pad_last_batch={self.padded}",
@@ -94,7 +95,7 @@ class Batches:
 
     def _begin(self, epoch: int) -> Stream:
         self.epoch = epoch
-        return Stream(self.corpus, self.order._replace(epoch=epoch), self.reversals)
+        return Stream(self.corpus, self.encoder, self.order._replace(epoch=epoch), self.reversals)
 
     def _epoch(self, epoch: int, layout: Layout, share: Share, step: int) -> Iterator[Batch]:
         rows, num_steps = share.batch_size, share.num_steps
@@ -103,13 +104,29 @@ class Batches:
         width = max(_TOKENS_AT_ONCE // (rows * num_steps), 1) * num_steps
         columns = self._begin(epoch).columns(starts + step * num_steps, (layout.batches - step) * num_steps, width)
         for tokens in columns:
-            directions = [self.encoder.batches(t, rows, num_steps, rev) for t, rev in zip(tokens, self.reversals)]
+            directions = [self._cut(one, num_steps, reverse) for one, reverse in zip(tokens, self.reversals)]
             for parts in zip(*directions):
                 if self.padded:
                     for part in parts:
                         _weigh(part, step * num_steps + np.arange(num_steps) >= sizes[:, None])
                 yield {key + suffix: array for suffix, part in zip(_SUFFIXES, parts) for key, array in part.items()}
                 step += 1
+
+    def _cut(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[Batch]:
+        batches = self.encoder.batches(tokens, num_steps, reverse)
+        if not self.segmented:
+            return batches
+        markers = self.encoder.markers(tokens)[:, :-1]
+        openings = np.split(markers, markers.shape[1] // num_steps, axis=1)
+        return ({**batch, **_segments(opens)} for batch, opens in zip(batches, openings))
+
+
+def _segments(opens: Array) -> Batch:
+    """A segment begins at each input that opens a document, and at the start of a row."""
+    opens, columns = opens.copy(), np.arange(opens.shape[1], dtype=np.int32)
+    opens[:, 0] = True
+    positions = columns - np.maximum.accumulate(opens * columns, axis=1)
+    return {"segment_ids": np.cumsum(opens, axis=1, dtype=np.int32), "positions": positions}
 
 
 def _weigh(batch: Batch, padding: Array) -> None:

@@ -1,27 +1,37 @@
-"""ShardedLMDataset, the replacement for bilm's LMDataset and BidirectionalLMDataset."""
+"""ShardedLMDataset: text for language models, and the replacement for bilm's LMDataset and BidirectionalLMDataset."""
 
 from __future__ import annotations
 
 import itertools
 import os
 import re
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 from ..base import arguments, storage
+from ..base.arrays import Array
 from ..base.output import log
+from ..data import batches as stepwise, files, keras_fit
+from ..data.batches import Share
+from ..data.feed import Feed, batch_size_from
+from ..data.indexing import abridged
 from ..errors import ConfigError
-from . import files, fingerprint as fingerprints, options as bilm_options, tf_input, tfrecords, words
-from .batches import Batch, Batches
-from .encoder import Encoder
-from .index import Corpus, abridged
-from .schedule import Order, Share
-from .words import Array
+from . import tf_input, tfrecords
+from .batches import Batch, TextBatches
+from .bilm import advice, options as bilm_options, words
+from .bilm.encoder import WordEncoder
+from .bilm.scanner import WordScanner
+from .documents import Reading
+from .formats import Encoder, Scanner
+from .index import Corpus
+from .schedule import Order
+from .subwords.encoder import SubwordEncoder, SubwordScanner
+from .subwords.tokenizer import Tokenizer
 
 _NO_TRAINING_TEXT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|held.?out|vocab|vocabulary)(?![a-z])")
 
 
 class ShardedLMDataset:
-    """Batches for a language model from text files with one tokenised sentence on each line.
+    """Batches for a language model from text, JSON Lines or Parquet files.
 
     The positional arguments and the batches are bilm's. Unlike bilm's datasets, this one ends, after `epochs` passes;
     it never holds a whole shard; and a batch depends only on its step, so a job can resume exactly. The
@@ -29,7 +39,7 @@ class ShardedLMDataset:
 
     Args:
         filepattern: A path or glob, local or in a bucket, or a list of them.
-        vocab: A Vocabulary or UnicodeCharsVocabulary, ours or bilm's.
+        vocab: A Tokenizer, or for text that is split into words a vocabulary, ours or bilm's.
         reverse: Reverse each sentence.
         test: Read the shards in sorted order, and by default once. Otherwise each epoch shuffles them.
         shuffle_on_load: Shuffle the sentences too.
@@ -38,9 +48,13 @@ class ShardedLMDataset:
         seed: Fixes the order, on every machine and in every release.
         host_index, host_count: Which part of the global batch this process reads.
         pad_last_batch: Pad each epoch's last tokens to a batch instead of dropping them, and add "weights".
+        segments: Add "segment_ids" and "positions", which tell the documents of a row apart.
+        start_step: The batch to begin at where no other is given, for a loop that gives none, such as bilm's.
+        text_field: The field of JSON Lines and Parquet files that holds the text.
         held_out: Files to leave out although `filepattern` matches them.
         encoding: Of files with no byte-order mark. The default is UTF-8, whatever the locale.
         skip_bad_shards: Leave out, with a warning, files whose content is at fault.
+        index_dir: A folder that hosts share, in which the scan's results are looked for and kept.
         progress: How the scan shows progress: "auto", "bars", "lines", "json" or "none".
     """
 
@@ -58,9 +72,13 @@ class ShardedLMDataset:
         host_index: int = 0,
         host_count: int = 1,
         pad_last_batch: bool = False,
+        segments: bool = False,
+        start_step: int = 0,
+        text_field: str = "text",
         held_out: files.Patterns | None = None,
         encoding: str | None = None,
         skip_bad_shards: bool = False,
+        index_dir: storage.PathLike | None = None,
         progress: str = "auto",
     ) -> None:
         if epochs is None and not test:
@@ -69,26 +87,20 @@ class ShardedLMDataset:
         if reverse and bidirectional:
             fix = "Drop it. To replace BidirectionalLMDataset, pass test and shuffle_on_load by name."
             arguments.refuse("reverse", reverse, "a bidirectional dataset has both directions", fix)
-        if arguments.integer("seed", seed, minimum=0) >= 2**64:
-            arguments.refuse("seed", seed, "must be below 2**64", "Pass a smaller one.")
-        self._host = (
-            arguments.integer("host_index", host_index, minimum=0),
-            arguments.integer("host_count", host_count),
-        )
-        if host_index >= host_count:
-            arguments.refuse("host_index", host_index, f"must be below host_count={host_count}", "Count from 0.")
+        order = Order(stepwise.check_seed(seed), 0, not test, bool(shuffle_on_load))
+        self._host = stepwise.check_host(host_index, host_count)
+        self._start_step = arguments.integer("start_step", start_step, minimum=0)
+        self._vocab, self._progress = vocab, progress
 
-        self._vocab = vocab
-        self._progress = progress
-        encoder = Encoder(vocab)
-        corpus = Corpus(_choose_files(filepattern, held_out, test), encoding, progress)
+        scanner, encoder = _format(vocab, Reading.of(encoding, text_field))
+        corpus = Corpus(_choose_files(filepattern, held_out, test), scanner, progress, index_dir)
         corpus.require_text(skip_bad_shards)
-        sample = words.split(corpus.sample())
-        encoder.require_same_as_vocab(sample)
-        warn_if_mostly_unknown(encoder.count_unknown(sample) / len(sample.starts))
-        order = Order(int(seed), 0, not test, bool(shuffle_on_load))
+        if isinstance(encoder, WordEncoder):
+            sample = words.of_blocks(corpus.sample())
+            encoder.require_same_as_vocab(sample)
+            advice.check(encoder, sample)
         reversals = (False, True) if bidirectional else (bool(reverse),)
-        self._batches = Batches(corpus, encoder, order, reversals, epochs, bool(pad_last_batch))
+        self._batches = TextBatches(corpus, encoder, order, reversals, epochs, bool(pad_last_batch), bool(segments))
 
     @property
     def vocab(self) -> Any:
@@ -106,7 +118,7 @@ class ShardedLMDataset:
 
     @property
     def num_tokens(self) -> int:
-        """Predictions in one epoch, over all hosts: the words, and one for each sentence."""
+        """Predictions in one epoch, over all hosts: the words or ids, and one for each sentence or document."""
         return self._batches.corpus.num_tokens
 
     @property
@@ -130,32 +142,51 @@ class ShardedLMDataset:
         self, batch_size: int, num_steps: int, *, start_step: int = 0, fingerprint: str | None = None
     ) -> Iterator[Batch]:
         """The batches from number `start_step` to the end. Each row continues in the same row of the next batch."""
-        share = self._share(batch_size, num_steps, fingerprint)
-        return self._batches.read(share, self._batches.check_start(share, start_step))
+        share = self._share(batch_size, num_steps)
+        return stepwise.hand_out(self._batches.read(share, self._start(share, start_step, fingerprint)))
 
     def get_sentence(self) -> Iterator[tuple[Array, Array | None]]:
-        """Word ids and character ids of each sentence of each epoch. Hosts take the sentences in turn."""
+        """Word ids and character ids of each sentence of each epoch. Hosts take the sentences in turn.
+
+        With a Tokenizer, these are a document's ids with its end token, and None.
+        """
         index, count = self._host
         return itertools.islice(self._batches.sentences(), index, None, count)
 
-    def fit_options(self, options: Mapping[str, Any], n_gpus: int = 1) -> dict[str, Any]:
+    def fit_options(
+        self, options: Mapping[str, Any], n_gpus: int = 1, *, fingerprint: str | None = None
+    ) -> dict[str, Any]:
         """A copy of bilm's `options` with which its `train()` ends, and saves, on this dataset's last batch.
 
-        Raises ConfigError if the options do not suit the vocabulary or the dataset.
+        Raises ConfigError if the options do not suit the vocabulary or the dataset, and CorpusError if a saved
+        `fingerprint` is of other data.
         """
-        batches = self._batches
-        size = batches.encoder.entries.size
-        problems = bilm_options.problems(options, batches)
+        batches, encoder = self._batches, self._batches.encoder
+        if not isinstance(encoder, WordEncoder):
+            arguments.refuse("vocab", "Tokenizer", "bilm trains on words", "Pass a Vocabulary.")
+        problems = bilm_options.problems(options, batches, encoder)
         if problems:
             raise ConfigError(problems)
+        if options.get("sample_softmax", True):
+            advice.warn_if_not_by_frequency(encoder, words.of_blocks(batches.corpus.sample()))
         rows = arguments.integer("batch_size", options.get("batch_size")) * arguments.integer("n_gpus", n_gpus)
         share = self._share(rows, arguments.integer("unroll_steps", options.get("unroll_steps")))
-        tokens = batches.layout(share).num_tokens // share.host_count
-        fitted = {"n_train_tokens": tokens, "n_epochs": batches.epochs, "n_tokens_vocab": size}
-        for key, value in fitted.items():
-            if options.get(key, value) != value:
-                log.warning("options[%r] was %s, but the dataset has %d. Using that.", key, options[key], value)
-        return {**options, **fitted}
+        return bilm_options.fitted(options, batches, share, encoder.entries.size, self._start(share, 0, fingerprint))
+
+    def fit_arguments(
+        self, model: Any, batch_size: int, num_steps: int, *, callbacks: Iterable[Any] = (), first_step: int = 0
+    ) -> dict[str, Any]:
+        """Keyword arguments for Keras's `model.fit`. The batches are those of `as_tf_dataset(as_supervised=True)`.
+
+        Training resumes at the optimizer's step, after a BackupAndRestore among `callbacks` has restored it.
+        `first_step` is the optimizer's step at which this dataset begins.
+        """
+        share = self._share(batch_size, num_steps)
+
+        def dataset_from(step: int) -> Any:
+            return tf_input.dataset(self._batches, Feed(share), step, None, supervised=True)
+
+        return keras_fit.fit_arguments(self._batches, share, dataset_from, model, callbacks, first_step)
 
     def as_tf_dataset(
         self,
@@ -166,15 +197,17 @@ class ShardedLMDataset:
         fingerprint: str | None = None,
         input_context: Any = None,
         tfrecords: storage.PathLike | None = None,
+        as_supervised: bool = False,
     ) -> Any:
         """`iter_batches` as a tf.data.Dataset with static shapes.
 
         With tf.distribute's `input_context`, the host comes from there and `batch_size` is one replica's rows. With
-        `tfrecords`, the batches are read from that folder, which `export_tfrecords` wrote.
+        `tfrecords`, the batches are read from that folder, which `export_tfrecords` wrote. With `as_supervised`, a
+        batch is Keras's tuple: the inputs, the targets and, if it may be padded, the weights.
         """
-        feed = tf_input.Feed.of(self._share(batch_size, num_steps), input_context=input_context)
-        self._require_fingerprint(feed.share, fingerprint)
-        return tf_input.dataset(self._batches, feed, self._batches.check_start(feed.share, start_step), tfrecords)
+        feed = Feed.of(self._share(batch_size, num_steps), input_context=input_context)
+        start = self._start(feed.share, start_step, fingerprint)
+        return tf_input.dataset(self._batches, feed, start, tfrecords, as_supervised)
 
     def input_fn(
         self,
@@ -194,8 +227,8 @@ class ShardedLMDataset:
         arguments.integer("first_step", first_step, minimum=0)
 
         def input_fn(params: Any = None, mode: str | None = None, config: Any = None, input_context: Any = None) -> Any:
-            share = self._share(tf_input.batch_size_from(params, batch_size), num_steps)
-            feed = tf_input.Feed.of(share, params=params, config=config, input_context=input_context)
+            share = self._share(batch_size_from(params, batch_size), num_steps)
+            feed = Feed.of(share, params=params, config=config, input_context=input_context)
             return tf_input.estimator_dataset(self._batches, feed, mode, config, first_step, tfrecords)
 
         return input_fn
@@ -203,28 +236,23 @@ class ShardedLMDataset:
     def export_tfrecords(self, folder: storage.PathLike, batch_size: int, num_steps: int) -> None:
         """Write all hosts' batches of all epochs to `folder`, for a remote TPU, which cannot run a Python generator."""
         share = self._share(batch_size, num_steps)
-        tfrecords.export(self._batches, Share(share.global_rows, num_steps, 0, 1), folder, self._progress)
+        tfrecords.export(self._batches, Share(share.global_rows, 0, 1, num_steps), folder, self._progress)
 
-    def _share(self, batch_size: Any, num_steps: int, fingerprint: str | None = None) -> Share:
-        share = Share(
-            arguments.integer("batch_size", batch_size), arguments.integer("num_steps", num_steps), *self._host
+    def _share(self, batch_size: Any, num_steps: int) -> Share:
+        return Share(
+            arguments.integer("batch_size", batch_size), *self._host, arguments.integer("num_steps", num_steps)
         )
-        self._require_fingerprint(share, fingerprint)
-        return share
 
-    def _require_fingerprint(self, share: Share, saved: str | None) -> None:
-        if saved is not None:
-            fix = "Go back to the saved data and settings, or start again at step 0."
-            fingerprints.require_same(saved, self._batches.fingerprint(share), source="the saved fingerprint", fix=fix)
+    def _start(self, share: Share, start_step: int, fingerprint: str | None) -> int:
+        step = arguments.integer("start_step", start_step, minimum=0) or self._start_step
+        return self._batches.check_start(share, step, fingerprint)
 
 
-def warn_if_mostly_unknown(rate: float) -> None:
-    if rate > 0.5:
-        log.warning(
-            "%.0f%% of the words are not in the vocabulary. Check that it was made for this corpus, with the same "
-            "case, tokenisation and encoding.",
-            100 * rate,
-        )
+def _format(vocab: Any, reading: Reading) -> tuple[Scanner, Encoder]:
+    if not isinstance(vocab, Tokenizer):
+        return WordScanner(reading), WordEncoder(vocab)
+    encoder = SubwordEncoder(vocab)
+    return SubwordScanner(encoder.backend, reading), encoder
 
 
 def _choose_files(filepattern: files.Patterns, held_out: files.Patterns | None, test: bool) -> list[files.File]:

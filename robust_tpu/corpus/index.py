@@ -7,24 +7,35 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
-from ..base.meter import Count
+from ..base import storage
+from ..base.arrays import Array
 from ..base.output import log
 from ..base.progress import Reporter
+from ..data import files, indexing
+from ..data.cache import Cache
+from ..data.indexing import abridged
 from ..errors import CorpusError
-from . import cache, files, shard, text, words
+from .formats import Scanner
 from .shard import Shard
-from .words import Array
 
-_LISTED = 10
 _BLOCKS_AT_ONCE = 64
 
 
 class Corpus:
     """The shards that hold text. `empty` names those that hold none, and `faults` says what is wrong with the rest."""
 
-    def __init__(self, found: Sequence[files.File], encoding: str | None, progress: str) -> None:
-        self.faults: list[str] = []
-        readable = self._load(found, text.check_encoding(encoding), Reporter("corpus", style=progress))
+    def __init__(
+        self, found: Sequence[files.File], scanner: Scanner, progress: str, index_dir: storage.PathLike | None = None
+    ) -> None:
+        cache, reporter = (
+            Cache("corpus", scanner.way, scanner.copy_suffix, index_dir),
+            Reporter("corpus", style=progress),
+        )
+        indexes, self.faults, self.unsaved = indexing.index_files(
+            files.outside(found, index_dir), cache, scanner, reporter, scanner.pool, scanner.reuses
+        )
+        self._json = [file.path for file, index in indexes.items() if index.header.get("looks_like_json")]
+        readable = [Shard.of(file.path, index) for file, index in indexes.items()]
         self.empty = [one.path for one in readable if not one.sentences]
         self.shards = [one for one in readable if one.sentences]
         self.shard_blocks = np.array([len(one.blocks) for one in self.shards], np.int64)
@@ -38,50 +49,33 @@ class Corpus:
         """The mean size of the block that a token is in."""
         return int(np.einsum("i,i", self.block_tokens, self.block_tokens, dtype=float) / self.num_tokens)
 
-    def _load(self, found: Sequence[files.File], encoding: str | None, reporter: Reporter) -> list[Shard]:
-        shards = {file: shard.cached(file, encoding) for file in found}
-        unknown = [file for file in found if shards[file] is None]
-        if unknown:
-            cache.sweep()
-            with reporter, reporter.meter.count("scanning", "bytes", sum(file.size for file in unknown)) as count:
-                shards.update((file, self._scan(file, encoding, count)) for file in unknown)
-        return [one for one in shards.values() if one is not None]
-
-    def _scan(self, file: files.File, encoding: str | None, count: Count) -> Shard | None:
-        start = count.done
-        try:
-            return shard.scan(file, encoding, lambda read: count.add(start + read - count.done))
-        except text.BadText as fault:
-            self.faults.append(str(fault))
-            count.add(start + file.size - count.done)
-            return None
-
     def require_text(self, skip_bad_shards: bool) -> None:
         """Raise unless the corpus can be used, and warn of what is left out of it."""
-        if self.faults and not (skip_bad_shards and self.shards):
-            advice = ["To go on without bad shards, use skip_bad_shards."] if self.shards else []
-            raise CorpusError("\n".join([*abridged(self.faults), *advice]))
+        indexing.require_good(self.faults, bool(self.shards), skip_bad_shards)
         if not self.shards:
             raise CorpusError(
                 f"Every shard is empty: {', '.join(abridged(self.empty))}. Check the step that wrote them."
             )
-        for fault in self.faults:
-            log.warning("Skipping a bad shard: %s", fault)
+        if self._json:
+            log.warning(
+                "Reading as plain text what looks like JSON Lines: %s. To read text_field, end the names in .jsonl.",
+                ", ".join(abridged(self._json)),
+            )
         if self.empty:
             log.warning("Skipping empty shards: %s", ", ".join(abridged(self.empty)))
 
-    def read(self, blocks: Array) -> Array:
-        """The text of some blocks, in the order given."""
+    def read(self, blocks: Array) -> list[bytes]:
+        """The content of some blocks, in the order given."""
         owners = np.searchsorted(self._first_blocks, blocks, "right") - 1
         numbers = (blocks - self._first_blocks[owners]).tolist()
         wanted: dict[int, list[int]] = {}
         for owner, number in zip(owners.tolist(), numbers):
             wanted.setdefault(owner, []).append(number)
         texts = {owner: iter(self.shards[owner].read(some)) for owner, some in wanted.items()}
-        return words.as_text(*(next(texts[owner]) for owner in owners.tolist()))
+        return [next(texts[owner]) for owner in owners.tolist()]
 
-    def texts(self, phase: str, progress: str) -> Iterator[Array]:
-        """All of the text, a piece at a time."""
+    def texts(self, phase: str, progress: str) -> Iterator[list[bytes]]:
+        """All blocks, a few at a time."""
         count = len(self.block_tokens)
         with Reporter("corpus", style=progress) as reporter, reporter.meter.count(
             phase, "tokens", self.num_tokens
@@ -91,8 +85,8 @@ class Corpus:
                 yield self.read(blocks)
                 tokens.add(int(self.block_tokens[blocks].sum()))
 
-    def sample(self) -> Array:
-        """Text from all over the corpus."""
+    def sample(self) -> list[bytes]:
+        """Blocks from all over the corpus."""
         count = len(self.block_tokens)
         return self.read(np.arange(0, count, -(-count // _BLOCKS_AT_ONCE)))
 
@@ -102,8 +96,3 @@ class Corpus:
         for one in self.shards:
             digest.update(one.blocks["tokens"].tobytes() + one.blocks["checksum"].tobytes())
         return digest.hexdigest()[:16]
-
-
-def abridged(items: Sequence[str]) -> list[str]:
-    more = len(items) - _LISTED
-    return [*items[:_LISTED], f"and {more:,} more"] if more > 0 else list(items)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .words import Array
+from ..base.arrays import Array
 
 BLOCK_TOKENS = 1024
 _SHARDS, _BLOCKS, _SENTENCES = range(3)  # What a random key is drawn for.
@@ -82,20 +82,3 @@ class Layout(NamedTuple):
         in_last = self.num_tokens - self.dropped - before_last * self.rows
         rows = np.arange(self.rows + 1, dtype=np.int64)
         return rows * before_last + np.minimum(rows * self.num_steps, in_last)
-
-
-class Share(NamedTuple):
-    """One host's part of the global batch."""
-
-    batch_size: int
-    num_steps: int
-    host_index: int
-    host_count: int
-
-    @property
-    def global_rows(self) -> int:
-        return self.batch_size * self.host_count
-
-    @property
-    def rows(self) -> slice:
-        return slice(self.host_index * self.batch_size, (self.host_index + 1) * self.batch_size)

@@ -1,7 +1,7 @@
 """Reading an epoch's stream of tokens at any position.
 
-A sentence appears in the stream as a marker and then its words, and a token is the (start, end) of its word in some
-text. The marker is the empty word: as an input it opens a sentence, and as a target it closes the one before.
+A sentence appears in the stream as a marker and then its tokens. As an input the marker opens a sentence, and as a
+target it closes the one before.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
-from . import words
+from ..base.arrays import Array
+from .formats import Encoder, Tokens
 from .index import Corpus
 from .schedule import BLOCK_TOKENS, Order
-from .words import Array, Words
 
 _WINDOW_TOKENS = 4 * BLOCK_TOKENS  # How far a row reads ahead. The blocks at a window's ends are read twice.
 _GROUP_TOKENS = 1 << 16  # How much is read at once: enough to hide NumPy's cost per call, too little for a pause.
@@ -22,25 +22,25 @@ _GROUP_TOKENS = 1 << 16  # How much is read at once: enough to hide NumPy's cost
 class Stream:
     """One epoch. `reversals` says for each direction that is wanted whether it reverses the sentences."""
 
-    def __init__(self, corpus: Corpus, order: Order, reversals: Sequence[bool]) -> None:
+    def __init__(self, corpus: Corpus, encoder: Encoder, order: Order, reversals: Sequence[bool]) -> None:
         self._corpus = corpus
+        self._encoder = encoder
         self._order = order
         self._reversals = reversals
         self._blocks = order.blocks(corpus.shard_blocks)
         self._ends = np.cumsum(corpus.block_tokens[self._blocks], dtype=np.int64)
 
-    def pieces(self) -> Iterator[Words]:
+    def pieces(self) -> Iterator[Tokens]:
         """The whole stream in the first direction, as runs of whole sentences between two markers."""
         step = _GROUP_TOKENS // BLOCK_TOKENS // 8
         for first in range(0, len(self._blocks), step):
-            text, bounds, streams = self._arrange(self._blocks[first : first + step])
-            starts, ends = bounds[streams[0]].T
-            yield Words(text, starts, ends - starts)
+            text, items, streams = self._arrange(self._blocks[first : first + step])
+            yield Tokens(text, np.zeros((1, 1), np.intp), items[streams[0]][None])
 
-    def columns(self, positions: Array, length: int, width: int) -> Iterator[list[Words]]:
+    def columns(self, positions: Array, length: int, width: int) -> Iterator[list[Tokens]]:
         """Advance from each of `positions` by `length` tokens, `width` at a time.
 
-        Yields the next `width` + 1 tokens of all rows, row after row, for each direction; they are valid until the
+        Yields the next `width` + 1 tokens of all rows, for each direction; they are valid until the
         next are asked for. Rows read ahead in groups, which take turns so that no batch waits for all of them.
         """
         window = max(_WINDOW_TOKENS, self._corpus.typical_block_tokens)  # Very long lines make big blocks.
@@ -54,10 +54,7 @@ class Stream:
         ]
         owners = np.arange(len(positions))[:, None] // group_rows
         for parts in zip(*readers):
-            bounds = np.concatenate(parts, axis=1)
-            starts = bounds[..., 0] + owners * pool.room
-            lengths = np.subtract(bounds[..., 1], bounds[..., 0], dtype=np.intp)
-            yield [Words(pool.text, one.ravel(), other.ravel()) for one, other in zip(starts, lengths)]
+            yield [Tokens(pool.text, owners * pool.room, items) for items in np.concatenate(parts, axis=1)]
 
     def _read_ahead(
         self, positions: Array, length: int, width: int, turns: int, first_turns: int, pool: _TextPool, number: int
@@ -65,34 +62,32 @@ class Stream:
         done = 0
         while done < length:
             size = min((turns if done else first_turns) * width, length - done)
-            text, bounds = self._window(positions + done, size + 1)
+            text, items = self._window(positions + done, size + 1)
             pool.put(number, text)
             for column in range(0, size, width):
-                yield bounds[:, :, column : column + width + 1]
+                yield items[:, :, column : column + width + 1]
             done += size
 
     def _window(self, positions: Array, size: int) -> tuple[Array, Array]:
-        """A text, and bounds in it of shape (directions, rows, size, 2). Past the stream's end all is markers."""
+        """A text, and items by direction, row and position. Past the stream's end all is markers."""
         last = self._ends[-1] - 1
         lows = np.searchsorted(self._ends, np.minimum(positions, last), "right")
         highs = np.searchsorted(self._ends, np.minimum(positions + size - 1, last), "right")
         places = np.array(sorted({p for low, high in zip(lows.tolist(), highs.tolist()) for p in range(low, high + 1)}))
         blocks = self._blocks[places]
-        text, bounds, streams = self._arrange(blocks, padding=size)
+        text, items, streams = self._arrange(blocks, padding=size)
         local_ends = np.cumsum(self._corpus.block_tokens[blocks], dtype=np.int64)
         firsts = np.minimum(positions, last + 1) - self._ends[lows] + local_ends[np.searchsorted(places, lows)]
         picks = np.array([[stream[first : first + size] for first in firsts.tolist()] for stream in streams])
-        return text, bounds.take(picks, axis=0)
+        return text, items.take(picks, axis=0)
 
     def _arrange(self, blocks: Array, padding: int = 1) -> tuple[Array, Array, list[Array]]:
-        """The blocks' text, its words' bounds with the marker's last, and each direction's tokens as rows of those."""
-        text = self._corpus.read(blocks)
-        found = words.word_bounds(text)
-        first_words, sizes = words.sentences(text, found)
+        """The blocks' text, their items, and each direction's tokens as numbers of items."""
+        text, items, firsts, sizes = self._encoder.locate(self._corpus.read(blocks))
         block_ends = np.cumsum(self._corpus.block_tokens[blocks], dtype=np.int64)
         counts = np.diff(np.searchsorted(np.cumsum(sizes), block_ends, "right"), prepend=0)
         order = self._order.sentences(blocks, counts)
-        first_words, sizes = first_words[order], sizes[order]
+        firsts, sizes = firsts[order], sizes[order]
 
         marks = np.cumsum(sizes) - sizes
         ramp = np.arange(block_ends[-1])
@@ -100,14 +95,12 @@ class Stream:
         for reverse in self._reversals:
             stream = np.empty(len(ramp) + padding, np.intp)
             if reverse:
-                np.subtract(np.repeat(first_words + sizes - 1 + marks, sizes), ramp, out=stream[: len(ramp)])
+                np.subtract(np.repeat(firsts + sizes - 1 + marks, sizes), ramp, out=stream[: len(ramp)])
             else:
-                np.add(np.repeat(first_words - 1 - marks, sizes), ramp, out=stream[: len(ramp)])
-            stream[marks] = stream[len(ramp) :] = len(found)
+                np.add(np.repeat(firsts - 1 - marks, sizes), ramp, out=stream[: len(ramp)])
+            stream[marks] = stream[len(ramp) :] = len(items) - 1
             streams.append(stream)
-        bounds = np.empty((len(found) + 1, 2), np.min_scalar_type(len(text)))
-        bounds[:-1], bounds[-1] = found, 0
-        return text, bounds, streams
+        return text, items, streams
 
 
 class _TextPool:

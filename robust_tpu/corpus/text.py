@@ -11,17 +11,14 @@ from typing import Any, Iterator
 import numpy as np
 
 from ..base import arguments, storage
+from ..data.files import Source
+from ..data.indexing import BadFile
 from . import archives
-from .files import Source
 
 MAX_LINE_BYTES = 1 << 20
 _HEAD_BYTES = 4096
 # Those with a byte-order mark. UTF-32's little-endian one begins with UTF-16's, so it comes first.
 _MARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-
-
-class BadText(Exception):
-    """A fault in a file's content. Unlike a failure to read, it is the same on every host."""
 
 
 def check_encoding(encoding: str | None) -> str | None:
@@ -38,8 +35,8 @@ def check_encoding(encoding: str | None) -> str | None:
 class TextFile:
     """Iterates over chunks of complete lines in valid UTF-8. A byte-order mark overrules `encoding`, and is dropped."""
 
-    def __init__(self, source: Source, encoding: str | None) -> None:
-        self._path, self._line = source.path, 1
+    def __init__(self, source: Source, encoding: str | None, longest_line: int = MAX_LINE_BYTES) -> None:
+        self._path, self._line, self._limit = source.path, 1, longest_line
         self._buffered = io.BufferedReader(source)  # Dropping it would close the source.
         chunks, packed = archives.unpack(self._buffered)
         self._chunks, head = self._naming_damage(chunks), b""
@@ -74,15 +71,21 @@ class TextFile:
             bad = bytes(ord(mark) & 0xFF for mark in text[error.start : error.end][:4])
             raise self._undecodable(bad, begun + text[: error.start].encode()) from None
         # A chunk is shorter than the limit, so only a line that began in an earlier chunk can pass it.
-        may_pass = len(begun) + len(data) > MAX_LINE_BYTES and not begun.endswith(b"\r")
-        if may_pass and len(begun) + len(re.split(rb"[\r\n]", data, maxsplit=1)[0]) > MAX_LINE_BYTES:
-            raise self._bad(f"longer than the limit of {MAX_LINE_BYTES:,} bytes. Put one sentence on each line.")
+        may_pass = len(begun) + len(data) > self._limit and not begun.endswith(b"\r")
+        if may_pass and len(begun) + len(re.split(rb"[\r\n]", data, maxsplit=1)[0]) > self._limit:
+            raise self._bad(
+                f"longer than the limit of {self._limit:,} bytes. Put one sentence or document on each line."
+            )
         return begun + data
 
     def _require_text(self, head: bytes, encoding: str | None) -> None:
         kind = archives.unreadable_kind(head)
         if kind:
-            raise self._bad(f"a {kind} archive. Unpack it, and pass the text files; gzip, bz2 and xz are read as is.")
+            raise self._bad(
+                f"a {kind} archive. Unpack it, and pass the text files; gzip, bz2, xz and zstd are read as is."
+            )
+        if head.startswith(b"PAR1\x15"):
+            raise self._bad("a Parquet file. Give it a name that ends in .parquet.")
         if not encoding and head.count(0) > len(head) / 50:
             fix = 'Leave it out, or name its encoding, such as "utf-16-le".'
             raise self._bad(f"many NUL bytes, so it is binary, or UTF-16 with no byte-order mark. {fix}")
@@ -93,13 +96,13 @@ class TextFile:
         except archives.ERRORS as error:
             raise self._bad(f"the archive is cut short or damaged here or later ({error}). Copy it again.") from None
 
-    def _undecodable(self, what: object, before: bytes) -> BadText:
+    def _undecodable(self, what: object, before: bytes) -> BadFile:
         self._line += _line_ends(before)
         fix = 'Fix the line, or name the file\'s encoding, such as "cp1252".'
         return self._bad(f"cannot decode {what} as {self._encoding}. {fix}")
 
-    def _bad(self, fault: str) -> BadText:
-        return BadText(f"{self._path}, line {self._line}: {fault}")
+    def _bad(self, fault: str) -> BadFile:
+        return BadFile(f"{self._path}, line {self._line}: {fault}")
 
 
 def _line_ends(data: bytes) -> int:

@@ -17,8 +17,8 @@ from ..base.extras import require
 from ..base.meter import Meter
 from ..base.patches import Patches
 from ..base.storage import is_remote
+from ..data.tfrecord import scan
 from ..errors import MissingExtraError, PrepareError
-from ..records.scan import scan
 from . import files
 from .files import Path
 
@@ -199,10 +199,10 @@ def splits(info: Any, folder: Path) -> list[Any]:
 def count_records(shard: Path, file_format: str, advance: Callable[[], None]) -> int | None:
     """The number of records in a shard, or None for a format that we cannot read. Raises Damage."""
     if file_format == "tfrecord":
-        count, _, damage = scan(os.fspath(shard), "", advance)
-        if damage:
-            raise Damage(f"{shard.name} is cut short or corrupt ({damage})")
-        return count
+        found = scan(os.fspath(shard), "", lambda _: advance())
+        if found.damage:
+            raise Damage(f"{shard.name} is cut short or corrupt ({found.damage})")
+        return found.records
     try:
         if file_format == "array_record" and not is_remote(shard):
             reader = importlib.import_module("array_record.python.array_record_module").ArrayRecordReader

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..base.meter import Count, Meter
 from ..base.storage import is_remote
-from ..records.scan import FRAME_BYTES
+from ..data.tfrecord import FRAME_BYTES
 from . import files, tfds_internals
 from .files import Path
 from .stalls import START_GRACE

@@ -32,7 +32,7 @@ _AWAITING = re.compile(
     r"jax/_src/(array.py|api.py:.*(block|device_get)|interpreters/pxla.py:__call__)|eager/execute.py|ops.py:_numpy"
 )
 _READING = re.compile(
-    r"(input_fn|generator_py_func|:__next__)$|data/ops/iterator_ops.py|(^|-packages/)grain/|robust_tpu/corpus/"
+    r"(input_fn|generator_py_func|:__next__)$|data/ops/iterator_ops.py|(^|-packages/)grain/|robust_tpu/(corpus|records|data)/"
     r"|keras/src/(trainers/data_adapters/|engine/data_adapter|utils/data_utils)"
 )
 

@@ -17,8 +17,9 @@ PACKAGE = processes.ROOT / "robust_tpu"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 PUBLIC = """
     ConfigError CorpusError PrepareError Problem ProgressEvent RequireDeviceHook RobustTPUError ShardedLMDataset
-    StallCallback StallError StallHook StallReport UnicodeCharsVocabulary Vocabulary Watchdog beat check_input_fn guard
-    guard_all prepare_tfds validate_device_spec validate_mesh validate_tpu_config write_vocabulary
+    ShardedRecordDataset StallCallback StallError StallHook StallReport Tokenizer UnicodeCharsVocabulary Vocabulary
+    Watchdog beat check_input_fn guard guard_all prepare_tfds validate_device_spec validate_mesh validate_tpu_config
+    write_vocabulary
 """.split()  # noqa: SIM905
 WITHOUT_EXTRAS = """
 import sys
@@ -47,7 +48,7 @@ def test_every_public_name_loads_and_is_documented():
 def test_what_needs_no_tensorflow_loads_none():
     script = """
 import sys, robust_tpu
-robust_tpu.Watchdog, robust_tpu.ShardedLMDataset, robust_tpu.validate_mesh, robust_tpu.guard_all()
+robust_tpu.Watchdog, robust_tpu.ShardedLMDataset, robust_tpu.Tokenizer, robust_tpu.validate_mesh, robust_tpu.guard_all()
 print([name for name in sys.modules if name.startswith(("tensorflow", "keras"))])
 """
     assert processes.python("-c", script).stdout == "[]\n"

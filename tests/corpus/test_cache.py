@@ -10,7 +10,7 @@ import pytest
 
 from robust_tpu import CorpusError
 from robust_tpu.base.storage import cache_dir
-from robust_tpu.corpus import cache
+from robust_tpu.data import cache
 from tests.support.processes import python, started
 
 from .samples import dataset, write

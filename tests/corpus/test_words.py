@@ -2,8 +2,8 @@
 
 import sys
 
-from robust_tpu.corpus import words
-from robust_tpu.corpus.table import WordTable
+from robust_tpu.corpus.bilm import words
+from robust_tpu.corpus.bilm.table import WordTable
 
 
 def test_every_character_splits_as_str_split_has_it():

@@ -6,7 +6,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from robust_tpu import RobustTPUError, StallError, StallHook, guard
-from robust_tpu.corpus.tf_input import FINGERPRINT_FILE
+from robust_tpu.data.resume import FINGERPRINT_FILE
 from tests.support.workers import Worker
 from tests.watch import jobs
 

@@ -12,7 +12,7 @@ import psutil
 
 from ...base.blocking import call_with_deadline
 from ...base.extras import tensorflow
-from ...records import scan
+from ...data import tfrecord
 from ...validate.inputs.diagnosis import files_in
 
 _SEARCH_SECONDS = 20.0
@@ -29,11 +29,11 @@ def find_damage(error: Any) -> str | None:
 def _search(error: Any, offset: int | None) -> str | None:
     named = files_in(error.op.graph) if error.op is not None else _files_of_eager_datasets()
     opened = [file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") == "r"]
-    kinds = {path: scan.compression(path) for path in [*opened, *named]}
-    sound = {path: None if kinds[path] or offset is None else scan.sound_at(path, offset) for path in kinds}
+    kinds = {path: tfrecord.compression(path) for path in [*opened, *named]}
+    sound = {path: None if kinds[path] or offset is None else tfrecord.sound_at(path, offset) for path in kinds}
     # A look at the offset spares reading every shard, and puts the likeliest first.
     for path in sorted((path for path in kinds if not sound[path]), key=lambda path: sound[path] is None):
-        found = scan.scan(path, kinds[path], lambda: None)
+        found = tfrecord.scan(path, kinds[path])
         if found.damage and (found.records or path in named):  # An open file may be of any other kind.
             return f"{path}: {found.damage}"
     return None

@@ -10,7 +10,7 @@ from typing import Any, Callable, Hashable
 
 from ...base import storage
 from ...base.patches import Patches
-from ...corpus.tf_input import FINGERPRINT_FILE
+from ...data.resume import FINGERPRINT_FILE
 from ...errors import StallError
 from ...watch import shortfall
 from ...watch.diagnosis import EVALUATION, RESETS_IN_A_LOOP, Evidence

@@ -7,8 +7,8 @@ from typing import Any, Callable, Iterator, Sequence
 
 from ...base.extras import tensorflow
 from ...base.failures import own_words
+from ...data import tfrecord
 from ...errors import Problem
-from ...records import scan
 from ..problems import error, product
 from . import files
 
@@ -84,7 +84,7 @@ def _damage(paths: Sequence[str], advance: Callable[[], None]) -> list[Problem]:
                 return [problem]
     if not paths:
         return []
-    kind = scan.compression(paths[0])
+    kind = tfrecord.compression(paths[0])
     rule = f"the pipeline cannot read its files, though they are sound; this one is {kind or 'not'} compressed"
     return [error("corrupt-record", "file", paths[0], rule, f"Pass compression_type={kind!r} to TFRecordDataset.")]
 

@@ -11,8 +11,8 @@ from typing import Any, Callable, Iterator, Sequence
 
 from ...base.extras import tensorflow
 from ...base.progress import Reporter
+from ...data import tfrecord
 from ...errors import Problem
-from ...records import scan as records
 from ..problems import error, warning
 
 _NAMES_SHOWN = 5
@@ -70,13 +70,13 @@ def examples(path: str, limit: int) -> Iterator[Any]:
     tf = tensorflow()
     with contextlib.suppress(tf.errors.DataLossError, DecodeError):
         yield from map(
-            tf.train.Example.FromString, itertools.islice(records.read(path, records.compression(path)), limit)
+            tf.train.Example.FromString, itertools.islice(tfrecord.read(path, tfrecord.compression(path)), limit)
         )
 
 
 def scan_file(path: str, advance: Callable[[], None]) -> Iterator[Problem]:
-    count, _, damage = records.scan(path, records.compression(path), advance)
-    if damage:
-        yield error("corrupt-record", "file", path, damage, "Copy or write the file again, or leave it out.")
-    elif not count:
+    found = tfrecord.scan(path, tfrecord.compression(path), lambda _: advance())
+    if found.damage:
+        yield error("corrupt-record", "file", path, found.damage, "Copy or write the file again, or leave it out.")
+    elif not found.records:
         yield warning("empty-file", "file", path, "it ends at offset 0, with no record", "Write it again.")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from .words import HEAD, Array, Words
+from ...base.arrays import Array
+from .words import HEAD, Words
 
 BEGIN_SENTENCE, END_SENTENCE, BEGIN_WORD, END_WORD, PADDING = range(256, 261)
 COUNT = 261

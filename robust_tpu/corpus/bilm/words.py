@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Array = NDArray[Any]
-else:
-    Array = np.ndarray
+from ...base.arrays import Array
 
 HEAD = 16  # So many bytes of a word are handled as one value. Longer words are rare, and take a slower path.
 
@@ -64,6 +59,10 @@ def split(text: Array) -> Words:
     """All the words of a text made by `as_text`."""
     starts, ends = word_bounds(text).T
     return Words(text, starts, ends - starts)
+
+
+def of_blocks(blocks: list[bytes]) -> Words:
+    return split(as_text(*blocks))
 
 
 def line_bounds(text: Array, bounds: Array) -> Array:

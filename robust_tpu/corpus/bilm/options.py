@@ -4,15 +4,34 @@ from __future__ import annotations
 
 from typing import Any, Iterator, Mapping
 
-from ..errors import Problem
+from ...base.output import log
+from ...data.batches import Share
+from ...errors import Problem
+from ..batches import TextBatches
 from . import characters
-from .batches import Batches
+from .encoder import WordEncoder
 
 
-def problems(options: Mapping[str, Any], batches: Batches) -> list[Problem]:
+def fitted(
+    options: Mapping[str, Any], batches: TextBatches, share: Share, size: int, start_step: int
+) -> dict[str, Any]:
+    """`train()` counts its batches from 1 even after a restart, so it is then told of one epoch with those left."""
+    tokens = batches.layout(share).num_tokens // share.host_count
+    facts = {"n_train_tokens": tokens, "n_epochs": batches.epochs, "n_tokens_vocab": size}
+    for key, value in facts.items():
+        if options.get(key, value) != value:
+            log.warning("options[%r] was %s, but the dataset has %d. Using that.", key, options[key], value)
+    if start_step:
+        facts.update(
+            n_epochs=1, n_train_tokens=(batches.count(share) - start_step) * share.batch_size * share.num_steps
+        )
+    return {**options, **facts}
+
+
+def problems(options: Mapping[str, Any], batches: TextBatches, encoder: WordEncoder) -> list[Problem]:
     found = [
-        *_softmax(options, batches.encoder.entries.size),
-        *_characters(options.get("char_cnn"), batches.encoder.max_word_length),
+        *_softmax(options, encoder.entries.size),
+        *_characters(options.get("char_cnn"), encoder.max_word_length),
     ]
     if options.get("bidirectional") and len(batches.reversals) == 1:
         rule = "the dataset has one direction only"

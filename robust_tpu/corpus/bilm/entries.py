@@ -6,11 +6,12 @@ import hashlib
 
 import numpy as np
 
-from ..base.output import log
-from ..errors import CorpusError
+from ...base.arrays import Array
+from ...base.output import log
+from ...errors import CorpusError
 from . import words
 from .table import WordTable
-from .words import Array, Words
+from .words import Words
 
 SPECIAL = ("<S>", "</S>", "<UNK>")
 IGNORED = "!!!MAXTERMID"  # The one line to which bilm gives no id.

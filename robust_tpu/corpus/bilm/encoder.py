@@ -6,28 +6,44 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from ..base import arguments
-from . import characters
+from ...base import arguments
+from ...base.arrays import Array
+from .. import formats
+from ..formats import Located, Tokens
+from . import characters, words
 from .entries import Entries
 from .vocabulary import UnicodeCharsVocabulary, Vocabulary
-from .words import Array, Words
+from .words import Words
 
 _NEEDED = ("size", "id_to_word", "encode")
 _TRIED_WORDS = 2000
 
 
-class Encoder:
-    """Does for many words at once what a vocabulary, ours or bilm's, does for one."""
+class WordEncoder(formats.Encoder):
+    """Does for many words at once what a vocabulary, ours or bilm's, does for one. The marker is the empty word."""
 
     def __init__(self, vocab: Any) -> None:
         if not all(hasattr(vocab, name) for name in _NEEDED):
-            fix = "Pass Vocabulary(filename) or UnicodeCharsVocabulary(filename, 50)."
-            arguments.refuse("vocab", vocab, "must be a vocabulary object, ours or bilm's", fix)
+            fix = "Pass Tokenizer(source), Vocabulary(filename) or UnicodeCharsVocabulary(filename, 50)."
+            arguments.refuse("vocab", vocab, "must be a vocabulary object, ours or bilm's, or a Tokenizer", fix)
         self._vocab = vocab
         self.entries = vocab._entries if isinstance(vocab, Vocabulary) else _entries_of(vocab)
         self.entries.require_usable()
-        self.max_word_length: int | None = vocab.max_word_length if hasattr(vocab, "encode_chars") else None
+        self.max_word_length = vocab.max_word_length if hasattr(vocab, "encode_chars") else None
         self._speller = characters.Speller(self.max_word_length) if self.max_word_length else None
+
+    def describe(self) -> str:
+        return f"{self.entries.size} entries, max_word_length={self.max_word_length}, digest {self.entries.digest()}"
+
+    def locate(self, blocks: list[bytes]) -> Located:
+        text = words.as_text(*blocks)
+        found = words.word_bounds(text)
+        bounds = np.empty((len(found) + 1, 2), np.min_scalar_type(len(text)))
+        bounds[:-1], bounds[-1] = found, 0
+        return Located(text, bounds, *words.sentences(text, found))
+
+    def markers(self, tokens: Tokens) -> Array:
+        return tokens.items[..., 0] == tokens.items[..., 1]
 
     def count_unknown(self, some: Words) -> int:
         return int(np.count_nonzero(self.entries.table.look_up(some, some.heads(), -1) < 0))
@@ -47,29 +63,29 @@ class Encoder:
             fix = "Apply its changes, such as lower case, to the corpus, and pass a plain vocabulary."
             arguments.refuse("vocab", type(self._vocab).__name__, "encodes words unlike bilm's vocabularies", fix)
 
-    def batches(self, tokens: Words, rows: int, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
-        """Cut `rows` equal runs of the stream, each one token longer than a multiple of `num_steps`, into batches."""
-        heads = tokens.heads()
-        inputs, targets = (ids.reshape(rows, -1) for ids in self._ids(tokens, heads, reverse))
+    def batches(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
+        run, rows = _as_words(tokens), len(tokens.items)
+        heads = run.heads()
+        inputs, targets = (ids.reshape(rows, -1) for ids in self._ids(run, heads, reverse))
         starts, lengths, heads = (
-            tokens.starts.reshape(rows, -1),
-            tokens.lengths.reshape(rows, -1),
+            run.starts.reshape(rows, -1),
+            run.lengths.reshape(rows, -1),
             heads.reshape(rows, -1, 2),
         )
         for first in range(0, inputs.shape[1] - 1, num_steps):
             now = np.s_[:, first : first + num_steps]
             batch: dict[str, Any] = {"token_ids": inputs[now].copy(), "tokens_characters": None}
             if self._speller:
-                some = Words(tokens.text, starts[now].ravel(), lengths[now].ravel())
+                some = Words(run.text, starts[now].ravel(), lengths[now].ravel())
                 spelled = self._spell(some, np.ascontiguousarray(heads[now]).reshape(-1, 2), batch["token_ids"].ravel())
                 batch["tokens_characters"] = spelled.reshape(rows, num_steps, -1)
             batch["next_token_id"] = targets[:, first + 1 : first + num_steps + 1].copy()
             yield batch
 
-    def sentences(self, tokens: Words, reverse: bool) -> Iterator[tuple[Array, Array | None]]:
-        """Word ids and character ids of each sentence in a run that begins and ends with a marker."""
-        marks = np.flatnonzero(tokens.lengths == 0)
-        doubled = tokens.select(np.insert(np.arange(len(tokens.starts)), marks[1:-1], marks[1:-1]))
+    def sentences(self, tokens: Tokens, reverse: bool) -> Iterator[tuple[Array, Array | None]]:
+        run = _as_words(tokens)
+        marks = np.flatnonzero(run.lengths == 0)
+        doubled = run.select(np.insert(np.arange(len(run.starts)), marks[1:-1], marks[1:-1]))
         ends = marks[1:] + np.arange(len(marks) - 1)
         heads = doubled.heads()
         ids, targets = self._ids(doubled, heads, reverse)
@@ -93,6 +109,11 @@ class Encoder:
         rows[np.flatnonzero(ids == self.entries.bos)] = self._speller.mark(characters.BEGIN_SENTENCE)
         rows[np.flatnonzero(ids == self.entries.eos)] = self._speller.mark(characters.END_SENTENCE)
         return rows
+
+
+def _as_words(tokens: Tokens) -> Words:
+    starts, ends = tokens.items[..., 0], tokens.items[..., 1]
+    return Words(tokens.text, (starts + tokens.offsets).ravel(), np.subtract(ends, starts, dtype=np.intp).ravel())
 
 
 def _entries_of(vocab: Any) -> Entries:

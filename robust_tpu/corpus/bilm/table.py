@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from .words import HEAD, Array, Words
+from ...base.arrays import Array
+from .words import HEAD, Words
 
 _PROBES = 3
 _SLICE = 1 << 15  # Words entered at a time, so that the temporary arrays stay in the processor's cache.

@@ -7,11 +7,15 @@ from typing import Any, Iterable
 
 import numpy as np
 
-from ..base import arguments, storage
-from ..errors import CorpusError
-from . import characters, files, text
+from ...base import arguments, storage
+from ...base.arrays import Array
+from ...data import files
+from ...data.indexing import BadFile
+from ...errors import CorpusError
+from .. import text
+from . import characters
 from .entries import Entries
-from .words import HEAD, Array, Words
+from .words import HEAD, Words
 
 MAX_BYTES = 1 << 30
 MAX_WORD_LENGTH = 1024
@@ -137,6 +141,6 @@ def _read(path: str, encoding: str | None) -> list[bytes]:
                 size += len(chunk)
                 if size > MAX_BYTES:
                     raise CorpusError(f"{path}: past the limit of {MAX_BYTES:,} bytes. Is it really the vocabulary?")
-    except text.BadText as fault:
+    except BadFile as fault:
         raise CorpusError(str(fault)) from None
     return chunks

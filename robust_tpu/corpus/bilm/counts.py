@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 
-from ..base import arguments, storage
-from ..base.failures import transient
-from ..errors import CorpusError
-from . import files
+from ...base import arguments, storage
+from ...base.failures import transient
+from ...data import files
+from ...errors import CorpusError
+from ..documents import Reading
+from ..index import Corpus
 from .entries import IGNORED, SPECIAL
-from .index import Corpus
+from .scanner import WordScanner
 
 
 def write_vocabulary(
@@ -19,6 +21,7 @@ def write_vocabulary(
     max_size: int | None = None,
     min_count: int = 1,
     encoding: str | None = None,
+    text_field: str = "text",
     skip_bad_shards: bool = False,
     progress: str = "auto",
 ) -> int:
@@ -26,7 +29,7 @@ def write_vocabulary(
 
     `max_size` limits that number. A file that holds anything else is never replaced, as a model may depend on its ids.
     """
-    corpus = Corpus(files.find(filepattern), encoding, progress)
+    corpus = Corpus(files.find(filepattern), WordScanner(Reading.of(encoding, text_field)), progress)
     corpus.require_text(skip_bad_shards)
     return write(corpus, filename, max_size, min_count, progress)
 
@@ -36,8 +39,8 @@ def write(corpus: Corpus, filename: storage.PathLike, max_size: int | None, min_
     if max_size is not None:
         arguments.integer("max_size", max_size, minimum=len(SPECIAL) + 1)
     counts: collections.Counter[str] = collections.Counter()
-    for text in corpus.texts("counting words", progress):
-        counts.update(text.tobytes().decode().split())
+    for blocks in corpus.texts("counting words", progress):
+        counts.update(b"\n".join(blocks).decode().split())
     for word in (*SPECIAL, IGNORED):
         del counts[word]
     frequent = sorted(word for word, count in counts.items() if count >= min_count)

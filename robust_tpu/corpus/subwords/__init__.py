@@ -1,0 +1,1 @@
+"""Text that a tokenizer turns into ids, once, during the scan."""

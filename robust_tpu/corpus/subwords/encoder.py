@@ -1,0 +1,98 @@
+"""A shard's ids in the cache, and batches of them.
+
+The ids are stored as 16 or 32 bits each. The highest value of that type ends a document, since the end token's own id
+may also occur within one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator
+
+import numpy as np
+
+from ...base.arrays import Array
+from ...data import parallel
+from ...data.budget import Progress
+from ...data.cache import Entry, Header
+from ...data.files import File, Source
+from .. import documents, formats
+from ..formats import Located, Tokens
+from ..shard import Indexer
+from .backends import Backend
+from .tokenizer import END, Tokenizer, encode_all
+
+_CHARACTERS_A_CORE = 1 << 19  # In one call of the library.
+_PROCESS_BYTES = 32 << 20
+
+
+def _stored_type(backend: Backend) -> Any:
+    return np.dtype("<u2" if backend.size and backend.size < 2**16 else "<u4")
+
+
+@dataclass
+class SubwordScanner(formats.Scanner):
+    backend: Backend
+    reading: documents.Reading
+    copy_suffix = ".ids"
+
+    @property
+    def reuses(self) -> bool:
+        return self.backend.is_known
+
+    @property
+    def pool(self) -> parallel.Pool:
+        return parallel.Pool(parallel.cores(), _PROCESS_BYTES) if self.backend.is_library else parallel.Pool(1)
+
+    def way(self, path: str) -> list[Any]:
+        return [*self.reading.way(path), self.backend.key]
+
+    def __call__(self, file: File, entry: Entry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
+        indexer, stored = Indexer(0), _stored_type(self.backend)
+        with Source(file.path) as source, entry.writing_copy() as copy:
+            texts = documents.Documents(source, self.reading)
+            for group in texts.groups(_CHARACTERS_A_CORE * parallel.cores() if self.backend.is_library else 0):
+                ids = encode_all(self.backend, group)
+                ends = np.flatnonzero(ids == END) + 1
+                sizes = np.diff(ends, prepend=0)
+                chunk = ids.astype(stored).tobytes()
+                indexer.add(chunk, (ends - sizes) * stored.itemsize, sizes)
+                copy.write(chunk)
+                report(Progress(int(texts.done * file.size), indexer.index_bytes, indexer.position))
+            file.require_unchanged()
+        return indexer.result(copied=True, looks_like_json=texts.looks_like_json)
+
+
+class SubwordEncoder(formats.Encoder):
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.backend, self._eos = tokenizer._backend, tokenizer.eos
+        self._type = _stored_type(self.backend)
+        self._marker = np.iinfo(self._type).max
+
+    def describe(self) -> str:
+        """The corpus's digest is of the ids, so it stands for the tokenizer too."""
+        return f"a tokenizer with the end token {self._eos}"
+
+    def locate(self, blocks: list[bytes]) -> Located:
+        ids = np.frombuffer(b"".join(blocks), self._type)
+        ends = np.flatnonzero(ids == self._marker) + 1
+        sizes = np.diff(ends, prepend=0)
+        return Located(np.zeros(0, np.uint8), ids, ends - sizes, sizes)
+
+    def markers(self, tokens: Tokens) -> Array:
+        return tokens.items == self._marker
+
+    def batches(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
+        ids = self._ids(tokens)
+        for first in range(0, ids.shape[1] - 1, num_steps):
+            last = first + num_steps
+            yield {"token_ids": ids[:, first:last].copy(), "next_token_id": ids[:, first + 1 : last + 1].copy()}
+
+    def sentences(self, tokens: Tokens, reverse: bool) -> Iterator[tuple[Array, Array | None]]:
+        ids, ends = self._ids(tokens)[0], (np.flatnonzero(self.markers(tokens)) + 1).tolist()
+        return ((ids[first:last], None) for first, last in zip(ends, ends[1:]))
+
+    def _ids(self, tokens: Tokens) -> Array:
+        ids = tokens.items.astype(np.int32)
+        ids[self.markers(tokens)] = self._eos
+        return ids

@@ -1,0 +1,113 @@
+"""Getting the index of every file: from a cache, or else by scanning the files on all cores, with progress."""
+
+from __future__ import annotations
+
+import functools
+from typing import Callable, NamedTuple, Sequence, Tuple
+
+from ..base.failures import transient
+from ..base.meter import Meter
+from ..base.output import log
+from ..base.progress import Reporter
+from ..errors import CorpusError
+from . import parallel
+from .budget import Budget, Progress
+from .cache import Cache, Entry, Header, Index
+from .files import File
+
+_LISTED = 10
+Scan = Callable[[File, Entry, Callable[[Progress], None]], Tuple[Header, bytes]]
+
+
+class BadFile(Exception):
+    """A fault in a file's content. Unlike a failure to read, it is the same on every host."""
+
+
+class Indexed(NamedTuple):
+    indexes: dict[File, Index]  # In the order of the files.
+    faults: list[BadFile]
+    unsaved: list[str]  # Why some indexes were not kept.
+
+
+def index_files(
+    found: Sequence[File], cache: Cache, scan: Scan, reporter: Reporter, pool: parallel.Pool, reuse: bool = True
+) -> Indexed:
+    """Unless `reuse`, every file is scanned again."""
+    results: dict[File, Index | BadFile | None] = {}
+    budget = Budget(found)
+    for file in found:
+        index = results[file] = cache.load(file) if reuse else None
+        if index:
+            budget.record(file, Progress(file.size, len(index.body)))
+    pending = sorted((file for file in found if results[file] is None), key=lambda file: -file.size)
+    if pending:
+        budget.write_to(cache.open_for_writing())
+        job = _Job(cache, scan, budget, reporter.meter, sum(file.size for file in pending), reuse)
+        with reporter, job.count:
+            results.update(zip(pending, pool.map(job.index, pending)))
+    for reason in cache.unsaved[:1]:
+        log.warning("Cannot cache the index: %s. Set ROBUST_TPU_CACHE or index_dir to a writable folder.", reason)
+    indexes = {file: one for file, one in results.items() if isinstance(one, Index)}
+    return Indexed(indexes, [one for one in results.values() if isinstance(one, BadFile)], cache.unsaved)
+
+
+def require_good(faults: Sequence[object], has_good: bool, skip_bad_shards: bool) -> None:
+    """Raise for the faults, or warn that their files are left out."""
+    if faults and not (skip_bad_shards and has_good):
+        advice = ["To go on without bad shards, use skip_bad_shards."] if has_good else []
+        raise CorpusError("\n".join([*abridged([str(fault) for fault in faults]), *advice]))
+    for fault in faults:
+        log.warning("Skipping a bad shard: %s", fault)
+
+
+def abridged(items: Sequence[str]) -> list[str]:
+    more = len(items) - _LISTED
+    return [*items[:_LISTED], f"and {more:,} more"] if more > 0 else list(items)
+
+
+class _Job:
+    """The work on the files that have no index on this host. Its methods run on many threads."""
+
+    def __init__(self, cache: Cache, scan: Scan, budget: Budget, meter: Meter, size: int, reuse: bool) -> None:
+        self._cache, self._scan, self._budget, self._meter, self._reuse = cache, scan, budget, meter, reuse
+        self.count = meter.count("scanning", "bytes", size)
+
+    def index(self, file: File, worker: parallel.Worker) -> Index | BadFile:
+        result: Index | BadFile
+        try:
+            result = self._find_or_scan(file, worker)
+        except BadFile as fault:
+            result = fault
+        except OSError as error:  # One of reading the file is a CorpusError by now.
+            folder = self._cache.entry(file).copy.rpartition("/")[0]
+            fix = "Set ROBUST_TPU_CACHE or index_dir to a folder with room for the unpacked corpus."
+            raise transient(CorpusError(f"{file.path}: cannot write its copy to {folder} ({error}). {fix}")) from error
+        self._advance(file, worker, self._budget.progress(file)._replace(read=file.size))
+        return result
+
+    def _find_or_scan(self, file: File, worker: parallel.Worker) -> Index:
+        entry, advance = self._cache.entry(file), functools.partial(self._advance, file, worker)
+        index, remote = (entry.load(), self._cache.in_bucket(file)) if self._reuse else (None, None)
+        if remote and not index:
+            advance(Progress(file.size, len(remote.body), remote.copy_bytes))
+            index = self._cache.download(file, remote, advance)
+            remote = index and remote
+        index = index or Index(*worker.call(self._scan, file, entry, report=advance), entry)
+        try:
+            entry.save(index.header, index.body)
+        except OSError as error:
+            self._cache.unsaved.append(f"{file.path}: {error}")
+        try:
+            if not remote:
+                self._cache.upload(file, index, advance)
+        except CorpusError as error:
+            self._cache.unsaved.append(str(error).rstrip("."))
+        return index
+
+    def _advance(self, file: File, worker: parallel.Worker, progress: Progress | None = None) -> None:
+        worker.stop_if_cancelled()
+        self._meter.touch()
+        if progress is not None:
+            progress = progress._replace(read=min(max(progress.read, self._budget.progress(file).read), file.size))
+            self.count.add(progress.read - self._budget.progress(file).read)
+            self._budget.record(file, progress)

@@ -1,0 +1,178 @@
+"""Opening a TFRecord file, and the one scan of it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+import os
+import tempfile
+import zlib
+from typing import Any, Callable, Iterator, NamedTuple
+
+from ..base.arrays import Array
+from ..base.extras import tensorflow
+
+FRAME_BYTES = 16  # Around each record: its length and two checksums.
+_CHUNK_BYTES = 1 << 16
+_AT_ONCE = 32  # Records are read in groups of so many, and a run of the session reads so many groups.
+_MOST_MARKS = 256
+_BUFFER_BYTES = 1 << 18
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+class Scan(NamedTuple):
+    records: int  # The good ones, from the start.
+    offset: int  # Where they end, in the unpacked data.
+    damage: str | None  # What is wrong there.
+    stride: int
+    marks: list[int]  # The offset of every `stride`-th record.
+    checksum: int  # Of the records' lengths and contents.
+
+
+def read(path: str, compression_type: str) -> Iterator[Any]:
+    tf = tensorflow()
+    iterator = inspect.unwrap(tf.compat.v1.io.tf_record_iterator)  # Without its notice of deprecation.
+    return iterator(path, tf.io.TFRecordOptions(compression_type))
+
+
+def compression(path: str) -> str:
+    """The compression_type with which the first record can be read; "" if there is none."""
+    for kind in ("", "GZIP", "ZLIB"):
+        with contextlib.suppress(tensorflow().errors.DataLossError):
+            if list(itertools.islice(read(path, kind), 1)):
+                return kind
+    with tensorflow().io.gfile.GFile(path, "rb") as file:
+        return "GZIP" if file.read(3) == b"\x1f\x8b\x08" else ""
+
+
+def scan(path: str, kind: str, advance: Callable[[int], None] = lambda _: None) -> Scan:
+    """Read and verify every record. `advance` is told how many of the file's bytes are known to be done."""
+    tally = _Tally()
+    advance(0)
+    try:
+        for lengths, hashes in _lengths(path, kind):
+            tally.add(lengths, hashes)
+            advance(0 if kind else tally.offset)
+        # TensorFlow takes some cuts for the end of the file: one after a record's header, or in compressed data.
+        state = None if _ends_at(tally.offset, path, kind, advance) else "cut short"
+    except (tensorflow().errors.DataLossError, zlib.error) as loss:
+        state = "cut short" if "truncated" in str(loss) else "damaged" if tally.records else "damaged, or no TFRecord"
+    place = f"offset {tally.offset} of the unpacked data" if kind else f"offset {tally.offset}"
+    damage = state and f"the record at {place}, after {tally.records} good ones, is {state}"
+    return Scan(tally.records, tally.offset, damage, tally.stride, tally.marks, tally.checksum)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.records = self.offset = self.checksum = 0
+        self.stride = _AT_ONCE**2
+        self.marks: list[int] = []
+
+    def add(self, lengths: Array, hashes: bytes) -> None:
+        if self.records % self.stride == 0:
+            self.marks.append(self.offset)
+        if len(self.marks) > _MOST_MARKS:
+            self.marks, self.stride = self.marks[::2], 2 * self.stride
+        self.records += len(lengths)
+        self.offset += int(lengths.sum()) + FRAME_BYTES * len(lengths)
+        self.checksum = zlib.crc32(lengths.astype("<i8").tobytes() + hashes, self.checksum)
+
+
+def _lengths(path: str, kind: str) -> Iterator[tuple[Array, bytes]]:
+    """The lengths of many records at a time, with a hash of their contents. TensorFlow reads them without the GIL."""
+    tf, reader, done = tensorflow(), _reader(), 0
+    with cpu_session(reader.graph) as session:
+        for size in (_AT_ONCE, 1):  # Damage loses a whole run, whose records are then read one by one.
+            try:
+                session.run(reader.start, dict(zip(reader.inputs, (os.fsencode(path), kind, done, size))))
+                while True:
+                    lengths, hashes = session.run(reader.output)
+                    done += int((lengths >= 0).sum())
+                    yield lengths[lengths >= 0], hashes[lengths >= 0].astype("<i8").tobytes()
+            except tf.errors.OutOfRangeError:
+                return
+            except tf.errors.DataLossError:
+                if size == 1:
+                    raise
+
+
+class _Reader(NamedTuple):
+    graph: Any
+    inputs: list[Any]  # The path, the compression, the records to skip, and the size of a group.
+    start: Any
+    output: Any
+
+
+@functools.lru_cache(maxsize=None)
+def _reader() -> _Reader:
+    tf = tensorflow()
+
+    def measure(records: Any) -> Any:
+        return tf.cast(tf.strings.length(records), tf.int64), tf.strings.to_hash_bucket_fast(records, 2**62)
+
+    with tf.Graph().as_default() as graph:
+        inputs = [tf.compat.v1.placeholder(dtype, []) for dtype in (tf.string, tf.string, tf.int64, tf.int64)]
+        path, kind, skipped, size = inputs
+        groups = open_file(path, kind).skip(skipped).batch(size).map(measure)
+        runs = groups.padded_batch(size, ([None], [None]), (tf.constant(-1, tf.int64),) * 2)
+        iterator = tf.compat.v1.data.make_initializable_iterator(runs)
+        return _Reader(graph, inputs, iterator.initializer, iterator.get_next())
+
+
+def cpu_session(graph: Any) -> Any:
+    v1 = tensorflow().compat.v1
+    return v1.Session(graph=graph, config=v1.ConfigProto(device_count={"GPU": 0, "TPU": 0}))
+
+
+def can_seek() -> bool:
+    return hasattr(tensorflow().raw_ops, "TFRecordDatasetV2")
+
+
+def open_file(path: Any, kind: Any, offset: Any = None) -> Any:
+    """A dataset of one file's records. With `can_seek()`, it may begin at an offset in the unpacked data."""
+    tf = tensorflow()
+    inputs = {"filenames": tf.reshape(path, [1]), "compression_type": kind, "buffer_size": _BUFFER_BYTES}
+    if offset is None:
+        variant = tf.raw_ops.TFRecordDataset(**inputs)
+    else:
+        variant = tf.raw_ops.TFRecordDatasetV2(**inputs, byte_offsets=tf.reshape(offset, [1]))
+    return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
+
+
+def _ends_at(offset: int, path: str, kind: str, advance: Callable[[int], None]) -> bool:
+    gfile = tensorflow().io.gfile
+    size = gfile.stat(path).length
+    if kind == "GZIP" and offset:  # Its last bytes hold the unpacked size, unless several streams were joined.
+        with gfile.GFile(path, "rb") as file:
+            file.seek(size - 4)
+            if int.from_bytes(file.read(4), "little") == offset % 2**32:
+                return True
+    return offset == (_unpacked_size(path, advance) if kind else size)
+
+
+def _unpacked_size(path: str, advance: Callable[[int], None]) -> int | None:
+    """None if the file's compressed stream does not end."""
+    size, stream = 0, zlib.decompressobj(_GZIP_OR_ZLIB)
+    with tensorflow().io.gfile.GFile(path, "rb") as file:
+        for chunk in iter(lambda: file.read(_CHUNK_BYTES), b""):
+            advance(file.tell())
+            while chunk:
+                stream = zlib.decompressobj(_GZIP_OR_ZLIB) if stream.eof else stream
+                size, chunk = size + len(stream.decompress(chunk)), stream.unused_data
+    return size if stream.eof else None
+
+
+def sound_at(path: str, offset: int) -> bool | None:
+    """Whether an uncompressed file is free of damage at `offset`. None if no record seems to begin there."""
+    if tensorflow().io.gfile.stat(path).length <= offset:
+        return True
+    with tensorflow().io.gfile.GFile(path, "rb") as file, tempfile.NamedTemporaryFile() as record:
+        file.seek(offset)
+        header = file.read(8)
+        if any(header[4:]):  # No record is that long.
+            return None
+        record.write(header + file.read(int.from_bytes(header, "little") + FRAME_BYTES - 8))
+        record.flush()
+        return scan(record.name, "").damage is None
