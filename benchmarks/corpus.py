@@ -11,7 +11,6 @@ import importlib.util
 import itertools
 import json
 import os
-import re
 import runpy
 import statistics
 import subprocess
@@ -23,6 +22,8 @@ from typing import Any, Callable, Dict, Iterator
 
 from tests.support import loopback
 
+from . import ratios
+
 ROWS, STEPS, CHARACTERS = 384, 20, 50
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 RUNS = {  # The name of each row: its reader and its corpus.
@@ -33,6 +34,8 @@ RUNS = {  # The name of each row: its reader and its corpus.
     "robust_tpu, 10x in 100 files": ("robust_tpu", "many"),
     "tf.data, word ids only": ("tf.data words", "one"),
     "robust_tpu, word ids only": ("robust_tpu words", "one"),
+    "robust_tpu, Cyrillic": ("robust_tpu", "cyrillic/one"),
+    "robust_tpu, Devanagari": ("robust_tpu", "devanagari/one"),
 }
 
 Reader = Callable[[str, str], Iterator[Any]]
@@ -104,13 +107,12 @@ READERS = {
 def measure(reader: str, folder: Path, corpus: str, clock: Callable[[], float]) -> Figures:
     read = READERS[reader]()
     start = clock()
-    times = [clock() for _ in read(str(folder / corpus / "*"), str(folder / "vocab.txt"))]
-    peak_kib = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    times = [clock() for _ in read(str(folder / corpus / "*"), str((folder / corpus).with_name("vocab.txt")))]
     return {
         "tokens/s": len(times) * ROWS * STEPS / (times[-1] - start),
         "first batch": times[0] - start,
         "longest wait": max(later - earlier for earlier, later in zip(times, times[1:])),
-        "peak": peak_kib / 1024,
+        "peak": ratios.peak_mib(),
     }
 
 
@@ -122,7 +124,7 @@ def measure_in_child(reader: str, folder: Path, corpus: str, clock: str) -> Figu
 
 
 def targets(results: dict[str, Figures]) -> Iterator[tuple[str, float, str, float]]:
-    bilm, tf_data, ours, big, many, *_ = (results[name] for name in RUNS)
+    bilm, tf_data, ours, big, many, *_, cyrillic, devanagari = (results[name] for name in RUNS)
     bilms_batch = ROWS * STEPS / bilm["tokens/s"]
     yield "tokens/s, ours / bilm", ours["tokens/s"] / bilm["tokens/s"], ">=", 15
     yield "tokens/s, ours / tf.data", ours["tokens/s"] / tf_data["tokens/s"], ">=", 1
@@ -131,6 +133,8 @@ def targets(results: dict[str, Figures]) -> Iterator[tuple[str, float, str, floa
     yield "peak memory, ours / bilm", ours["peak"] / bilm["peak"], "<=", 0.2
     yield "peak memory, 10x in 1 file / 1x", big["peak"] / ours["peak"], "<=", 1.1
     yield "peak memory, 10x in 100 files / 1x", many["peak"] / ours["peak"], "<=", 1.1
+    yield "tokens/s, Cyrillic / English", cyrillic["tokens/s"] / ours["tokens/s"], ">=", 0.5
+    yield "tokens/s, Devanagari / English", devanagari["tokens/s"] / ours["tokens/s"], ">=", 0.5
 
 
 def report(results: dict[str, Figures]) -> bool:
@@ -139,11 +143,7 @@ def report(results: dict[str, Figures]) -> bool:
         times = f"{row['first batch']:12.2f} s{row['longest wait'] * 1000:12.0f} ms"
         print(f"{name:30}{row['tokens/s'] / 1e6:12.2f}{times}{row['peak']:10.0f} MiB")
     print()
-    verdicts = []
-    for name, ratio, sign, bound in targets(results):
-        verdicts.append(ratio >= bound if sign == ">=" else ratio <= bound)
-        print(f"{name:50}{ratio:8.2f}  (target {sign} {bound})  {'ok' if verdicts[-1] else 'MISSED'}")
-    return all(verdicts)
+    return ratios.report(targets(results))
 
 
 def main() -> int:

@@ -11,11 +11,15 @@ SENTENCES = 306_000
 WORDS = 7_600_000
 VOCABULARY = 793_471
 SPECIAL = ["<S>", "</S>", "<UNK>"]
+SCRIPTS = {"cyrillic": 0x430, "devanagari": 0x915}  # The first letter of each.
 _DISTINCT_WORDS = 900_000  # The rarest are unknown: about 1% of the text.
 
 
 def write(folder: Path) -> None:
-    """Write vocab.txt, the corpus (one/), and ten times the corpus as one file (big/) and as 100 (many/)."""
+    """Write vocab.txt, the corpus (one/), and ten times the corpus as one file (big/) and as 100 (many/).
+
+    A folder for each of SCRIPTS has vocab.txt and one/ again, with each letter replaced.
+    """
     random = np.random.RandomState(0)
     words = _spellings(random, _DISTINCT_WORDS)
     entries = [*SPECIAL, *words][:VOCABULARY]
@@ -30,6 +34,11 @@ def write(folder: Path) -> None:
                 shutil.copyfileobj(one, big)
     for number in range(100):
         (folder / f"many/{number:03}").write_text("".join(lines[number % 10 :: 10]), "utf-8")
+    for script, first in SCRIPTS.items():
+        letters = {ord(letter): first + number for number, letter in enumerate("abcdefghijklmnopqrstuvwxyzé")}
+        (folder / script / "one").mkdir(parents=True)
+        for name in ("vocab.txt", "one/0"):
+            (folder / script / name).write_text((folder / name).read_text("utf-8").translate(letters), "utf-8")
 
 
 def _spellings(random: np.random.RandomState, count: int) -> list[str]:

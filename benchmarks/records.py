@@ -4,6 +4,7 @@ Each measurement is made in a new process. The files are in the page cache. Exit
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -71,7 +72,8 @@ def measure(reader, folder, start):
 
     began = time.perf_counter()
     data = stock() if reader == "stock" else ours()
-    numbers = [batch["id"].numpy() for batch in (data.take(1) if start else data or [])]
+    batches = iter(data or [])
+    numbers = [batch["id"].numpy() for batch in itertools.islice(batches, 1 if start else None)]
     figures = {"seconds": time.perf_counter() - began, "peak MiB": ratios.peak_mib()}
     return {**figures, **mixing(np.array(numbers), RECORDS // SHARDS)} if len(numbers) > 1 else figures
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from typing import Any, Callable, Sequence
 
@@ -28,12 +29,7 @@ class Pipeline:
         tf, layout, lanes = tensorflow(), self._layout, self._lanes
         epoch, step = start_step // layout.steps, start_step % layout.steps
         window = step // layout.window_steps
-        parts = _range(lanes.start, lanes.stop).interleave(
-            as_is(lambda lane: self._windows(lane, epoch, window)),
-            cycle_length=len(lanes),
-            num_parallel_calls=len(lanes),
-            **in_order(),
-        )
+        parts = _side_by_side(lanes, lambda lane: self._windows(lane, epoch, window))
         numbers = _range(epoch * layout.windows + window, self._epochs * layout.windows)
         windows = tf.data.Dataset.zip((numbers, parts.batch(len(lanes), drop_remainder=True)))
         return windows.flat_map(as_is(self._steps)).skip(step % layout.window_steps)
@@ -155,6 +151,18 @@ def _ended_early(path: Any) -> Any:
     text = tf.strings.join(["CorpusError:", path, fault], " ")
     with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.equal(path, ""), data=[text])]):
         return tf.identity(path)
+
+
+def _side_by_side(lanes: range, dataset_of: Callable[[Any], Any]) -> Any:
+    """An element of each lane in turn, read in parallel."""
+    tf, numbers, count = tensorflow(), _range(lanes.start, lanes.stop), len(lanes)
+    if is_tensorflow_2():
+        return numbers.interleave(
+            as_is(dataset_of), count, num_parallel_calls=tf.data.experimental.AUTOTUNE, **in_order()
+        )
+    # TensorFlow 1.15's newer op can crash the process when a session closes before the data has ended.
+    interleave = inspect.unwrap(tf.data.experimental.parallel_interleave)  # No notice of deprecation.
+    return numbers.apply(interleave(as_is(dataset_of), count, buffer_output_elements=1, prefetch_input_elements=0))
 
 
 def in_order() -> dict[str, bool]:

@@ -83,7 +83,7 @@ def permutation(keys: Any, is_last: Any = None) -> Any:
     places = tf.cast(tf.range(size), tf.int64) + tf.zeros_like(keys)
     distinct = _shifted(keys, 63 - _KEY_BITS) * 2**_KEY_BITS + places  # So that no sort has a tie to break.
     if is_last is not None:
-        distinct = tf.compat.v1.where(is_last, -1 - places, distinct)
+        distinct = tf.raw_ops.SelectV2(condition=is_last, t=-1 - places, e=distinct)
     return tf.math.top_k(distinct, size).indices
 
 

@@ -13,7 +13,7 @@ def test_every_character_splits_as_str_split_has_it():
 
 def test_a_large_table_answers_as_a_dict_does():
     def word(number):
-        return b"%x" % (number * 2654435761 % 2**32) * (1 + number % 3) + b"\0" * (number % 2)
+        return b"%x" % (number * 2654435761 % 2**32) * (1 + number % 11) + b"\0" * (number % 2)
 
     entries = [word(number % 60_000) for number in range(65_000)]
     asked = [word(number) for number in range(100_000)]

@@ -15,7 +15,7 @@ from ...errors import CorpusError
 from .. import text
 from . import characters
 from .entries import Entries
-from .words import HEAD, Words
+from .words import WIDEST, Words
 
 MAX_BYTES = 1 << 30
 MAX_WORD_LENGTH = 1024
@@ -125,7 +125,7 @@ class UnicodeCharsVocabulary(Vocabulary):
     def _spell(self, some: list[str]) -> Array:
         encoded = [word.encode("utf-8", "ignore") for word in some]
         lengths = np.array([len(word) for word in encoded], int)
-        words = Words(np.frombuffer(b"".join(encoded) + bytes(HEAD), np.uint8), np.cumsum(lengths) - lengths, lengths)
+        words = Words(np.frombuffer(b"".join(encoded) + bytes(WIDEST), np.uint8), np.cumsum(lengths) - lengths, lengths)
         rows = self._speller.spell(words, words.heads())
         rows[[word == "<S>" for word in some]] = self.bos_chars
         rows[[word == "</S>" for word in some]] = self.eos_chars

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from ...base.arrays import Array
 
-HEAD = 16  # So many bytes of a word are handled as one value. Longer words are rare, and take a slower path.
+HEAD, WIDEST = 16, 64  # So many bytes of a word are handled as one value, at first and at most.
 
 _WIDE_SPACES = [
     chr(code) for code in (0x85, 0xA0, 0x1680, *range(0x2000, 0x200B), 0x2028, 0x2029, 0x202F, 0x205F, 0x3000)
@@ -17,7 +18,7 @@ _WIDE_CODES = np.array([int.from_bytes(space.encode(), "big") for space in _WIDE
 
 
 class Words(NamedTuple):
-    """Words as places in `text`, which goes on for at least HEAD bytes after the last of them."""
+    """Words as places in `text`, which goes on for at least WIDEST bytes after the last of them."""
 
     text: Array
     starts: Array
@@ -26,11 +27,11 @@ class Words(NamedTuple):
     def select(self, which: Array) -> Words:
         return Words(self.text, self.starts[which], self.lengths[which])
 
-    def heads(self) -> Array:
-        """Each word's first HEAD bytes, filled up with zeros, as two 64-bit columns."""
-        windows = np.ndarray((len(self.text) - HEAD + 1,), f"V{HEAD}", self.text.data, strides=(1,))
-        heads = windows[self.starts].view("<u8").reshape(-1, 2)
-        heads &= _KEEP.take(self.lengths, axis=0, mode="clip")
+    def heads(self, width: int = HEAD) -> Array:
+        """Each word's first `width` bytes, filled up with zeros, as 64-bit columns."""
+        windows = np.ndarray((len(self.text) - width + 1,), f"V{width}", self.text.data, strides=(1,))
+        heads = windows[self.starts].view("<u8").reshape(-1, width // 8)
+        heads &= _masks(width).take(self.lengths, axis=0, mode="clip")
         return heads
 
     def as_bytes(self) -> list[bytes]:
@@ -38,12 +39,15 @@ class Words(NamedTuple):
         return [bytes(text[start : start + n]) for start, n in zip(self.starts.tolist(), self.lengths.tolist())]
 
 
-_KEEP = (np.tri(HEAD + 1, HEAD, -1) * 255).astype(np.uint8).view("<u8")  # Row n keeps the first n bytes.
+@functools.lru_cache(maxsize=None)
+def _masks(width: int) -> Array:
+    """Row n keeps the first n bytes."""
+    return (np.tri(width + 1, width, -1) * 255).astype(np.uint8).view("<u8")
 
 
 def as_text(*parts: bytes) -> Array:
-    """The parts as one array, with a line end before and after each, and room to read HEAD bytes at any word."""
-    return np.frombuffer(b"\n".join([b"", *parts, b" " * HEAD]), np.uint8)
+    """The parts as one array, with a line end before and after each, and room to read WIDEST bytes at any word."""
+    return np.frombuffer(b"\n".join([b"", *parts, b" " * WIDEST]), np.uint8)
 
 
 def word_bounds(text: Array) -> Array:
