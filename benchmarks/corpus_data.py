@@ -41,6 +41,13 @@ def write(folder: Path) -> None:
             (folder / script / name).write_text((folder / name).read_text("utf-8").translate(letters), "utf-8")
 
 
+def documents(count: int, sentences: int = 20) -> list[str]:
+    """Of so many sentences each, drawn as those of the corpus are."""
+    random, lines = np.random.RandomState(0), count * sentences
+    text = _sentences(random, _spellings(random, _DISTINCT_WORDS), lines, lines * WORDS // SENTENCES)
+    return ["".join(text[first : first + sentences]) for first in range(0, lines, sentences)]
+
+
 def _spellings(random: np.random.RandomState, count: int) -> list[str]:
     """Distinct words. As in English, frequent ones are short, and a few are very long or not ASCII."""
     alphabet = np.array(list("abcdefghijklmnopqrstuvwxyz" * 20 + "é"))

@@ -20,6 +20,7 @@ from tests.support import loopback
 from . import ratios
 
 RECORDS, SHARDS, ROWS, PAYLOAD = 2_000_000, 64, 256, 800
+PEERS = {"stock": -1, "serial": None}  # The `num_parallel_calls` of `interleave`; -1 is AUTOTUNE.
 LATE = RECORDS // ROWS * 95 // 100
 
 
@@ -61,7 +62,7 @@ def measure(reader, folder, start):
     def stock():
         kind = "GZIP" if folder.endswith("gzip") else ""
         records = tf.data.Dataset.list_files(f"{folder}/*", seed=0).interleave(
-            lambda path: tf.data.TFRecordDataset(path, kind), 16, num_parallel_calls=tf.data.AUTOTUNE
+            lambda path: tf.data.TFRecordDataset(path, kind), 16, num_parallel_calls=PEERS[reader]
         )
         batches = records.shuffle(10_000, seed=0).batch(ROWS, drop_remainder=True).skip(start)
         return batches.map(parse, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
@@ -71,7 +72,7 @@ def measure(reader, folder, start):
         return data and reader != "scan" and data.as_tf_dataset(ROWS, parse=parse, start_step=start)
 
     began = time.perf_counter()
-    data = stock() if reader == "stock" else ours()
+    data = stock() if reader in PEERS else ours()
     batches = iter(data or [])
     numbers = [batch["id"].numpy() for batch in itertools.islice(batches, 1 if start else None)]
     figures = {"seconds": time.perf_counter() - began, "peak MiB": ratios.peak_mib()}
@@ -82,7 +83,7 @@ def in_child(reader, folder, start=0, rounds=1):
     command = [sys.executable, "-m", __spec__.name, "--child", reader, folder, str(start)]
     runs = [json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(rounds)]
     medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
-    print(f"{reader:6}{os.path.basename(folder):7}from step {start:<5}", {k: round(v, 2) for k, v in medians.items()})
+    print(f"{reader:7}{os.path.basename(folder):7}from step {start:<5}", {k: round(v, 2) for k, v in medians.items()})
     return medians
 
 
@@ -91,10 +92,11 @@ def targets(root, rounds):
         folder = f"{root}/{name}"
         write(folder, RECORDS, kind)
         in_child("scan", folder)
-        stock, ours, skipping, resuming = (
-            in_child(reader, folder, start, rounds) for start in (0, LATE) for reader in ("stock", "ours")
+        stock, serial, ours, skipping, _, resuming = (
+            in_child(reader, folder, start, rounds) for start in (0, LATE) for reader in (*PEERS, "ours")
         )
         yield f"{name}: an epoch, stock / ours", stock["seconds"] / ours["seconds"], ">=", 1
+        yield f"{name}: an epoch, serial / ours", serial["seconds"] / ours["seconds"], ">=", 1
         yield f"{name}: resuming at 95%, skip / ours", skipping["seconds"] / resuming["seconds"], ">=", 10
     for name in list(ours)[2:]:
         yield f"{name}, ours / stock", ours[name] / stock[name], ">=", 1

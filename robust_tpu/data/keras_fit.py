@@ -51,11 +51,11 @@ def _batches_taken(optimizer: Any) -> int:
 def _stop_after(steps: int, model: Any) -> Any:
     """After a backup from the middle of an epoch, Keras 3 would make all of that epoch's steps again."""
 
-    def begin(batch: int, _logs: Any = None) -> None:
+    def begin(batch: int, logs: Any = None) -> None:
         nonlocal steps
         steps += batch
 
-    def end(batch: int, _logs: Any = None) -> None:
+    def end(batch: int, logs: Any = None) -> None:
         nonlocal steps
         steps -= batch + 1  # One call may stand for several steps.
         model.stop_training = model.stop_training or steps <= 0

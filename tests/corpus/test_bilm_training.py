@@ -1,12 +1,15 @@
 """bilm's own training code, unmodified, as the manual and the example use it."""
 
 import math
+import sys
 
+import psutil
 import pytest
 import tensorflow as tf
 
+from tests.supervise.harness import read_log, run_command
 from tests.support.docs import run_page
-from tests.support.processes import ROOT, python
+from tests.support.processes import ROOT, python, started, wait_until
 
 from .samples import write
 
@@ -47,3 +50,17 @@ def test_train_saves_its_last_step_and_test_finds_that_it_learned(tmp_path, monk
 def test_the_example():
     result = python(ROOT / "examples/bilm_endless_shards.py")
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_resuming_example_goes_on_after_kill_9(tmp_path, vocab):
+    write(tmp_path / "train", "a b c café\n" * 400)
+    script = [sys.executable, "-u", ROOT / "examples/bilm_resume.py", "train", "vocab.txt", "model"]
+    with open(tmp_path / "log", "w") as log, started(
+        *run_command("model"), *script, cwd=tmp_path, stdout=log, stderr=log
+    ) as run:
+        wait_until(lambda: "Batch 1300," in (tmp_path / "log").read_text() or run.poll() is not None, timeout=200)
+        family = psutil.Process(run.pid).children(recursive=True)
+        next(child for child in family if child.cmdline()[1:2] == ["-u"]).kill()
+        assert run.wait(200) == 0, (tmp_path / "log").read_text()
+    assert [attempt["to_step"] for attempt in read_log(tmp_path / "model")] == [1250, 2500]
+    assert "Training for 1 epochs and 1250 batches" in (tmp_path / "log").read_text()

@@ -8,7 +8,7 @@ import pytest
 
 from robust_tpu import CorpusError, StallError, UnicodeCharsVocabulary, Vocabulary, write_vocabulary
 from robust_tpu.data import files
-from tests.support.bucket import Bucket
+from tests.support.bucket import Bucket, Reply
 
 from .samples import assert_same_batches, dataset
 
@@ -32,6 +32,31 @@ def test_a_bucket_gives_the_local_batches_and_is_downloaded_once(bucket, numbere
         data = dataset(bucket.url("corpus/*"), vocab, test=False, shuffle_on_load=True, epochs=2)
         assert_same_batches(data.iter_batches(8, 20, fingerprint=local.fingerprint(8, 20)), local.iter_batches(8, 20))
         assert any(request.operation == "read" for request in bucket.requests) != cached
+
+
+class Transcoding(Bucket):
+    """Every object has `Content-Encoding: gzip`. Its size and ranges are those of the stored bytes."""
+
+    def _describe(self, name):
+        return {**super()._describe(name), "contentEncoding": "gzip"}
+
+    def _read(self, name, call):
+        if "gzip" not in call.headers.get("Accept-Encoding", ""):
+            return Reply(200, gzip.decompress(self.objects[name]))
+        status, body, headers = super()._read(name, call)
+        return Reply(status, body, {**headers, "Content-Encoding": "gzip"} if status < 300 else headers)
+
+
+def test_objects_with_a_content_encoding_are_read_completely(numbered, monkeypatch):
+    local = numbered.dataset()
+    monkeypatch.setattr(files, "_REMOTE_READ_BYTES", 1000)
+    with Transcoding() as bucket:
+        bucket.serve_gcsfs(monkeypatch)
+        for path in [*map(Path, local.shards), numbered.folder / "vocab.txt"]:
+            bucket.objects[path.name] = gzip.compress(path.read_bytes())
+        vocab = UnicodeCharsVocabulary(bucket.url("vocab.txt"), 8)
+        data = dataset(bucket.url("0*"), vocab, test=False, shuffle_on_load=True, epochs=2)
+    assert data.fingerprint(8, 20) == local.fingerprint(8, 20)
 
 
 def test_a_replaced_object_is_scanned_again(bucket, vocab):

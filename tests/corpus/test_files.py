@@ -109,6 +109,9 @@ print(next(data.get_sentence())[0])
         ("d/trian*", r"No files match .*trian\*.*holds train-0"),
         ("d", r"It is a folder: pass .*d/\*"),
         ("pipe", "regular"),
+        ("d/*'", "The quotes are part of the pattern"),
+        ("d/* ", "white space"),
+        ("d/*,/e/*", "pass a list"),
     ],
 )
 def test_a_pattern_with_no_file_is_refused_even_beside_a_good_one(tmp_path, vocab, pattern, message):
@@ -243,6 +246,12 @@ def test_held_out_files_are_flagged_or_left_out(tmp_path, vocab, caplog):
     assert dataset(tmp_path / "d/*", vocab, test=False, epochs=2, held_out=tmp_path / "d/v*").shards == [str(train)]
     with pytest.raises(ConfigError, match="matches every file"):
         dataset(train, vocab, held_out=tmp_path / "d/*")
+
+
+def test_text_that_is_not_split_into_words_is_warned_of(tmp_path, caplog):
+    sentence = "日本語の文には空白がありません" * 2
+    dataset(write(tmp_path / "a", f"{sentence}\n" * 3), vocabulary(tmp_path, [sentence], 50))
+    assert "does not seem to be split into words" in caplog.text
 
 
 def test_mostly_unknown_words_are_warned_of(tmp_path, vocab, caplog):

@@ -4,7 +4,7 @@ import pytest
 
 from robust_tpu import ConfigError, CorpusError
 
-from .samples import dataset, write
+from .samples import assert_same_batches, dataset, vocabulary, write
 
 OPTIONS = {"batch_size": 2, "unroll_steps": 3, "n_negative_samples_batch": 4}
 CHARACTERS = {"max_characters_per_token": 8, "n_characters": 261}
@@ -53,3 +53,20 @@ def test_the_full_softmax_draws_no_samples(shard, vocab):
 def test_a_corpus_on_which_bilm_would_never_stop_is_refused(shard, vocab):
     with pytest.raises(CorpusError, match="fewer than one batch"):
         dataset(shard, vocab).fit_options({**OPTIONS, "batch_size": 128})
+
+
+def test_with_a_start_step_bilm_is_given_the_batches_that_are_left(numbered):
+    batches, data = list(numbered.dataset().iter_batches(20, 30)), numbered.dataset(start_step=17)
+    options = data.fit_options({**OPTIONS, "batch_size": 20, "unroll_steps": 30})
+    assert options["n_epochs"] * options["n_train_tokens"] / (20 * 30) == len(batches) - 17
+    assert_same_batches(data.iter_batches(20, 30), batches[17:])
+    with pytest.raises(CorpusError, match="differs"):
+        data.fit_options(OPTIONS, fingerprint=data.fingerprint(20, 30))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_vocabulary_that_is_not_in_order_of_frequency_is_warned_of(tmp_path, caplog, step):
+    words = [f"w{rank}" for rank in range(1, 1000)]
+    shard = write(tmp_path / "zipf", "".join(f"{word}\n" * (1000 // rank) for rank, word in enumerate(words, 1)))
+    dataset(shard, vocabulary(tmp_path, words[::step])).fit_options(OPTIONS)
+    assert ("not in order of frequency" in caplog.text) == (step == -1)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from robust_tpu import ConfigError, CorpusError
 from robust_tpu.corpus import tfrecords
 from tests.support.bucket import Bucket
+from tests.support.processes import python
 from tests.support.workers import Worker
 
 from .graphs import drain
@@ -132,3 +133,22 @@ def test_on_a_worker_in_another_process_a_generator_is_refused_and_an_export_run
         input_fn = data.input_fn(20, tfrecords=tmp_path / "records")
         batches = drain(lambda: input_fn({"batch_size": 16}, "train", config), worker.target)
     assert_same_batches(batches, data.iter_batches(16, 20))
+
+
+@pytest.mark.stacks("estimator", "current")
+def test_a_process_exits_although_a_batch_is_being_prefetched(numbered):
+    script = """if True:
+        import sys, time, robust_tpu
+        from robust_tpu.data import batches
+        def slowly(items):
+            for item in items:
+                for _ in range(100):
+                    time.sleep(0.01)
+                yield item
+        batches.hand_out = slowly
+        data = robust_tpu.ShardedLMDataset(sys.argv[1], robust_tpu.Vocabulary(sys.argv[2]), epochs=100)
+        iterator = iter(data.as_tf_dataset(8, 20))
+        next(iterator)
+    """
+    result = python("-c", script, numbered.pattern, numbered.folder / "vocab.txt", timeout=90)
+    assert result.returncode == 0, result.stderr

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from robust_tpu import ConfigError, CorpusError
 from tests.corpus.graphs import drain
+from tests.support.processes import python
 from tests.support.workers import Worker
 
 from .samples import FEATURES, dataset, ids, parse, write
@@ -73,3 +74,16 @@ def test_an_estimator_resumes_by_itself_after_a_restart_and_a_lost_session(patte
     assert [batch["id"].tolist() for run in runs for batch in run.batches.values()] == ids(data, 16).tolist()
     with pytest.raises(CorpusError, match=r"current: version 1, seed=1"):
         train(tmp_path, dataset(pattern, seed=1).input_fn(parse))
+
+
+@pytest.mark.stacks("legacy")
+def test_sessions_may_close_while_the_lanes_are_being_read(tmp_path):
+    script = """if True:
+        import sys; from tests.records.samples import *
+        iterator = dataset(sys.argv[1], epochs=20).as_tf_dataset(10, parse=parse).make_initializable_iterator()
+        batch = iterator.get_next()
+        for _ in range(30):
+            with tf.Session() as session:
+                session.run(iterator.initializer), session.run(batch)
+    """
+    assert python("-c", script, write(tmp_path, [50, 50])).returncode == 0

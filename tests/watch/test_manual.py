@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.records import samples
 from tests.support import docs, processes
 
 from . import jobs
@@ -21,12 +22,13 @@ def test_the_readme_and_the_manuals_estimator_code(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus").mkdir()
     (tmp_path / "corpus/a.txt").write_text("the cat sat\n" * 20)
+    samples.write(tmp_path / "records", [30])
     robust_tpu.write_vocabulary("corpus/*.txt", "vocab.txt")
     estimator = jobs.make_estimator("TPUEstimator", tmp_path / "model")
     names = {"estimator": estimator, "input_fn": lambda params: jobs.ones(), "train_steps": 5}
     run_blocks("README.md", names, keep=bool)
     assert estimator.get_variable_value("global_step") == 5
-    assert names["data"].num_tokens == 80
+    assert (names["data"].num_tokens, names["records"].num_records) == (80, 30)
 
     names["estimator"] = jobs.make_estimator("TPUEstimator", tmp_path / "other")
     with pytest.raises(robust_tpu.ConfigError, match="no TPU"):
