@@ -28,7 +28,7 @@ def main(pattern, vocab_file, records, record_pattern, output):
 
     def gather(batch):
         def on_replica(ids):
-            return tf.distribute.get_replica_context().all_gather(tf.cast(ids, tf.int64), axis=0)
+            return tf.distribute.get_replica_context().all_gather(tf.cast(ids, tf.float64), axis=0)
 
         return strategy.run(on_replica, args=(batch["next_token_id"],))
 

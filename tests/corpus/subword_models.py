@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import multiprocessing
 
 import sentencepiece
 import tokenizers
@@ -17,6 +18,12 @@ DOCUMENTS = [
 
 @functools.lru_cache(maxsize=None)
 def sentencepiece_model():
+    """SentencePiece's trainer crashes a process that has imported TensorFlow 1.15, so it gets one of its own."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_train_sentencepiece)
+
+
+def _train_sentencepiece():
     model = io.BytesIO()
     options = {"vocab_size": 60, "hard_vocab_limit": False, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(DOCUMENTS), model_writer=model, **options)
