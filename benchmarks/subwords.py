@@ -37,11 +37,14 @@ def write(folder):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(sample), model_prefix=folder / "sp", vocab_size=PIECES, minloglevel=2
     )
-    pairs = tokenizers.Tokenizer(tokenizers.models.BPE())
-    pairs.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=PIECES, special_tokens=["</s>"], show_progress=False)
-    pairs.train_from_iterator(sample, trainer)
-    pairs.save(str(folder / "tokenizer.json"))
+    model = sentencepiece.SentencePieceProcessor(model_file=str(folder / "sp.model"))
+    vocabulary = [(model.id_to_piece(number), model.get_score(number)) for number in range(PIECES)]
+    description = {
+        "version": "1.0",
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True},
+        "model": {"type": "Unigram", "unk_id": 0, "vocab": vocabulary},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(description))
 
 
 def batch_encoder(model):

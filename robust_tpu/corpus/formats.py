@@ -54,6 +54,7 @@ class Tokens(NamedTuple):
 
 class Encoder(abc.ABC):
     max_word_length: int | None = None  # None if there are no character ids.
+    window_blocks = 4  # How far a row reads ahead. The blocks at a window's ends are read twice.
 
     @abc.abstractmethod
     def describe(self) -> str:

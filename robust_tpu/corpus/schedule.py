@@ -7,6 +7,7 @@ between releases.
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -53,10 +54,14 @@ class Order(NamedTuple):
         return np.argsort(places << np.uint64(32) | self._keys(_SENTENCES, names) >> np.uint64(32), kind="stable")
 
     def _keys(self, purpose: int, numbers: Array) -> Array:
-        state = self.seed
-        for branch in (self.epoch, purpose):
-            state = int(splitmix64(state, np.array([branch]))[0])
-        return splitmix64(state, numbers)
+        return splitmix64(_state(self.seed, self.epoch, purpose), numbers)
+
+
+@functools.lru_cache(maxsize=8)
+def _state(seed: int, *branches: int) -> int:
+    for branch in branches:
+        seed = int(splitmix64(seed, np.array([branch]))[0])
+    return seed
 
 
 class Layout(NamedTuple):

@@ -50,11 +50,11 @@ class Shard(NamedTuple):
 
     def _block(self, file: BinaryIO, number: int) -> bytes:
         offset, size, tokens, expected = self.blocks.item(number)
-        file.seek(offset)
         if size > _PIECE_BYTES and size > _SPARSE_BYTES_A_TOKEN * tokens:
+            file.seek(offset)
             content, checksum = _read_squeezed(file, size)
         else:
-            content = file.read(size)
+            content = os.pread(file.fileno(), size, offset)
             checksum = zlib.crc32(content)
         if checksum != expected:
             self._changed(f"bytes {offset:,} to {offset + size:,} differ")

@@ -15,8 +15,7 @@ from .formats import Encoder, Tokens
 from .index import Corpus
 from .schedule import BLOCK_TOKENS, Order
 
-_WINDOW_TOKENS = 4 * BLOCK_TOKENS  # How far a row reads ahead. The blocks at a window's ends are read twice.
-_GROUP_TOKENS = 1 << 16  # How much is read at once: enough to hide NumPy's cost per call, too little for a pause.
+_GROUP_WINDOWS = 16  # How many are read at once: enough to hide NumPy's cost per call, too few for a pause.
 
 
 class Stream:
@@ -27,12 +26,13 @@ class Stream:
         self._encoder = encoder
         self._order = order
         self._reversals = reversals
+        self._window_tokens = encoder.window_blocks * BLOCK_TOKENS
         self._blocks = order.blocks(corpus.shard_blocks)
         self._ends = np.cumsum(corpus.block_tokens[self._blocks], dtype=np.int64)
 
     def pieces(self) -> Iterator[Tokens]:
         """The whole stream in the first direction, as runs of whole sentences between two markers."""
-        step = _GROUP_TOKENS // BLOCK_TOKENS // 8
+        step = 2 * self._encoder.window_blocks
         for first in range(0, len(self._blocks), step):
             text, items, streams = self._arrange(self._blocks[first : first + step])
             yield Tokens(text, np.zeros((1, 1), np.intp), items[streams[0]][None])
@@ -43,9 +43,9 @@ class Stream:
         Yields the next `width` + 1 tokens of all rows, for each direction; they are valid until the
         next are asked for. Rows read ahead in groups, which take turns so that no batch waits for all of them.
         """
-        window = max(_WINDOW_TOKENS, self._corpus.typical_block_tokens)  # Very long lines make big blocks.
+        window = max(self._window_tokens, self._corpus.typical_block_tokens)  # Very long lines make big blocks.
         turns = -(-window // width)
-        group_rows = max(_GROUP_TOKENS // (turns * width), 1)
+        group_rows = max(_GROUP_WINDOWS * self._window_tokens // (turns * width), 1)
         groups = [positions[first : first + group_rows] for first in range(0, len(positions), group_rows)]
         pool = _TextPool(len(groups))
         readers = [
@@ -78,8 +78,11 @@ class Stream:
         text, items, streams = self._arrange(blocks, padding=size)
         local_ends = np.cumsum(self._corpus.block_tokens[blocks], dtype=np.int64)
         firsts = np.minimum(positions, last + 1) - self._ends[lows] + local_ends[np.searchsorted(places, lows)]
-        picks = np.array([[stream[first : first + size] for first in firsts.tolist()] for stream in streams])
-        return text, items.take(picks, axis=0)
+        window = np.empty((len(streams), len(firsts), size, *items.shape[1:]), items.dtype)
+        for stream, rows in zip(streams, window):
+            for first, row in zip(firsts.tolist(), rows):
+                items.take(stream[first : first + size], axis=0, out=row, mode="clip")  # "raise" would copy twice.
+        return text, window
 
     def _arrange(self, blocks: Array, padding: int = 1) -> tuple[Array, Array, list[Array]]:
         """The blocks' text, their items, and each direction's tokens as numbers of items."""
@@ -89,16 +92,15 @@ class Stream:
         order = self._order.sentences(blocks, counts)
         firsts, sizes = firsts[order], sizes[order]
 
-        marks = np.cumsum(sizes) - sizes
-        ramp = np.arange(block_ends[-1])
+        marks, end = np.cumsum(sizes) - sizes, block_ends[-1]
         streams = []
         for reverse in self._reversals:
-            stream = np.empty(len(ramp) + padding, np.intp)
-            if reverse:
-                np.subtract(np.repeat(firsts + sizes - 1 + marks, sizes), ramp, out=stream[: len(ramp)])
-            else:
-                np.add(np.repeat(firsts - 1 - marks, sizes), ramp, out=stream[: len(ramp)])
-            stream[marks] = stream[len(ramp) :] = len(items) - 1
+            # A sum of steps to the neighbouring item, with a jump at each sentence's marker.
+            step, origins = (-1, firsts + sizes - 1 + marks) if reverse else (1, firsts - 1 - marks)
+            stream = np.full(end + padding, step, np.intp)
+            stream[marks] += np.diff(origins, prepend=step)
+            np.cumsum(stream, out=stream)
+            stream[marks] = stream[end:] = len(items) - 1
             streams.append(stream)
         return text, items, streams
 

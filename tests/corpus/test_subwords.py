@@ -78,7 +78,10 @@ def test_hosts_resume_exactly_and_another_tokenizer_is_noticed(pattern, tokenize
 
 def test_the_order_is_the_same_on_every_stack(pattern):
     data = dataset(pattern, Tokenizer(lambda text: list(text.encode()), eos=256), seed=5, **SHUFFLED)
-    assert next(data.iter_batches(2, 8, start_step=1500))["next_token_id"].tolist() == [list(" is от".encode()), list(b"f\xc3\xa9 is \xd0")]
+    assert next(data.iter_batches(2, 8, start_step=1500))["next_token_id"].tolist() == [
+        list(" is от".encode()),
+        list(b"f\xc3\xa9 is \xd0"),
+    ]
 
 
 def test_segments_and_positions_tell_a_rows_documents_apart(tmp_path):

@@ -64,6 +64,8 @@ class SubwordScanner(formats.Scanner):
 
 
 class SubwordEncoder(formats.Encoder):
+    window_blocks = 16  # An id takes far less memory than a word.
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.backend, self._eos = tokenizer._backend, tokenizer.eos
         self._type = _stored_type(self.backend)
@@ -86,13 +88,14 @@ class SubwordEncoder(formats.Encoder):
         ids = self._ids(tokens)
         for first in range(0, ids.shape[1] - 1, num_steps):
             last = first + num_steps
-            yield {"token_ids": ids[:, first:last].copy(), "next_token_id": ids[:, first + 1 : last + 1].copy()}
+            inputs, targets = ids[:, first:last], ids[:, first + 1 : last + 1]
+            yield {"token_ids": inputs.astype(np.int32), "next_token_id": targets.astype(np.int32)}
 
     def sentences(self, tokens: Tokens, reverse: bool) -> Iterator[tuple[Array, Array | None]]:
-        ids, ends = self._ids(tokens)[0], (np.flatnonzero(self.markers(tokens)) + 1).tolist()
+        ids, ends = self._ids(tokens)[0].astype(np.int32), (np.flatnonzero(self.markers(tokens)) + 1).tolist()
         return ((ids[first:last], None) for first, last in zip(ends, ends[1:]))
 
     def _ids(self, tokens: Tokens) -> Array:
-        ids = tokens.items.astype(np.int32)
+        ids = tokens.items.copy()
         ids[self.markers(tokens)] = self._eos
         return ids
