@@ -47,9 +47,13 @@ sentences = st.builds(
     line_ends,
 )
 shards = st.lists(st.lists(sentences, min_size=1, max_size=5).map("".join), min_size=1, max_size=3)
-entries = st.lists(st.one_of(words, words.map(" {}\t".format), st.just("")), max_size=30).flatmap(
-    lambda some: st.permutations([*SPECIAL, *some])
-)
+# With these, most entries are long, as in Devanagari.
+LONG_ENTRIES = ["क" * 6 + str(number) for number in range(40)]
+entries = st.builds(
+    list.__add__,
+    st.lists(st.one_of(words, words.map(" {}\t".format), st.just("")), max_size=30),
+    st.sampled_from([[], LONG_ENTRIES]),
+).flatmap(lambda some: st.permutations([*SPECIAL, *some]))
 word_lengths = st.sampled_from([None, 3, 4, 17, 18, 19, 35, 50])
 
 

@@ -12,6 +12,8 @@ from tests.support.processes import wait_until
 
 from .test_restarts import shell
 
+pytestmark = pytest.mark.stacks("estimator", "legacy")
+
 # A daemon: in a session of its own, deaf to TERM, and with its parent gone.
 DAEMON = """
 daemon = "trap '' TERM; sleep 3600 >/dev/null 2>&1 & echo $!"

@@ -7,6 +7,8 @@ import pytest
 
 from .test_restarts import shell
 
+pytestmark = pytest.mark.stacks("estimator", "legacy")
+
 ONCE = ("--max-restarts", 0)
 WATCHED = """
 import ctypes, threading

@@ -41,7 +41,7 @@ def warn_if_unsplit(sample: Words, max_word_length: int | None) -> None:
 
 def warn_if_not_by_frequency(encoder: WordEncoder, sample: Words) -> None:
     entries = encoder.entries
-    ids = entries.table.look_up(sample, sample.heads(), -1)
+    ids = entries.table.look_up(sample, -1)
     known, counts = np.unique(ids[ids >= 0], return_counts=True)
     top = np.argsort(-counts)[:_FREQUENT_WORDS]
     frequent = known[top[counts[top] >= _FREQUENT_FACTOR * counts.mean()]] if len(known) else known

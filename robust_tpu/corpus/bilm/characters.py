@@ -19,8 +19,8 @@ class Speller:
         self._frames[:, 1:-1][np.tri(room + 1, room, -1, dtype=bool)] = 0
         self._frames[:, 0] = BEGIN_WORD
         self._frames[np.arange(room + 1), np.arange(room + 1) + 1] = END_WORD
-        inner = self._frames[:, 1:-1]
-        self._parts = {done: inner[:, done : done + HEAD].astype(np.int16) for done in range(0, room, HEAD)}
+        self._inner = self._frames[:, 1:-1].astype(np.int16)
+        self._parts: dict[tuple[int, int], Array] = {}
 
     def mark(self, character: int) -> Array:
         """The spelling of BEGIN_SENTENCE or END_SENTENCE."""
@@ -29,10 +29,10 @@ class Speller:
         return row
 
     def spell(self, words: Words, heads: Array) -> Array:
-        """One row for each word, given the words' `heads()`."""
+        """One row for each word, given the words' `heads` of any width."""
         rows = self._frames.take(words.lengths, axis=0, mode="clip")
         self._fill(rows, slice(None), 0, words.lengths, heads)
-        for done in range(HEAD, self._room, HEAD):
+        for done in range(8 * heads.shape[1], self._room, HEAD):
             longer = np.flatnonzero(words.lengths > done)
             if not len(longer):
                 break
@@ -44,6 +44,9 @@ class Speller:
 
     def _fill(self, rows: Array, which: slice | Array, done: int, lengths: Array, heads: Array) -> None:
         """Write the bytes after the first `done`. Adding them in a narrow array of their own is twice as fast."""
-        part = self._parts[done].take(lengths, axis=0, mode="clip")
+        columns = done, done + 8 * heads.shape[1]
+        if columns not in self._parts:
+            self._parts[columns] = self._inner[:, slice(*columns)].copy()
+        part = self._parts[columns].take(lengths, axis=0, mode="clip")
         part += heads.view(np.uint8)[:, : part.shape[1]]
         rows[which, 1 + done : 1 + done + part.shape[1]] = part

@@ -46,7 +46,7 @@ class WordEncoder(formats.Encoder):
         return tokens.items[..., 0] == tokens.items[..., 1]
 
     def count_unknown(self, some: Words) -> int:
-        return int(np.count_nonzero(self.entries.table.look_up(some, some.heads(), -1) < 0))
+        return int(np.count_nonzero(self.entries.table.look_up(some, -1) < 0))
 
     def require_same_as_vocab(self, sample: Words) -> None:
         """A subclass may change how words are encoded, which would otherwise be ignored in silence."""
@@ -54,7 +54,7 @@ class WordEncoder(formats.Encoder):
             return
         some = sample.select(np.arange(0, len(sample.starts), len(sample.starts) // _TRIED_WORDS + 1))
         line = b" ".join(some.as_bytes()).decode()
-        ids = self.entries.table.look_up(some, some.heads(), self.entries.unk)
+        ids = self.entries.table.look_up(some, self.entries.unk)
         same = np.array_equal(self._vocab.encode(line)[1:-1], ids)
         if not same or (
             self._speller
@@ -65,19 +65,16 @@ class WordEncoder(formats.Encoder):
 
     def batches(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
         run, rows = _as_words(tokens), len(tokens.items)
-        heads = run.heads()
+        heads = run.heads(self.entries.table.width)
         inputs, targets = (ids.reshape(rows, -1) for ids in self._ids(run, heads, reverse))
-        starts, lengths, heads = (
-            run.starts.reshape(rows, -1),
-            run.lengths.reshape(rows, -1),
-            heads.reshape(rows, -1, 2),
-        )
+        starts, lengths = run.starts.reshape(rows, -1), run.lengths.reshape(rows, -1)
+        heads = heads.reshape(*starts.shape, -1)
         for first in range(0, inputs.shape[1] - 1, num_steps):
             now = np.s_[:, first : first + num_steps]
             batch: dict[str, Any] = {"token_ids": inputs[now].copy(), "tokens_characters": None}
             if self._speller:
                 some = Words(run.text, starts[now].ravel(), lengths[now].ravel())
-                spelled = self._spell(some, np.ascontiguousarray(heads[now]).reshape(-1, 2), batch["token_ids"].ravel())
+                spelled = self._spell(some, heads[now].reshape(len(some.starts), -1), batch["token_ids"].ravel())
                 batch["tokens_characters"] = spelled.reshape(rows, num_steps, -1)
             batch["next_token_id"] = targets[:, first + 1 : first + num_steps + 1].copy()
             yield batch
@@ -87,7 +84,7 @@ class WordEncoder(formats.Encoder):
         marks = np.flatnonzero(run.lengths == 0)
         doubled = run.select(np.insert(np.arange(len(run.starts)), marks[1:-1], marks[1:-1]))
         ends = marks[1:] + np.arange(len(marks) - 1)
-        heads = doubled.heads()
+        heads = doubled.heads(self.entries.table.width)
         ids, targets = self._ids(doubled, heads, reverse)
         ids[ends] = targets[ends]
         spelled = self._spell(doubled, heads, ids) if self._speller else None
@@ -97,7 +94,7 @@ class WordEncoder(formats.Encoder):
     def _ids(self, tokens: Words, heads: Array, reverse: bool) -> tuple[Array, Array]:
         """The tokens' ids as inputs and as targets, which differ at the markers."""
         entries = self.entries
-        inputs = entries.table.look_up(tokens, heads, entries.unk)
+        inputs = entries.table.look_up(tokens, entries.unk, heads)
         targets = inputs.copy()
         marks = np.flatnonzero(tokens.lengths == 0)
         inputs[marks], targets[marks] = (entries.eos, entries.bos) if reverse else (entries.bos, entries.eos)

@@ -38,7 +38,7 @@ class Entries:
         self._blank, self._phrases = np.flatnonzero(counts == 0), np.flatnonzero(counts > 1)
         self.table = WordTable(self.words)
         special = words.split(words.as_text(" ".join(SPECIAL).encode()))
-        self.bos, self.eos, self.unk = self.table.look_up(special, special.heads(), -1).tolist()
+        self.bos, self.eos, self.unk = self.table.look_up(special, -1).tolist()
 
     def word(self, word_id: int) -> str:
         return self.words.select(np.array([word_id])).as_bytes()[0].decode()

@@ -20,8 +20,9 @@ class WordTable:
     last one's id is given.
     """
 
-    def __init__(self, entries: Words, width: int = HEAD) -> None:
-        size, self._width = len(entries.starts), width
+    def __init__(self, entries: Words, width: int | None = None) -> None:
+        size = len(entries.starts)
+        self.width = width = width or _usual_width(entries)
         self._bits = max(4 * size, 16).bit_length()
         self._slots = np.full((1 << self._bits) + _PROBES, -1, np.int32)
         # An empty slot's -1 finds the last key, which no word has.
@@ -33,16 +34,16 @@ class WordTable:
         self._others = WordTable(entries.select(others), 2 * width) if width < WIDEST else _Dict(entries.select(others))
         self.repeats += others[self._others.repeats].tolist()
 
-    def look_up(self, words: Words, heads: Array, missing: int) -> Array:
-        """The ids of `words`, whose `heads()` are given, with `missing` for those that are no entry."""
-        ids = self.find(words, heads.copy())
+    def look_up(self, words: Words, missing: int, heads: Array | None = None) -> Array:
+        """The ids of `words`, with `missing` for those that are no entry. Pass their `heads(width)` if at hand."""
+        ids = self.find(words, None if heads is None else heads.copy())
         ids[ids < 0] = missing
         return ids
 
     def find(self, words: Words, heads: Array | None = None) -> Array:
         """The ids of `words`, or -1. It overwrites their `heads`."""
         keys = self._keys_of(words, heads)
-        slots, is_long = self._home(keys), words.lengths >= self._width
+        slots, is_long = self._home(keys), words.lengths >= self.width
         long = np.flatnonzero(is_long)
         slots[long] = 0  # They are not here, so spare them the cache misses.
         ids = self._slots.take(slots)
@@ -60,7 +61,7 @@ class WordTable:
         """Returns the ids of those that did not get in."""
         self._keys[ids] = keys = self._keys_of(words)
         slots = self._home(keys)
-        pending = np.flatnonzero(words.lengths < self._width)
+        pending = np.flatnonzero(words.lengths < self.width)
         for probe in range(_PROBES):
             wanted, mine = slots[pending] + probe, ids[pending]
             free = self._slots[wanted] < 0
@@ -71,12 +72,12 @@ class WordTable:
                 hidden, self._slots[slot] = sorted([word_id, int(self._slots[slot])])
                 self.repeats.append(hidden)
             pending = pending[lost[differ]]
-        return np.concatenate([ids[pending], ids[words.lengths >= self._width]])
+        return np.concatenate([ids[pending], ids[words.lengths >= self.width]])
 
     def _keys_of(self, words: Words, heads: Array | None = None) -> Array:
         """The heads with the length in the last byte, which tells "a" from "a\\0". Means nothing for a long word."""
-        keys = words.heads(self._width) if heads is None else heads
-        keys.view(np.uint8)[:, -1] = np.minimum(words.lengths, self._width)
+        keys = words.heads(self.width) if heads is None else heads
+        keys.view(np.uint8)[:, -1] = np.minimum(words.lengths, self.width)
         return keys
 
     def _home(self, keys: Array) -> Array:
@@ -89,7 +90,12 @@ class WordTable:
         return mixed.view(np.int64)
 
     def _differ(self, ids: Array, keys: Array) -> Array:
-        return (self._keys.take(ids, axis=0) != keys).view(f"u{self._width // 8}").ravel() != 0
+        return (self._keys.take(ids, axis=0) != keys).view(f"u{self.width // 8}").ravel() != 0
+
+
+def _usual_width(entries: Words) -> int:
+    """Wider in scripts with several bytes to a letter, so that most words need one look-up. It changes no result."""
+    return HEAD if np.count_nonzero(entries.lengths >= HEAD) <= len(entries.lengths) / 2 else 2 * HEAD
 
 
 class _Dict:
