@@ -13,8 +13,6 @@ from tests.support.bucket import Bucket
 
 from .harness import read_log, run_command
 
-pytestmark = pytest.mark.stacks("estimator", "legacy")
-
 CONFIG_ERROR = "robust_tpu.Watchdog(step_timeout=-1)"
 
 
