@@ -27,7 +27,7 @@ _NAMES = {
     "report": "StallReport",
     "validate.config": "validate_tpu_config",
     "validate.devices": "validate_device_spec",
-    "validate.inputs.check": "check_input_fn",
+    "validate.inputs.check": "check_dataset check_input_fn",
     "validate.mesh": "validate_mesh",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
@@ -64,7 +64,7 @@ if TYPE_CHECKING:
     from .report import StallReport as StallReport
     from .validate.config import validate_tpu_config as validate_tpu_config
     from .validate.devices import validate_device_spec as validate_device_spec
-    from .validate.inputs.check import check_input_fn as check_input_fn
+    from .validate.inputs.check import check_dataset as check_dataset, check_input_fn as check_input_fn
     from .validate.mesh import validate_mesh as validate_mesh
 else:
 

@@ -10,24 +10,24 @@ from typing import Any
 
 from ..base import arguments
 from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, ConfigError, Problem
-from ..validate import hardware
+from ..validate import hardware, named_mesh
 from ..validate.config import config_problems
 from ..validate.devices import validate_device_spec
-from ..validate.mesh import MeshSettings, mesh_problems
+from ..validate.mesh import mesh_problems
 from ..validate.problems import has_error, remaining, silenced_codes
-from ..validate.settings import BROADCAST, INPUT_MODES, MODES, PER_HOST_V1, SLICED, Settings
+from ..validate.settings import BROADCAST, INPUT_MODES, MODES, PER_HOST_V1, SLICED, MeshSettings, Settings
 
 FORMAT_VERSION = 1
 
 # Flags that are the fields of the same name.
-_CONFIG_FLAGS = (
-    *("tpu_type", "tpu_name", "zone", "project", "master", "evaluation_master", "tpu_job_name", "model_dir"),
-    *("num_shards", "num_cores_per_replica", "input_partition_dims", "iterations_per_loop", "save_checkpoints_steps"),
-    *("tf_version", "runtime_version"),
+_ESTIMATOR_FLAGS = (
+    *("master", "evaluation_master", "tpu_job_name", "num_shards", "num_cores_per_replica", "input_partition_dims"),
+    *("iterations_per_loop", "save_checkpoints_steps", "tf_version", "runtime_version"),
 )
+_CONFIG_FLAGS = ("tpu_type", "tpu_name", "zone", "project", "model_dir", *_ESTIMATOR_FLAGS)
 _MESH_FLAGS = (
     *("mesh_shape", "topology", "model_parallelism", "ensemble_parallelism", "layout"),
-    *("outer_batch_size", "sequence_length"),
+    *("outer_batch_size", "sequence_length", "framework", "num_slices", "dcn_mesh_shape"),
 )
 
 
@@ -64,17 +64,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model-dir", metavar="DIR", help="where checkpoints go")
     add("--path", action="append", metavar="PATH", help="an input or checkpoint that the TPU opens; repeatable")
 
-    add = parser.add_argument_group("Mesh TensorFlow").add_argument
-    add("--mesh-shape", metavar="MESH", help="such as batch:4,model:2 (default: made of the topology)")
-    add("--topology", "--tpu-topology", help="such as 2x2 or v3-8 (default: --tpu-type)")
+    add = parser.add_argument_group("a mesh of JAX, Keras or Mesh TensorFlow").add_argument
+    add("--framework", choices=("jax", "keras", "mtf"), help="default: mtf, unless the mesh or layout shows another")
+    add("--mesh-shape", metavar="MESH", help="such as data:-1,model:2")
+    add("--layout", metavar="RULES", help="the axes that split each dimension, such as batch:data+fsdp,heads:model")
+    add("--dimension", action="append", type=_size, metavar="NAME=SIZE", help="such as heads=12; repeatable")
+    add("--tokens-per-batch", type=int, metavar="N", help="in place of --batch-size")
+    add("--sequence-length", type=int, metavar="N", help="the longest, for --tokens-per-batch")
+    add("--num-slices", type=int, metavar="N", help="TPUs of this type, in multislice")
+    add("--dcn-mesh-shape", metavar="MESH", help="the axes' sizes across slices; --mesh-shape is then within one")
+
+    add = parser.add_argument_group("Mesh TensorFlow only").add_argument
+    add("--topology", "--tpu-topology", help="such as 2x2 or v3-8, to make the mesh of (default: --tpu-type)")
     add("--model-parallelism", type=_json, metavar="N", help="cores for each replica, or a tiling as JSON")
     add("--ensemble-parallelism", type=int, metavar="N", help="models in the ensemble")
     add("--logical-cores-per-chip", type=int, default=2, metavar="N", help="Mesh TensorFlow's flag (default: 2)")
-    add("--layout", metavar="RULES", help="such as batch:batch,heads:model (default: T5's)")
-    add("--tokens-per-batch", type=int, metavar="N", help="in place of --batch-size")
-    add("--sequence-length", type=int, metavar="N", help="the longest, for --tokens-per-batch")
     add("--outer-batch-size", type=int, metavar="N", help="the size of the outer_batch dimension")
-    add("--dimension", action="append", type=_size, metavar="NAME=SIZE", help="such as heads=12; repeatable")
 
     add = parser.add_argument_group("TFRecord files").add_argument
     add("--records", action="append", nargs="+", metavar="GLOB", help="read every record, and show the first")
@@ -131,9 +136,10 @@ def _problems(args: argparse.Namespace) -> list[Problem]:
 def _settings(args: argparse.Namespace, is_mesh: bool) -> Settings:
     sizes = zip(MODES, (args.batch_size, args.eval_batch_size, args.predict_batch_size))
     default_input = BROADCAST if is_mesh else PER_HOST_V1
+    is_estimator = not is_mesh or named_mesh.framework_of(_mesh_settings(args)) == "mtf"
     return Settings(
         **_given(args, *_CONFIG_FLAGS),
-        use_tpu=True,
+        use_tpu=True if is_estimator or _given(args, *_ESTIMATOR_FLAGS, "cluster", "input_mode") else None,
         tpu_vm=args.tpu_vm or hardware.on_tpu_vm(),
         cluster=dict(args.cluster or ()),
         batch_sizes={} if is_mesh else {mode: size for mode, size in sizes if size is not None},

@@ -8,9 +8,10 @@ _BY_TOPIC = {
     "missing-batch-size indivisible-batch",
     "storage": "local-path bad-storage-path",
     "the loop": "bad-setting bad-steps checkpoint-interval no-checkpoints missing-params",
-    "Mesh TensorFlow": "bad-mesh bad-topology bad-layout mesh-size model-parallelism indivisible-dimension "
+    "meshes": "bad-mesh bad-topology bad-layout mesh-size model-parallelism indivisible-dimension "
     "layout-conflict unused-layout",
     "input": "dynamic-shape infeed-type fixed-batch-size bad-input-structure parse-mismatch no-files empty-file "
-    "corrupt-record no-data too-few-batches input-stalled input-failed",
+    "corrupt-record no-data too-few-batches input-stalled input-failed finite-input python-op wrong-batch-size "
+    "unequal-hosts duplicate-input",
 }
 CODES = frozenset(code for codes in _BY_TOPIC.values() for code in codes.split())

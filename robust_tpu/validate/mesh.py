@@ -1,13 +1,12 @@
-"""validate_mesh: a Mesh TensorFlow set-up against the TPU, without importing Mesh TensorFlow."""
+"""validate_mesh, and its rules for Mesh TensorFlow. No framework is imported."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar
 
 from ..base import arguments
 from ..errors import ConfigError, Problem
-from . import hardware, layout_rules
+from . import hardware, layout_rules, named_mesh
 from .hardware import System
 from .mesh_syntax import Mesh, format_mesh, read_layout, read_mesh, read_tiling, read_topology, tiles_fill
 from .problems import (
@@ -22,6 +21,7 @@ from .problems import (
     under_doubt,
     warning,
 )
+from .settings import MeshSettings
 
 T = TypeVar("T")
 T5_LAYOUT = "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch"
@@ -41,41 +41,32 @@ def validate_mesh(
     outer_batch_size: int | None = None,
     sequence_length: int | Mapping[str, int] | None = None,
     dimensions: Mapping[str, int] | None = None,
+    framework: str | None = None,
+    num_slices: int | None = None,
+    dcn_mesh_shape: Any = None,
     ignore: Iterable[str] = (),
 ) -> list[Problem]:
-    """Check a mesh, and what is split over it.
+    """Check a mesh of JAX, Keras or Mesh TensorFlow, and what is split over it.
 
     Raises one ConfigError with every error. Otherwise returns the warnings, each of which is logged once a process.
 
     Args:
-        mesh_shape: "batch:4,model:2", a list of pairs or an mtf.Shape. If None, the mesh is the one that
-            `tpu_mesh_shape` makes of `topology` (by default `tpu_type`) and the two parallelisms.
+        mesh_shape: "data:4,model:2", a dict, a list of pairs, or the framework's own mesh. For JAX and Keras, one size
+            may be -1. For Mesh TensorFlow, the default is what `tpu_mesh_shape` makes of `topology` (by default
+            `tpu_type`) and the two parallelisms.
         tpu_type: the TPU that will really run it, such as "v3-8".
         logical_cores_per_chip: Mesh TensorFlow's flag of that name, by which it multiplies a topology like "2x2".
-        layout: "batch:batch,heads:model", a list of pairs or an mtf.LayoutRules. By default T5's.
+        layout: the axes that split each dimension: "batch:data+fsdp,heads:model", a dict, a list of pairs or an
+            mtf.LayoutRules. The default is T5's for Mesh TensorFlow, and follows the axes' names for the others.
         batch_size: a number of sequences, or a pair such as ("tokens_per_batch", 65536) with `sequence_length`.
         dimensions: the sizes of the model's dimensions by name, such as {"heads": 12, "d_ff": 3072}.
+        framework: "jax", "keras" or "mtf". By default "mtf", unless the mesh or the layout shows another.
+        num_slices: how many TPUs of this type the mesh spans, in multislice.
+        dcn_mesh_shape: the axes' sizes across slices. With it, `mesh_shape` gives their sizes within one slice.
         ignore: the codes to silence.
     """
     silenced = silenced_codes(ignore)
     return conclude(mesh_problems(arguments.collect(MeshSettings, locals())), silenced)
-
-
-@dataclass(frozen=True)
-class MeshSettings:
-    """The arguments of validate_mesh."""
-
-    mesh_shape: Any
-    tpu_type: str | None
-    topology: Any
-    model_parallelism: Any
-    ensemble_parallelism: Any
-    logical_cores_per_chip: int
-    layout: Any
-    batch_size: Any
-    outer_batch_size: int | None
-    sequence_length: Any
-    dimensions: Any
 
 
 def mesh_problems(settings: MeshSettings) -> list[Problem]:
@@ -85,6 +76,11 @@ def mesh_problems(settings: MeshSettings) -> list[Problem]:
         outer = sizes["outer_batch"] = arguments.integer("outer_batch_size", settings.outer_batch_size)
     lengths = settings.sequence_length
     lengths = _sizes("sequence_length", {"all": lengths} if is_count(lengths) else lengths)
+    longest, framework = max(lengths.values(), default=None), named_mesh.framework_of(settings)
+    if framework != "mtf":
+        return named_mesh.problems(settings, framework, sizes, longest)
+    if settings.num_slices not in (None, 1) or settings.dcn_mesh_shape is not None:
+        arguments.refuse("framework", framework, "Mesh TensorFlow runs on one slice", "Use 'jax' or 'keras'.")
 
     problems = hardware.type_problems(settings.tpu_type)
     mesh = _checked_mesh(settings, problems)
@@ -93,7 +89,6 @@ def mesh_problems(settings: MeshSettings) -> list[Problem]:
         problems += layout_rules.axes(mesh, layout, set(sizes))
         problems += layout_rules.dimensions(mesh, layout, sizes)
     if settings.batch_size is not None:
-        longest = max(lengths.values(), default=None)
         problems += layout_rules.batch(mesh or {}, layout or [], settings.batch_size, longest, outer)
     return problems
 

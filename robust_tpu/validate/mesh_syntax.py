@@ -10,19 +10,23 @@ from .problems import error, is_count, product
 
 Mesh = Dict[str, int]
 Layout = List[Tuple[str, str]]
+REST = -1  # The size of an axis that takes the devices that the others leave.
 
 
-def read_mesh(mesh_shape: Any) -> Mesh:
+def read_mesh(mesh_shape: Any, allow_rest: bool = False, field: str = "mesh_shape") -> Mesh:
     def refuse(rule: str) -> NoReturn:
         fix = "Use a form such as 'batch:4,model:2'."
-        raise ConfigError([error("bad-mesh", "mesh_shape", mesh_shape, rule, fix)])
+        raise ConfigError([error("bad-mesh", field, mesh_shape, rule, fix)])
 
     try:
         pairs = _pairs(mesh_shape)
         axes = [(name, int(size)) for name, size in pairs] if isinstance(mesh_shape, str) else pairs
     except (TypeError, ValueError):
         refuse("a mesh is a list of name:size pairs")
-    if not all(isinstance(name, str) and is_count(size) for name, size in axes):
+    rest = [name for name, size in axes if allow_rest and isinstance(size, int) and size == REST]
+    if len(rest) > 1:
+        refuse("only one axis can have the size -1")
+    if not all(isinstance(name, str) and (is_count(size) or name in rest) for name, size in axes):
         refuse("each axis needs a name, and an integer size above 0")
     if len(dict(axes)) < len(axes):
         refuse("two axes have the same name")

@@ -92,3 +92,23 @@ class Settings:
         separate = mode == "eval" and self.evaluation_master not in (UNKNOWN, self.master)
         name, master = ("evaluation_master", self.evaluation_master) if separate else ("master", self.master)
         return name, master.decode(errors="replace") if isinstance(master, bytes) else master
+
+
+@dataclass(frozen=True)
+class MeshSettings:
+    """The arguments of validate_mesh."""
+
+    mesh_shape: Any
+    tpu_type: str | None
+    topology: Any
+    model_parallelism: Any
+    ensemble_parallelism: Any
+    logical_cores_per_chip: int
+    layout: Any
+    batch_size: Any
+    outer_batch_size: int | None
+    sequence_length: Any
+    dimensions: Any
+    framework: str | None
+    num_slices: int | None
+    dcn_mesh_shape: Any

@@ -7,6 +7,7 @@ import sys
 from typing import Any, Callable
 
 from ..base import arguments
+from ..base.extras import tensorflow
 from .settings import MODES, Settings
 
 
@@ -38,6 +39,18 @@ def infeed_dtypes() -> frozenset[Any]:
     from tensorflow.python.tpu.ops import tpu_ops
 
     return frozenset(tpu_ops._SUPPORTED_INFEED_DTYPES)
+
+
+def cancellation_manager() -> Any:
+    from tensorflow.python.eager import cancellation
+
+    return cancellation.CancellationManager()
+
+
+def serialized(dataset: Any) -> bytes:
+    """An eager dataset's GraphDef."""
+    ignore_state = tensorflow().data.experimental.ExternalStatePolicy.IGNORE
+    return dataset._as_serialized_graph(external_state_policy=ignore_state).numpy()
 
 
 def _is_tpu_config(config: Any) -> bool:

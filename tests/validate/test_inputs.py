@@ -14,7 +14,9 @@ Dataset = tf.data.Dataset
 
 
 def check(input_fn, **options):
-    return problems(check_input_fn, input_fn, **{"batch_size": 8, "progress": "none", **options})
+    return problems(
+        check_input_fn, input_fn, **{"batch_size": 8, "progress": "none", "ignore": ["finite-input"], **options}
+    )
 
 
 def rows(count=32, **extra):
@@ -157,7 +159,7 @@ def sparse(params):
     ("input_fn", "options", "expected"),
     [
         (lambda: rows().batch(8, True), {}, ["missing-params input_fn"]),
-        (lambda: rows().batch(8, True), {"ignore": ["missing-params"]}, []),
+        (lambda: rows().batch(8, True), {"ignore": ["missing-params", "finite-input"]}, []),
         (lambda params: None, {}, ["bad-input-structure input_fn()"]),
         (batched(lambda: Dataset.range(32).map(lambda n: (n, n, n))), {}, ["bad-input-structure input_fn()"]),
         (sparse, {}, ["bad-input-structure features['few']"]),
@@ -181,6 +183,20 @@ def test_too_many_steps_are_told_what_fits(hide_length):
     assert "after 2 batch(es) of 8, and 4 example(s) go unused" in problem.rule
     assert problem.fix.startswith("Use 2,")
     assert check(input_fn, mode="eval", steps=2) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "words"),
+    [
+        (lambda: rows(40), {}, "will run out after 5 batch(es)"),
+        (lambda: rows(40).repeat(2).filter(lambda _: True), {"steps": None}, "will run out after 10 batch(es)"),
+        (lambda: Dataset.range(10**9).filter(lambda _: True), {}, "has no endless repeat()"),
+        (lambda: Dataset.from_generator(lambda: range(9), tf.int32, []).repeat(), {}, "'from_generator': Python code"),
+    ],
+)
+def test_training_input_that_a_tpu_would_fail_on_later_is_a_warning(source, options, words):
+    [problem] = check(batched(source), ignore=[], **options)
+    assert problem.severity == "warning" and words in str(problem)
 
 
 def test_an_endless_input_is_not_counted():

@@ -28,4 +28,4 @@ def test_the_python_in_the_manual_runs(tmp_path, monkeypatch):
         lengths = tf.data.TFRecordDataset("eval-0.tfrecord").map(tf.strings.length)
         return lengths.batch(params["batch_size"], drop_remainder=True)
 
-    docs.run_page("docs/validate.md", {"estimator": estimator(), "input_fn": input_fn})
+    docs.run_page("docs/validate.md", {"estimator": estimator(), "input_fn": input_fn, "tf": tf})

@@ -64,6 +64,7 @@ def _check_sizes(given: dict[str, Any], utils: ModuleType, expected: Options) ->
     """By now a pretrained model's gin file has been read, so its dimensions are known."""
     validate_mesh(
         given["mesh_shape"],
+        framework="mtf",
         layout=given["layout_rules"],
         batch_size=given["batch_size"],
         outer_batch_size=_outer_batch_size(utils),
@@ -79,4 +80,6 @@ def _outer_batch_size(utils: ModuleType) -> int | None:
 
 def _validate(expected: Options, **settings: Any) -> None:
     per_chip = flags.FLAGS["logical_cores_per_chip"].value
-    validate_mesh(tpu_type=expected.tpu_type, logical_cores_per_chip=per_chip, ignore=expected.ignore, **settings)
+    validate_mesh(
+        framework="mtf", tpu_type=expected.tpu_type, logical_cores_per_chip=per_chip, ignore=expected.ignore, **settings
+    )

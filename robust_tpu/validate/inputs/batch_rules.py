@@ -1,4 +1,4 @@
-"""Rules for the batches that reach a TPU's infeed."""
+"""Rules for the batches that reach a TPU, through TPUEstimator's infeed or through tf.distribute."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Iterator, Mapping, Optional, Sequence
 
 from ...errors import Problem
 from .. import tf_internals
-from ..problems import error, warning
+from ..problems import error, softened, warning
 from ..settings import PER_HOST_V2, PER_SHARD_V1
 from .pipeline import Pipeline
 
@@ -30,10 +30,27 @@ def structure(pipeline: Pipeline, mode: str, input_mode: int | None) -> Iterator
         yield fault("prediction and PER_HOST_V2 need a Dataset", "Return the dataset itself, not its next element.")
     elif pipeline.is_dataset and mode == "train" and input_mode == PER_SHARD_V1:
         yield fault("PER_SHARD_V1 training takes no Dataset", "Use PER_HOST_V2.")
-    for name, leaf in leaves.items():
+    yield from _dense(pipeline)
+
+
+def dataset_structure(pipeline: Pipeline) -> Iterator[Problem]:
+    """tf.distribute takes any nesting, and more dtypes than the infeed."""
+    if not pipeline.is_dataset:
+        returned = type(pipeline.element).__name__
+        yield error("bad-input-structure", "dataset()", returned, "not a tf.data.Dataset", "Return the dataset itself.")
+        return
+    yield from _dense(pipeline)
+    for name, tensor in pipeline.tensors.items():
+        if tensor.dtype.name in ("string", "variant", "resource"):
+            rule = "a TPU cannot hold this type"
+            yield error("infeed-type", name, tensor.dtype.name, rule, "Drop it, or turn it into ids.")
+
+
+def _dense(pipeline: Pipeline) -> Iterator[Problem]:
+    for name, leaf in pipeline.leaves().items():
         if name not in pipeline.tensors:
             fix = "Make it a tensor of fixed shape, with tf.sparse.to_dense, to_tensor or tf.constant."
-            yield error("bad-input-structure", name, type(leaf).__name__, "infeed takes only dense tensors", fix)
+            yield error("bad-input-structure", name, type(leaf).__name__, "a TPU takes only dense tensors", fix)
 
 
 def dtypes(pipeline: Pipeline) -> Iterator[Problem]:
@@ -61,6 +78,28 @@ def shapes(pipeline: Pipeline, mode: str) -> Iterator[Problem]:
         if axes:
             rule = f"axis {' and '.join(map(str, axes))} is unknown, and a TPU needs static shapes"
             yield error("dynamic-shape", name, shape, rule, " ".join(fixes))
+
+
+def dataset_shapes(pipeline: Pipeline, first: Shapes, second: Shapes) -> Iterator[Problem]:
+    """TensorFlow 2 can pad a batch, and compiles again for a new shape. So only shapes that do vary are errors."""
+    for problem in shapes(pipeline, "train"):
+        is_steady = problem.value is not None and first[problem.field][1:] == second[problem.field][1:]
+        yield softened(problem, "each new shape is padded or compiled anew") if is_steady else problem
+
+
+def rows(pipeline: Pipeline, first: Shapes, allowed: Sequence[int], fix: str) -> Iterator[Problem]:
+    """The size of the first batch. The only one may be short."""
+
+    def fits(name: str) -> bool:
+        size = first[name][0] if first[name] else None
+        may_be_short = size and pipeline.has_ended and pipeline.tensors[name].shape[:1].as_list() == [None]
+        return size in allowed or bool(may_be_short and size and size < allowed[0])
+
+    wrong = [name for name in first if not fits(name)]
+    is_certain = not any(map(fits, first)) and not any(allowed[0] in shape for shape in first.values())
+    for name in wrong[:1] if is_certain else wrong:
+        rule = f"a batch must have {allowed[0]} rows"
+        yield (error if is_certain else warning)("wrong-batch-size", name, list(first[name]), rule, fix)
 
 
 def batch_sizes(size: int, found: Shapes, doubled: Shapes) -> Iterator[Problem]:

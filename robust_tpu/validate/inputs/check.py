@@ -1,4 +1,4 @@
-"""check_input_fn: an input pipeline tried on the CPU, before a TPU waits for it."""
+"""check_input_fn and check_dataset: an input pipeline tried on the CPU, before a TPU waits for it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from typing import Any, Callable, Iterable, Sequence
 
 from ...base import arguments, storage
 from ...errors import ConfigError, Problem
-from ..problems import conclude, either, error, has_error, remaining, silenced_codes
+from .. import hardware
+from ..problems import conclude, either, error, has_error, nearest_multiples, remaining, silenced_codes
 from ..settings import INPUT_MODES, PER_HOST_V1, PER_SHARD_V1, UNKNOWN, mode_name
+from .dataset import DatasetTrial
+from .input_fn import InputFnTrial
 from .trial import Trial
 
 
@@ -37,41 +40,118 @@ def check_input_fn(
         mode: "train", "eval" or "predict".
         input_mode: TPUConfig's per_host_input_for_training, which decides whether a Dataset is needed.
         steps: how many batches the input must last for. They are counted for at most `timeout` seconds.
+            Without it, a warning tells of training input that will run out.
         files: the patterns of the input's files. Each must match, and not all files may be empty.
         scan: whether to read every record of `files`, which must be TFRecord files.
         timeout: the seconds to wait for input_fn to return, for a batch, or for a file.
         progress: how the scan shows its progress.
         ignore: the codes to silence.
     """
-    silenced, patterns = silenced_codes(ignore), _patterns(files)
+    silenced, patterns = silenced_codes(ignore), _patterns(files, scan)
     if not callable(input_fn):
         arguments.refuse("input_fn", input_fn, "not a function", "Pass a function of params that returns the dataset.")
-    if scan and not patterns:
-        arguments.refuse("scan", scan, "a scan needs the files", "Pass files=PATTERN as well.")
     if steps is not None and steps is not UNKNOWN:
         arguments.integer("steps", steps)
     if isinstance(input_mode, bool):
         input_mode = PER_HOST_V1 if input_mode else PER_SHARD_V1
     if input_mode not in (None, *INPUT_MODES.values()):
         arguments.refuse("input_mode", input_mode, "no input mode", f"Use InputPipelineConfig's {either(INPUT_MODES)}.")
-    trial = Trial(
+    trial = InputFnTrial(
         input_fn,
         arguments.integer("batch_size", batch_size),
         params,
         mode_name(mode),
         arguments.seconds("timeout", timeout),
     )
+    return _conclude(
+        trial, patterns, progress if scan else None, silenced, lambda: trial.check_pipeline(input_mode, steps)
+    )
 
-    problems = trial.check_files(patterns, progress if scan else None)
+
+def check_dataset(
+    dataset: Any,
+    *,
+    global_batch_size: int,
+    tpu_type: str | None = None,
+    host_count: int | None = None,
+    replica_count: int | None = None,
+    mode: str = "train",
+    steps: int | None = None,
+    files: storage.PathLike | Sequence[storage.PathLike] | None = None,
+    scan: bool = False,
+    timeout: float = 60.0,
+    progress: str = "auto",
+    ignore: Iterable[str] = (),
+) -> list[Problem]:
+    """Pull batches on the CPU from a dataset for Keras, tf.distribute or JAX, and compare the hosts' lengths.
+
+    Raises one ConfigError with every error. Otherwise returns the warnings, each of which is logged once a process.
+
+    Args:
+        dataset: a tf.data.Dataset of global batches, or a function that returns one. A function that takes a
+            tf.distribute.InputContext is called once for each host, and must return batches for one replica.
+        global_batch_size: the examples in a step, over all replicas.
+        tpu_type: such as "v3-32". It gives the numbers of hosts and replicas.
+        host_count, replica_count: those numbers, in place of the type's. By default one host, and a replica a host.
+        mode: "train", "eval" or "predict".
+        steps: how many steps the input must last for. They are counted for at most `timeout` seconds.
+            Without it, a warning tells of training input that will run out.
+        files: the patterns of the input's files. Each must match, and not all files may be empty.
+        scan: whether to read every record of `files`, which must be TFRecord files.
+        timeout: the seconds to wait for the function to return, for a batch, or for a file.
+        progress: how the scan and the walk through the hosts show their progress.
+        ignore: the codes to silence.
+    """
+    silenced, patterns = silenced_codes(ignore), _patterns(files, scan)
+    size, found = (
+        arguments.integer("global_batch_size", global_batch_size),
+        hardware.type_problems(tpu_type, tensorflow=False),
+    )
+    hosts, replicas = _hosts_and_replicas(tpu_type, host_count, replica_count)
+    if steps is not None:
+        arguments.integer("steps", steps)
+    trial = DatasetTrial(dataset, size, hosts, replicas, mode_name(mode), arguments.seconds("timeout", timeout))
+
+    def check() -> list[Problem]:
+        if size % replicas:
+            rule, fix = f"not divisible by the {replicas} replicas", f"Use {either(nearest_multiples(size, replicas))}."
+            found.append(error("indivisible-batch", "global_batch_size", size, rule, fix))
+        return found if has_error(remaining(found, silenced)) else found + trial.check_hosts(steps, progress)
+
+    return _conclude(trial, patterns, progress if scan else None, silenced, check)
+
+
+def _hosts_and_replicas(tpu_type: str | None, host_count: int | None, replica_count: int | None) -> tuple[int, int]:
+    system = next(iter(hardware.systems(tpu_type)), None)
+    hosts = (system.hosts if system else 1) if host_count is None else arguments.integer("host_count", host_count)
+    if replica_count is None:
+        replica_count = system.devices if system else hosts
+    if arguments.integer("replica_count", replica_count) % hosts:
+        rule = f"must be a multiple of the {hosts} hosts"
+        arguments.refuse("replica_count", replica_count, rule, "Correct it, or host_count.")
+    return hosts, int(replica_count)
+
+
+def _conclude(
+    trial: Trial,
+    patterns: list[str],
+    scan_progress: str | None,
+    silenced: frozenset[str],
+    check: Callable[[], list[Problem]],
+) -> list[Problem]:
+    """Check the files and, unless they make that pointless, the pipeline."""
+    problems = trial.check_files(patterns, scan_progress)
     if not has_error(problem for problem in remaining(problems, silenced) if problem.code != "corrupt-record"):
-        problems += trial.check_pipeline(input_mode, steps)
+        problems += check()
     try:
         return conclude(problems, silenced)
     except ConfigError as refusal:
         raise refusal from trial.failure
 
 
-def _patterns(files: Any) -> list[str]:
+def _patterns(files: Any, scan: bool) -> list[str]:
+    if scan and files is None:
+        arguments.refuse("scan", scan, "a scan needs the files", "Pass files=PATTERN as well.")
     given = [] if files is None else files if isinstance(files, (list, tuple)) else [files]
     if files is not None and not given:
         raise ConfigError([error("no-files", "files", files, "the list is empty", "Check the pattern that made it.")])

@@ -1,4 +1,4 @@
-"""Turns the failure of an input pipeline into the feature or file at fault, by reading its graph and its files."""
+"""Turns the failure of an input pipeline into the feature or file at fault, by reading its GraphDef and its files."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ...data import tfrecord
 from ...errors import Problem
 from ..problems import error, product
 from . import files
+from .graphs import constant, constants, nodes
 
 _PARSE_ERRORS = re.compile(
     "parse serialized Example|parse example input|is required but could not be found|Data types don't match"
@@ -25,7 +26,7 @@ def explain(failure: BaseException, graph: Any, given: Sequence[str], advance: C
     """What the files show, if anything. `given` are the files that the user named; by default, those in the graph."""
     errors, summary = tensorflow().errors, _summary(failure)
     if "No files matched pattern" in summary:
-        unmatched = [pattern for pattern in _constants(graph, "MatchingFiles") if not files.find(pattern)]
+        unmatched = [pattern for pattern in constants(graph, "MatchingFiles") if not files.find(pattern)]
         return [files.no_match("pattern", pattern) for pattern in unmatched] or [_no_files(summary)]
     if isinstance(failure, (errors.NotFoundError, FileNotFoundError)) or _EMPTY_LIST.search(summary):
         return [_no_files(summary)]
@@ -43,15 +44,15 @@ def failed(failure: BaseException) -> Problem:
         return _corrupt(summary)
     if _PARSE_ERRORS.search(summary):
         return _unparsed(summary)
-    fix = "Mend the pipeline; the traceback above shows where."
+    fix = "Fix the pipeline; the traceback above shows where."
     return error("input-failed", "input_fn", type(failure).__name__, summary, fix)
 
 
 def files_in(graph: Any) -> list[str]:
     """The TFRecord files that the graph names outright."""
-    if not any(node.op.startswith("TFRecordDataset") for _, node in _nodes(graph)):
+    if not any(node.op.startswith("TFRecordDataset") for _, node in nodes(graph)):
         return []
-    names = _constants(graph, "MatchingFiles", "TensorSliceDataset", "TFRecordDataset")
+    names = constants(graph, "MatchingFiles", "TensorSliceDataset", "TFRecordDataset")
     found = {path for name in names if "/" in name or "." in name for path in files.find(name)}
     return sorted(path for path in found if not tensorflow().io.gfile.isdir(path))
 
@@ -122,12 +123,12 @@ def _compare(features: Any, where: str, key: str, dtype: str, shape: list[int], 
 def _fixed_features(graph: Any) -> Iterator[tuple[str, str, list[int], bool]]:
     """The key, dtype and shape of each FixedLenFeature that the graph parses, and whether it lacks a default."""
     tf = tensorflow()
-    for scope, node in _nodes(graph):
+    for scope, node in nodes(graph):
         if not node.op.startswith(("ParseExample", "ParseSingleExample")):
             continue
         dtypes = [tf.as_dtype(number).name for number in node.attr["Tdense"].list.type]
         shapes = [[dim.size for dim in shape.dim] for shape in node.attr["dense_shapes"].list.shape]
-        inputs = [_constant(scope, name) for name in node.input if not name.startswith("^")]
+        inputs = [constant(scope, name) for name in node.input if not name.startswith("^")]
         defaults = inputs[len(inputs) - len(dtypes) :]
         if "dense_keys" in node.attr:
             keys = node.attr["dense_keys"].list.s
@@ -138,27 +139,3 @@ def _fixed_features(graph: Any) -> Iterator[tuple[str, str, list[int], bool]]:
         for key, dtype, shape, default in zip(keys, dtypes, shapes, defaults):
             if key:
                 yield key.decode(errors="replace"), dtype, shape, default == []
-
-
-def _nodes(graph: Any) -> Iterator[tuple[dict[str, Any], Any]]:
-    """Every node of the graph and of its functions, with the nodes beside it by name."""
-    definition = graph.as_graph_def()
-    for nodes in (definition.node, *(function.node_def for function in definition.library.function)):
-        scope = {node.name: node for node in nodes}
-        yield from ((scope, node) for node in nodes)
-
-
-def _constant(scope: dict[str, Any], name: str) -> list[Any] | None:
-    """The flat values of a node's input, if they are written in the graph."""
-    node = scope.get(name.partition(":")[0])
-    if node is not None and node.op in ("Reshape", "Identity"):
-        return _constant(scope, node.input[0])
-    if node is None or node.op != "Const":
-        return None
-    return tensorflow().make_ndarray(node.attr["value"].tensor).ravel().tolist()
-
-
-def _constants(graph: Any, *ops: str) -> list[str]:
-    """The strings that are written in the graph as the first input of these ops."""
-    inputs = [_constant(scope, node.input[0]) or [] for scope, node in _nodes(graph) if node.op in ops]
-    return [value.decode(errors="replace") for values in inputs for value in values if isinstance(value, bytes)]

@@ -1,101 +1,121 @@
-"""An input_fn built in a graph of its own and run on the CPU, where no call can block for ever."""
+"""An input pipeline run on the CPU, in a graph or eagerly, where no call can block for ever."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
-from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Mapping, TypeVar
+import math
+import time
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, TypeVar
 
 from ...base.blocking import call_with_deadline
+from ...base.deadline import Deadline
 from ...base.extras import tensorflow
 from ...errors import StallError
+from .. import tf_internals
+from . import graphs
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 3.0
+_PARTS = ("features", "labels", "weights")
 
 
-@dataclass(frozen=True)
-class OneHostContext:
-    """Stands in for the TPUContext that TPUEstimator puts in params["context"]."""
-
-    num_hosts: int = 1
-    num_replicas: int = 1
-    num_of_replicas_per_host: int = 1
-    current_host: int = 0
-    device_assignment: None = None
-
-    def current_input_fn_deployment(self) -> tuple[str, int, int, int]:
-        return "/device:CPU:0", 0, 1, 1
-
-    def device_for_replica(self, replica_id: int) -> tuple[str, int]:
-        return "/device:CPU:0", 0
-
-    def tpu_host_placement_function(self, host_id: int) -> str:
-        return "/device:CPU:0"
+class Length(NamedTuple):
+    batches: float  # It may be infinite.
+    is_exact: bool  # Otherwise there are at least so many.
 
 
-class Pipeline:
+class Pipeline(abc.ABC):
     """Call `build`, then `pull`. Each may raise StallError, or whatever the user's code raises."""
 
     def __init__(self, make_input: Callable[[], Any], timeout: float) -> None:
         self._tf = tensorflow().compat.v1
         self._make_input = make_input
         self._timeout = timeout
-        self._session: Any = None
-        self._initializers: list[Any] = []
-        self._cardinality: Any = None
-        self.graph = self._tf.Graph()
-        self.element: Any = None  # One batch, in the structure that input_fn gave it.
+        self.element: Any = None  # One batch or its specs, in the structure that the user gave it.
         self.tensors: dict[str, Any] = {}  # Its dense tensors, by name.
-        self.is_dataset = False
+        self.first: dict[str, Any] = {}  # Their values in the first batch.
+        self.is_dataset = self.has_ended = False
         self.pulled = 0
 
     def __enter__(self) -> Pipeline:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._session is not None:
-            with contextlib.suppress(StallError):  # Closing cancels a spinning pipeline, but not blocked Python.
-                call_with_deadline(self._session.close, _CLOSE_SECONDS, phase="closing the input")
+        with contextlib.suppress(StallError):  # Closing cancels a spinning pipeline, but not blocked Python.
+            call_with_deadline(self._close, _CLOSE_SECONDS, phase="closing the input")
 
     def build(self) -> None:
         self._call(self._build)
 
     def leaves(self) -> dict[str, Any]:
-        """The parts of a batch, by names such as "features['ids']"."""
-        is_pair = isinstance(self.element, tuple) and len(self.element) == 2
-        parts = zip(("features", "labels"), self.element if is_pair else [self.element])
-        return {name: leaf for root, part in parts for name, leaf in _named(root, part)}
+        return _leaves(self.element)
 
     def pull(self) -> dict[str, list[int]] | None:
         """The shapes of the tensors of the next batch, or None at the end of the input."""
         try:
-            shapes = self._call(self._pull)
+            values = self._call(self._pull)
         except self._tf.errors.OutOfRangeError:
+            self.has_ended = True
             return None
+        self.first = self.first or values
         self.pulled += 1
-        return shapes
+        return {name: list(getattr(value, "shape", ())) for name, value in values.items()}
 
-    def length(self) -> float | None:
-        """The number of batches, which may be infinite, if TensorFlow can tell without reading them."""
-        if self._cardinality is None:
-            return None
-        count = int(self._call(lambda: self._session.run(self._cardinality)))
-        return (
-            count if count >= 0 else float("inf") if count == self._tf.data.experimental.INFINITE_CARDINALITY else None
-        )
+    def length(self, limit: float, seconds: float) -> Length:
+        """If TensorFlow cannot tell it, the batches are counted, up to `limit` and for at most `seconds`."""
+        count = int(self._call(self._cardinality)) if self.is_dataset and not self.has_ended else None
+        if count == self._tf.data.experimental.INFINITE_CARDINALITY:
+            return Length(math.inf, True)
+        if count is not None and count >= 0:
+            return Length(count, True)
+        deadline = Deadline(seconds, time.monotonic)
+        while not (self.has_ended or self.pulled >= limit or deadline.expired):
+            self.pull()
+        return Length(self.pulled, self.has_ended)
+
+    @abc.abstractmethod
+    def definition(self) -> Any:
+        """A GraphDef of the pipeline, which is empty if there can be none."""
 
     def _call(self, function: Callable[[], T]) -> T:
         return call_with_deadline(function, self._timeout, phase="input check")
 
+    @abc.abstractmethod
+    def _build(self) -> None: ...
+
+    @abc.abstractmethod
+    def _pull(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def _cardinality(self) -> Any: ...
+
+    @abc.abstractmethod
+    def _close(self) -> None: ...
+
+
+class GraphPipeline(Pipeline):
+    """In a new graph with a global step, unless the input already belongs to `graph`."""
+
+    def __init__(self, make_input: Callable[[], Any], timeout: float, graph: Any = None) -> None:
+        super().__init__(make_input, timeout)
+        self._graph, self._is_new = graph or self._tf.Graph(), graph is None
+        self._session: Any = None
+        self._initializers: list[Any] = []
+
+    def definition(self) -> Any:
+        whole = self._graph.as_graph_def()
+        return whole if self._is_new or not self.is_dataset else graphs.leading_to(whole, self._count.op.name)
+
     def _build(self) -> None:
         tf = self._tf
-        with self.graph.as_default(), tf.device("/device:CPU:0"):
-            tf.train.create_global_step()
+        with self._graph.as_default(), tf.device("/device:CPU:0"):
+            if self._is_new:
+                tf.train.create_global_step()
             self.element = self._make_input()
-            self.is_dataset = isinstance(self.element, tensorflow().compat.v2.data.Dataset)
+            self.is_dataset = is_dataset(self.element)
             if self.is_dataset:
-                self._cardinality = tf.data.experimental.cardinality(self.element)
+                self._count = tf.data.experimental.cardinality(self.element)
                 iterator = tf.data.make_initializable_iterator(self.element)
                 self._initializers = [iterator.initializer]
                 self.element = iterator.get_next()
@@ -103,22 +123,82 @@ class Pipeline:
             self._initializers[:0] = [variables, tf.tables_initializer()]
             self.tensors = {name: leaf for name, leaf in self.leaves().items() if isinstance(leaf, tf.Tensor)}
 
-    def _pull(self) -> dict[str, list[int]]:
+    def _pull(self) -> dict[str, Any]:
         if self._session is None:
             self._start()
-        return {name: list(getattr(value, "shape", ())) for name, value in self._session.run(self.tensors).items()}
+        return self._session.run(self.tensors)
+
+    def _cardinality(self) -> Any:
+        return self._session.run(self._count)
+
+    def _close(self) -> None:
+        if self._session is not None:
+            self._session.close()
 
     def _start(self) -> None:
         tf = self._tf
         # With threads of its own, a pipeline that never returns takes none from the user's later sessions.
         config = tf.ConfigProto(device_count={"GPU": 0, "TPU": 0}, use_per_session_threads=True)
         config.allow_soft_placement = True
-        self._session = tf.Session(graph=self.graph, config=config)
+        self._session = tf.Session(graph=self._graph, config=config)
         for initializer in self._initializers:
             self._session.run(initializer)
-        if self.graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
-            with self.graph.as_default():
+        if self._graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
+            with self._graph.as_default():
                 tf.train.start_queue_runners(self._session, tf.train.Coordinator())
+
+
+class EagerPipeline(Pipeline):
+    def __init__(self, make_input: Callable[[], Any], timeout: float) -> None:
+        super().__init__(make_input, timeout)
+        self._calls = tf_internals.cancellation_manager()
+        self._next: Callable[[], Any] | None = None
+        self._definition: Any = None
+
+    def definition(self) -> Any:
+        if self._definition is None:
+            self._definition = self._tf.GraphDef()
+            if self.is_dataset:  # One that holds gigabytes, or reads a variable, cannot be serialized.
+                with contextlib.suppress(self._tf.errors.OpError, StallError):
+                    self._definition.ParseFromString(self._call(lambda: tf_internals.serialized(self._dataset)))
+        return self._definition
+
+    def _build(self) -> None:
+        with self._tf.device("/device:CPU:0"):
+            self.element = self._dataset = self._make_input()
+        self.is_dataset = is_dataset(self._dataset)
+        if self.is_dataset:
+            self.element = self._dataset.element_spec
+            self.tensors = {name: leaf for name, leaf in self.leaves().items() if isinstance(leaf, self._tf.TensorSpec)}
+
+    def _pull(self) -> dict[str, Any]:
+        with self._tf.device("/device:CPU:0"):
+            if self._next is None:  # Unlike `next`, a function can be cancelled.
+                self._iterator = iter(self._dataset)
+                function = self._tf.function(self._dense_batch, autograph=False).get_concrete_function()
+                self._next = self._calls.get_cancelable_function(function)
+            return {name: tensor.numpy() for name, tensor in self._next().items()}
+
+    def _dense_batch(self) -> dict[str, Any]:
+        return {name: leaf for name, leaf in _leaves(self._iterator.get_next()).items() if name in self.tensors}
+
+    def _cardinality(self) -> Any:
+        return self._tf.data.experimental.cardinality(self._dataset)
+
+    def _close(self) -> None:
+        self._calls.start_cancel()
+        self._next = self._iterator = None
+
+
+def is_dataset(value: Any) -> bool:
+    return isinstance(value, tensorflow().compat.v2.data.Dataset)
+
+
+def _leaves(element: Any) -> dict[str, Any]:
+    """The parts of a batch, by names such as "features['ids']"."""
+    has_parts = isinstance(element, tuple) and 2 <= len(element) <= len(_PARTS)
+    parts = zip(_PARTS, element if has_parts else [element])
+    return {name: leaf for root, part in parts for name, leaf in _named(root, part)}
 
 
 def _named(name: str, nest: Any) -> Iterator[tuple[str, Any]]:
