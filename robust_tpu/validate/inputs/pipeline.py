@@ -205,5 +205,5 @@ def _named(name: str, nest: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(nest, (Mapping, list, tuple)):
         for key, child in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
             yield from _named(f"{name}[{key!r}]", child)
-    elif nest is not None:
+    elif nest is not None and type(nest).__name__ != "NoneTensorSpec":
         yield name, nest
