@@ -74,7 +74,8 @@ class WordEncoder(formats.Encoder):
             batch: dict[str, Any] = {"token_ids": inputs[now].copy(), "tokens_characters": None}
             if self._speller:
                 some = Words(run.text, starts[now].ravel(), lengths[now].ravel())
-                spelled = self._spell(some, heads[now].reshape(len(some.starts), -1), batch["token_ids"].ravel())
+                own_heads = np.ascontiguousarray(heads[now]).reshape(len(some.starts), -1)
+                spelled = self._spell(some, own_heads, batch["token_ids"].ravel())
                 batch["tokens_characters"] = spelled.reshape(rows, num_steps, -1)
             batch["next_token_id"] = targets[:, first + 1 : first + num_steps + 1].copy()
             yield batch
