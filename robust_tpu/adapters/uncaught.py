@@ -54,8 +54,13 @@ def classify(uncaught: BaseException) -> Failure:
 def place(error: BaseException) -> str:
     """The error's type, and the last line of the user's own code that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not is_library(frame.filename)] or frames
+    own = [frame for frame in frames if is_own_function(frame.filename, frame.name)] or frames
     return type(error).__name__ + "".join(f" in {frame.name}, line {frame.lineno}" for frame in own[-1:])
+
+
+def is_own_function(file: str, function: str) -> bool:
+    """Whether a frame is in the user's code. A comprehension is part of the function around it."""
+    return not is_library(file) and function not in ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 
 
 def is_library(file: str) -> bool:

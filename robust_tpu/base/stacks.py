@@ -1,7 +1,8 @@
-"""The one way to read stacks: this process's directly, and another's through a dump that a signal triggers."""
+"""The one way to read stacks: this process's directly, and another's through a dump that it writes on request."""
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import faulthandler
 import functools
@@ -10,6 +11,7 @@ import linecache
 import os
 import re
 import signal
+import socket
 import sys
 import threading
 import time
@@ -71,40 +73,71 @@ def thread_stacks(first: int | None = None, continued_on: int | None = None) -> 
     stacks = {
         ident: [describe(*entry) for entry in reversed(frames)]
         for ident, frames in sorted(read_frames().items(), key=lambda item: item[0] != first)
+        if frames[-1][0].f_code is not _answer_dump_requests.__code__
     }
     if first in stacks and continued_on in stacks:
         stacks[first] += stacks.pop(continued_on)
     return {f"{names.get(ident, 'native thread')} ({ident:#x})": stack for ident, stack in stacks.items()}
 
 
-def dump_on_signal(number: int, path_or_descriptor: str | int) -> None:
-    """Let another process call `request_dump`. The handler is in C, so it works while the GIL is held.
+def serve_dumps(number: int, path_or_descriptor: str | int) -> None:
+    """Let another process call `request_dump`.
+
+    A thread answers, with the GIL, so that no stack changes under it. If native code holds the GIL, the C handler of
+    signal `number` answers instead. That can crash a process whose threads are running Python, so it comes second.
 
     The descriptor is never closed: by the time Python exits, the script may have closed it and the number be another's.
     """
     is_path = isinstance(path_or_descriptor, str)
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-    faulthandler.register(number, os.open(str(path_or_descriptor), flags) if is_path else int(path_or_descriptor))
+    descriptor = os.open(str(path_or_descriptor), flags) if is_path else int(path_or_descriptor)
+    faulthandler.register(number, descriptor)
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
+        requests.bind(_address(os.getpid(), number))
+        _thread.start_new_thread(_answer_dump_requests, (requests.detach(), descriptor))
+
+
+def _address(pid: int, number: int) -> str:
+    """The name of a socket that needs no file. Only Linux has these."""
+    return f"\0robust_tpu-stacks-{pid}-{number}"
+
+
+def _answer_dump_requests(requests: int, descriptor: int) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)  # They are for the script's own threads.
+    with contextlib.suppress(OSError):
+        while os.read(requests, 1):
+            faulthandler.dump_traceback(descriptor)
 
 
 def request_dump(pid: int, number: int, path_or_descriptor: str | int) -> Stacks:
-    """The stacks of a process, even a stopped one, with its main thread first. Empty if it gives none within 2 s."""
+    """The stacks of a process, even a stopped one, with its main thread first. Empty if it gives none within 3 s."""
     dump = b""
     with contextlib.suppress(OSError), open(path_or_descriptor, "rb") as file:
         start = file.seek(0, os.SEEK_END)
-        os.kill(pid, number)
-        with contextlib.suppress(ProcessLookupError):  # The first signal may have woken it, and it has ended.
-            os.kill(pid, signal.SIGCONT)
-        for _ in range(20):
-            time.sleep(0.1)
-            dump, before = os.pread(file.fileno(), 1 << 20, start), dump
-            if dump and dump == before:
-                break
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as request:
+            request.sendto(b"?", socket.MSG_DONTWAIT, _address(pid, number))
+            dump = _await_dump(pid, file.fileno(), start, seconds=1)
+        if not dump:
+            os.kill(pid, number)
+            dump = _await_dump(pid, file.fileno(), start, seconds=2)
     threads = re.findall(r"hread (0x\w+).*\n((?:  .*\n)+)", dump.decode(errors="replace"))
     return {
         f"thread {ident}": [_frame(*entry) for entry in re.findall(r'File "(.*)", line (\d+) in (.*)', lines)[::-1]]
         for ident, lines in reversed(threads)
+        if _answer_dump_requests.__name__ not in lines
     }
+
+
+def _await_dump(pid: int, descriptor: int, start: int, seconds: int) -> bytes:
+    with contextlib.suppress(ProcessLookupError):  # The request may have woken it, and it has ended.
+        os.kill(pid, signal.SIGCONT)
+    dump = b""
+    for _ in range(10 * seconds):
+        time.sleep(0.1)
+        dump, before = os.pread(descriptor, 1 << 20, start), dump
+        if dump and dump == before:
+            break
+    return dump
 
 
 def format_stacks(stacks: Stacks) -> str:

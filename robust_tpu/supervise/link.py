@@ -33,7 +33,7 @@ def connect(folder: str) -> None:
     for name, keys in OPTIONS_FILES.items():
         with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, name)) as file:
             options.update((key, value) for key, value in json.load(file).items() if key in keys)
-    stacks.dump_on_signal(stacks.PARENT_SIGNAL, os.path.join(folder, STACKS_FILE))
+    stacks.serve_dumps(stacks.PARENT_SIGNAL, os.path.join(folder, STACKS_FILE))
     link = _Link(os.path.join(folder, PIPE_FILE), ScriptEnd(folder))
     sys.excepthook = link.on_uncaught
     reports.supervised_dir = options.pop("model_dir", None)  # Each estimator keeps a folder of its own.

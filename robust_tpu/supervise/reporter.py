@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from ..adapters.uncaught import is_library
+from ..adapters.uncaught import is_own_function
 from ..base import causes, storage
 from ..base.deadline import Clock
 from ..base.heartbeat import Heartbeat
@@ -52,7 +52,7 @@ class StatusReporter:
             or cause
             or (causes.PEER if diagnosis.awaits_devices(stack) else causes.UNKNOWN)
         )
-        own = [frame for frame in stack if os.path.isabs(frame.file) and not is_library(frame.file)]
+        own = [frame for frame in stack if os.path.isabs(frame.file) and is_own_function(frame.file, frame.function)]
         self._blocked_at = f"in {own[-1].function}, line {own[-1].line}" if own else None
 
     def announce(self, ending: Ending) -> None:

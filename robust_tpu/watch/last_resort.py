@@ -82,7 +82,7 @@ class _LastResort:
     def _start(self, beat: Heartbeat) -> None:
         if not self._descriptors:
             with tempfile.TemporaryFile() as dumps:
-                stacks.dump_on_signal(stacks.SENTINEL_SIGNAL, os.dup(dumps.fileno()))
+                stacks.serve_dumps(stacks.SENTINEL_SIGNAL, os.dup(dumps.fileno()))
                 self._descriptors = [os.dup(dumps.fileno())]
             self._descriptors += [_open_exit_trigger()] if sys.platform == "linux" else []
         ours, theirs = socket.socketpair()

@@ -1,9 +1,10 @@
 import gc
+import sys
 import threading
 
 import pytest
 
-from robust_tpu.base.stacks import read_frames, thread_stacks
+from robust_tpu.base.stacks import PARENT_SIGNAL, read_frames, request_dump, thread_stacks
 from tests.support import processes
 
 # Each round makes a collection fall due one allocation later, until it falls inside the reading.
@@ -61,3 +62,32 @@ def test_a_stack_runs_from_the_outermost_frame_to_the_innermost():
     stack = next(iter(thread_stacks(threading.get_ident()).values()))
     caller = next(number for number, frame in enumerate(stack) if "stack = next(iter(" in frame.code)
     assert stack[caller + 1].function == "thread_stacks"
+
+
+SERVING = """
+import ctypes, signal, sys, threading, time
+from robust_tpu.base import stacks
+
+def dive(depth):
+    return depth and dive(depth - 1)
+
+def busy():
+    while True:
+        dive(40)
+
+stacks.serve_dumps(stacks.PARENT_SIGNAL, sys.argv[1])
+if sys.argv[2] == "busy":
+    signal.signal(stacks.PARENT_SIGNAL, signal.SIG_DFL)  # The unsafe way would now end the process.
+    threading.Thread(target=busy, daemon=True).start()
+print("serving", flush=True)
+(time if sys.argv[2] == "busy" else ctypes.PyDLL(None)).sleep(600)
+"""
+
+
+@pytest.mark.parametrize(("state", "threads"), [("busy", 2), ("holding the GIL", 1)])
+def test_another_process_gives_its_stacks_and_gets_the_signal_only_if_it_holds_the_gil(tmp_path, state, threads):
+    with processes.started(sys.executable, "-c", SERVING, tmp_path / "dumps", state) as process:
+        process.stdout.readline()
+        dump = request_dump(process.pid, PARENT_SIGNAL, str(tmp_path / "dumps"))
+        assert [stack[0].function for stack in dump.values()] == ["<module>", "_bootstrap"][:threads]
+        assert state != "busy" or process.poll() is None

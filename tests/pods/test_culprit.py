@@ -41,6 +41,18 @@ def test_the_host_that_differs_is_named(others, odd, what, place):
     assert verdict.exit_code != 0
 
 
+@pytest.mark.parametrize(
+    ("places", "host", "what"),
+    [
+        (["in poll, line 1", "in poll, line 2", "in load, line 9"], 2, "is blocked in load"),
+        (["in a, line 1", "in b, line 2", "in c, line 3"], None, "no host stands out"),
+    ],
+)
+def test_hosts_on_different_lines_of_one_function_are_alike(places, host, what):
+    verdict = culprit.judge({n: HostStatus(n, **{**UNKNOWN, "stall_place": at}) for n, at in enumerate(places)})
+    assert (verdict.host, what in verdict.what) == (host, True)
+
+
 def test_no_host_is_blamed_for_what_all_do():
     verdict = culprit.judge({n: HostStatus(n, **WAITS) for n in range(3)})
     assert (verdict.host, verdict.outcome, "every host is in the same place" in verdict.what) == (None, "stalled", True)

@@ -33,7 +33,7 @@ def main(descriptor: int, folder: str) -> None:
     meter = Meter(stalls.PHASES)
     parent = _Parent(Connection(descriptor), meter)
     _capture_output(folder, meter)
-    stacks.dump_on_signal(stacks.PARENT_SIGNAL, os.path.join(folder, STACKS))
+    stacks.serve_dumps(stacks.PARENT_SIGNAL, os.path.join(folder, STACKS))
     signal.signal(signal.SIGTERM, _terminate)
     threading.Thread(target=parent.keep_informed, name="robust_tpu meter", daemon=True).start()
     parent.finish(_run(folder, meter))

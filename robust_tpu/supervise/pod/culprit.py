@@ -74,14 +74,16 @@ def judge(hosts: Mapping[int, HostStatus]) -> Verdict:
         return Verdict()
     ranks = {number: _rank(host, present) for number, host in hosts.items()}
     places = collections.Counter(host.stall_place for host in hosts.values())
+    functions = collections.Counter(map(_function, hosts.values()))
 
-    def oddness(host: HostStatus) -> tuple[int, int, int]:
-        return ranks[host.host], -1 if host.step is None else host.step, places[host.stall_place]
+    def oddness(host: HostStatus) -> tuple[int, ...]:
+        step = -1 if host.step is None else host.step
+        return ranks[host.host], step, functions[_function(host)], places[host.stall_place]
 
     culprit = min(hosts.values(), key=lambda host: (oddness(host), host.host))
     rank, alike = ranks[culprit.host], sum(oddness(host) == oddness(culprit) for host in hosts.values())
     if rank >= _SUSPECT and alike == len(present) > 1:
-        return _no_culprit(next((host for host in present if not host.bystander), culprit))
+        return _no_culprit(next((host for host in present if not host.bystander), culprit), len(places) == 1)
     others = sum(ranks[host.host] == rank and _describe(host) == _describe(culprit) for host in hosts.values()) - 1
     what = _describe(culprit) + (f" (and {others} more like it)" if others else "")
     outcome, code, kind, place = _ending(culprit)
@@ -102,6 +104,11 @@ def slow_host(hosts: Collection[HostStatus]) -> tuple[int, str] | None:
     if usual > 0.5 and (1 - shares[0][0]) > 1 - usual + 1 / 3:
         return shares[0][1], f"the others wait for {usual:.0%} of each step, and it for {shares[0][0]:.0%}"
     return None
+
+
+def _function(host: HostStatus) -> str:
+    """Where it stalled, without the line: hosts that poll in one loop are caught on different lines of it."""
+    return (host.stall_place or "").partition(", line ")[0]
 
 
 def _rank(host: HostStatus, present: list[HostStatus]) -> int:
@@ -157,7 +164,8 @@ def _ending(host: HostStatus) -> tuple[str, int, str | None, str | None]:
     return str(host.outcome), host.exit_code or 1, host.error_kind, host.error_place
 
 
-def _no_culprit(host: HostStatus) -> Verdict:
+def _no_culprit(host: HostStatus, same_place: bool) -> Verdict:
     outcome, code, kind, place = _ending(host)
-    what = f"{host.cause}; every host is in the same place" + ("" if host.step is None else f", at step {host.step}")
+    finding = "every host is in the same place" if same_place else "no host stands out"
+    what = f"{host.cause}; {finding}" + ("" if host.step is None else f", at step {host.step}")
     return Verdict(outcome, code, None, what, host.step, host.first_step, kind, place)
