@@ -124,7 +124,7 @@ def request_dump(pid: int, number: int, path_or_descriptor: str | int) -> Stacks
     return {
         f"thread {ident}": [_frame(*entry) for entry in re.findall(r'File "(.*)", line (\d+) in (.*)', lines)[::-1]]
         for ident, lines in reversed(threads)
-        if _answer_dump_requests.__name__ not in lines
+        if "File" in lines and _answer_dump_requests.__name__ not in lines
     }
 
 

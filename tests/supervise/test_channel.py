@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import sys
 
 import psutil
@@ -27,7 +28,8 @@ def test_the_stacks_of_a_process_that_ends_right_after_giving_them_are_kept(monk
 
             def kill_and_see_it_end(pid, number):
                 kill(pid, number)
-                child.wait(60)
+                if number != signal.SIGCONT:
+                    child.wait(60)
 
             monkeypatch.setattr(os, "kill", kill_and_see_it_end)
             assert [stack[-1].function for stack in channel.read_stacks(child.pid).values()] == ["stuck"]

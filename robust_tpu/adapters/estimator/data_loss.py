@@ -27,7 +27,7 @@ def find_damage(error: Any) -> str | None:
 
 
 def _search(error: Any, offset: int | None) -> str | None:
-    named = files_in(error.op.graph) if error.op is not None else _files_of_eager_datasets()
+    named = files_in(error.op.graph.as_graph_def()) if error.op is not None else _files_of_eager_datasets()
     opened = [file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") == "r"]
     kinds = {path: tfrecord.compression(path) for path in [*opened, *named]}
     sound = {path: None if kinds[path] or offset is None else tfrecord.sound_at(path, offset) for path in kinds}
