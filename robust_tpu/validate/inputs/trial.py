@@ -76,10 +76,11 @@ class Trial:
     def _python_problems(self, pipeline: Pipeline, hosts: int) -> Iterator[Problem]:
         if hosts == 1 and hardware.on_tpu_vm():
             return
-        if not pipeline.definition().node:
+        graph = pipeline.definition()
+        if not graph.node:
             rule = "the pipeline cannot be serialized, so it was not searched for Python code"
             yield warning("not-checked", "input_fn", self._name(), rule, "Read large data from files.")
-        for name in graphs.python_calls(pipeline.definition()):
+        for name in graphs.python_calls(graph):
             rule = "Python code cannot run on a remote TPU host, such as a TPU Node or a worker of a TensorFlow pod"
             fix = "Use TensorFlow ops, or write TFRecords first. If each host runs your script, ignore this code."
             yield warning("python-op", "input_fn", name, rule, fix)
