@@ -125,7 +125,8 @@ def test_the_batch_size_must_come_from_somewhere(numbered):
 
 def test_it_passes_the_infeed_check(numbered):
     input_fn = numbered.dataset(bidirectional=True, pad_last_batch=True).input_fn(STEPS)
-    assert not check_input_fn(input_fn, batch_size=ROWS)
+    problems = check_input_fn(input_fn, batch_size=ROWS)
+    assert [problem.code for problem in problems] == ["python-op", "finite-input"]  # Both are warnings, and true.
 
 
 @pytest.mark.stacks("estimator")
