@@ -55,10 +55,12 @@ def guard_all(
     tpu_type: str | None = None,
     ignore: Iterable[str] = (),
     stop_on_nan: bool = False,
+    substitute_versions: bool = False,
 ) -> None:
     """Watch this process's Estimators, Keras models, tf.functions and JAX functions, as `robust-tpu run` does.
 
-    The options are those of `guard`, and `stop_on_nan` makes a loss of NaN an error instead of a warning. Call this
+    The options are those of `guard`, and `stop_on_nan` makes a loss of NaN an error instead of a warning. With
+    `substitute_versions`, seqio tasks get a dataset's current version if the pinned one cannot be built. Call this
     at the top of the script: it imports no framework, and T5's repairs must come before T5's import. From here on, an
     uncaught StallError ends the process at once with 75, a ConfigError with 78 and bad data with 65. Nothing
     restarts it: `robust-tpu run` does.

@@ -33,7 +33,9 @@ def add(new: Options) -> Options:
     if options is None:
         options = dataclasses.replace(new)
     else:
-        checks = {name: getattr(new, name) or getattr(options, name) for name in _WHY_UNCHECKED}
+        checks = {
+            name: getattr(new, name) or getattr(options, name) for name in (*_WHY_UNCHECKED, "substitute_versions")
+        }
         vars(options).update(vars(new), **checks, ignore=[*options.ignore, *new.ignore])
     return options
 

@@ -23,6 +23,7 @@ class Reading(NamedTuple):
     done: int
     total: int | None = None
     remote: bool = False  # The work is done on other machines.
+    split: str = ""
 
 
 Message = Union[Reading, Heartbeat, str]  # A heartbeat's `seconds_left` adds to the stall deadline. A str is a note.
@@ -36,6 +37,7 @@ class Count:
         self.phase, self.unit, self.total, self.grace = phase, unit, total, grace
         self.done = 0
         self.remote = self.seen = False
+        self.split = ""
         self.measure: Callable[[], int] | None = None  # For work that cannot call `add`.
 
     def __enter__(self) -> Count:
@@ -142,7 +144,7 @@ class Meter:
             return
         if count.measure and count in self._active:
             count.add(count.measure() - count.done)
-        self._last = Reading(False, count.phase, count.unit, count.done, count.total, count.remote)
+        self._last = Reading(False, count.phase, count.unit, count.done, count.total, count.remote, count.split)
         if self._last != last:
             begins = last is None or (count.total is None and last.total is not None)
             self._messages.append(self._last._replace(begins=begins))

@@ -43,21 +43,25 @@ class ProgressEvent:
     advancing: bool  # False: alive, but nothing was done since the last event.
     finished: bool = False
     note: str = ""
+    split: str = ""  # Of a dataset that is being generated or written.
 
     def __str__(self) -> str:
         head = f"{self.task}: {self.phase}"
         if self.note:
             return f"{head}: {self.note}"
+        return f"{head}: {self._counts()}{f' ({self.split} split)' if self.split else ''}"
+
+    def _counts(self) -> str:
         amount = format_amount(self.done, self.unit)
         if self.finished:
-            return f"{head}: {amount} in {format_seconds(self.elapsed)}"
+            return f"{amount} in {format_seconds(self.elapsed)}"
         if self.total is not None:
             amount += f" of {format_amount(self.total, self.unit)}"
         if not self.advancing:
-            return f"{head}: {amount}, alive but not advancing for {format_seconds(self.idle)}"
+            return f"{amount}, alive but not advancing for {format_seconds(self.idle)}"
         rate = f", {format_amount(self.rate, self.unit)}/s" if self.rate else ""
         eta = f", {format_seconds(self.eta)} left" if self.eta else ""
-        return f"{head}: {amount}{rate}{eta}"
+        return f"{amount}{rate}{eta}"
 
 
 class Reporter:
@@ -129,7 +133,7 @@ class Reporter:
             listener(*self._origin)
 
     def _read(self, reading: Reading) -> None:
-        if not reading.begins or self.reading[1:] == (reading.phase, reading.unit, 0, None, False):
+        if not reading.begins or self.reading[1:] == (reading.phase, reading.unit, 0, None, False, ""):
             self.reading = reading  # A phase that was announced, with nothing done yet, simply goes on.
             return
         self._end_phase(finished=True)
@@ -154,13 +158,15 @@ class Reporter:
         self._display.put(self._close_bar)
 
     def _event(self, finished: bool = False, note: str = "") -> ProgressEvent:
-        _, phase, unit, done, total, _ = self.reading
+        _, phase, unit, done, total, _, split = self.reading
         idle, now = self.deadline.idle, self._clock()
         elapsed = now - self._started
         rate = max(done - self._first_reading.done, 0) / elapsed if elapsed else 0.0
         eta = max(total - done, 0) / rate if total is not None and rate else None
         advancing = finished or now - idle >= self._reported
-        return ProgressEvent(self._task, phase, done, total, unit, rate, eta, elapsed, idle, advancing, finished, note)
+        return ProgressEvent(
+            self._task, phase, done, total, unit, rate, eta, elapsed, idle, advancing, finished, note, split
+        )
 
     def _report(self, finished: bool = False, note: str = "") -> None:
         event = self._event(finished, note)
@@ -176,7 +182,8 @@ class Reporter:
             self._draw(event)
         else:
             record = {"version": FORMAT_VERSION, "time": time.time(), **dataclasses.asdict(event)}
-            print(json.dumps(record) if self._style == "json" else event, file=self._stream, flush=True)
+            line = json.dumps(record) if self._style == "json" else str(event)
+            print(f"{line}\n", end="", file=self._stream, flush=True)  # One write, as other tasks share the stream.
 
     def _close_bar(self) -> None:
         if self._bar is not None:
@@ -192,7 +199,7 @@ class Reporter:
         if self._bar is None:
             in_bytes = event.unit == "bytes"
             self._bar = tqdm(
-                desc=f"{event.task}: {event.phase}",
+                desc=f"{event.task}: {event.phase} {event.split}".rstrip(),
                 total=event.total,
                 initial=event.done,
                 unit="B" if in_bytes else f" {event.unit}",

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     parser.add_argument("--host", metavar="I/N", help="this is host I of a pod's N, from 0 (from the environment)")
     parser.add_argument("--on-event", metavar="'COMMAND'", help="gets each stall, restart, give-up or finish as JSON")
+    parser.add_argument("--substitute-versions", action="store_true", help="for T5's tasks, as in `robust-tpu prepare`")
 
     group = parser.add_argument_group("deadlines", "A time is seconds, or has a unit: 90s, 10m, 1h.")
     _add_seconds(group, "--step-timeout", STEP_TIMEOUT, "for one step")

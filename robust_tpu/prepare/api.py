@@ -41,6 +41,7 @@ def prepare_tfds(
     download_config: Any = None,
     file_format: Any = None,
     builder_kwargs: Mapping[str, Any] | None = None,
+    substitute_versions: bool = False,
 ) -> Any:
     """Build a TFDS dataset unless it is ready, so that stock `tfds.load` finds it. Returns its builder.
 
@@ -67,6 +68,7 @@ def prepare_tfds(
         download_config: a `tfds.download.DownloadConfig`, for TFDS's other settings.
         file_format: as for `download_and_prepare`.
         builder_kwargs: more arguments for the builder's constructor, such as {"config": "cola"}.
+        substitute_versions: if the name pins a version that is neither stored nor buildable, use the current one.
     """
     options = arguments.collect(Options, locals())
     with reporting(dataset, options, progress, report_every, on_progress) as reporter:
@@ -107,7 +109,8 @@ def prepare(dataset: Any, options: Options, reporter: Reporter) -> Any:
 
 def _build(plan: Plan, options: Options, reporter: Reporter) -> None:
     if plan.condition.reason:
-        reporter.meter.note(f"{plan.target.folder} is damaged and will be rebuilt: {plan.condition.reason}")
+        state = "only a sample" if plan.condition.state == "sample" else plan.condition.state
+        reporter.meter.note(f"{plan.target.folder} is {state} and will be rebuilt: {plan.condition.reason}")
     for need in plan.needs:
         reporter.meter.note(f"needs {need}")
     inspected_at = time.monotonic()

@@ -6,13 +6,14 @@ import contextlib
 import importlib.util
 import inspect
 import threading
-from typing import Any, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from ..base.meter import Count, Meter
 from ..base.output import log
 from ..base.patches import Patches
 from . import tfds_internals
 from .options import Options
+from .stalls import START_GRACE
 
 _LOCAL_RUNNERS = ("direct", "fnapi", "prism")
 _LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 10.0
@@ -72,9 +73,10 @@ def cancel() -> None:
             result.cancel()
 
 
-def watch(patches: Patches, options: Options, meter: Meter) -> None:
-    """Show the progress of pipelines."""
+def watch(patches: Patches, options: Options, meter: Meter) -> Any:
+    """Show the progress of pipelines. Returns their runner."""
     import apache_beam
+    from apache_beam.runners.portability.fn_api_runner.fn_runner import ProgressRequester
     from apache_beam.runners.worker.bundle_processor import BundleProcessor
 
     remote = is_remote_runner(runner_name(options) or "direct")
@@ -93,14 +95,20 @@ def watch(patches: Patches, options: Options, meter: Meter) -> None:
         with watcher.processing(processor):
             return process(processor, *args, **kwargs)
 
+    def request_progress(stock: Any, requester: Any, worker: Any, bundle: str, *_: Any) -> None:
+        stock(requester, worker, bundle, poll_seconds, watcher.follower(bundle))
+
+    patches.wrap(ProgressRequester, "__init__", request_progress)
     patches.wrap(apache_beam.Pipeline, "__exit__", finish_watched)
     patches.wrap(apache_beam.Pipeline, "run", run_noted)
     patches.wrap(BundleProcessor, "process_bundle", process_noted)
     tfds_internals.follow_beam_counters(patches, watcher.counted)
+    tfds_internals.make_lazy_modules_picklable()
+    return runner(options)
 
 
 class _Watch:
-    """Reads element counts from the workers in this process, and metrics from the runner for those elsewhere."""
+    """Reads element counts from the workers on this machine, and metrics from the runner for those elsewhere."""
 
     def __init__(self, meter: Meter, remote: bool, poll_seconds: float) -> None:
         self._meter = meter
@@ -108,9 +116,19 @@ class _Watch:
         self._count: Count = meter.count("generate", "examples")
         self._count.remote = remote
         self._processors: list[Any] = []
+        self._bundles: dict[str, dict[Any, Any]] = {}
 
-    def counted(self, name: str, amount: int) -> None:
+    def follower(self, bundle: str) -> Callable[[Any], None]:
+        """Takes the progress reports of a bundle that runs in another local process."""
+
+        def follow(progress: Any) -> None:
+            self._bundles[bundle] = _element_counts(progress.monitoring_infos, bundle)
+
+        return follow
+
+    def counted(self, name: str, amount: int, split: str) -> None:
         if name == _EXAMPLES:
+            self._count.split = split
             self._count.add(amount)
         else:
             self._meter.touch()
@@ -128,7 +146,8 @@ class _Watch:
     def running(self) -> Iterator[None]:
         ended = threading.Event()
         with self._count:
-            self._meter.excuse(float("inf"))  # Some runners tell nothing until they end.
+            # Local workers must start, and some clusters' runners tell nothing until they end.
+            self._meter.excuse(float("inf") if self._count.remote else START_GRACE)
             if self._count.remote:
                 self._meter.note("handing the pipeline to its runner; the stall deadline starts with its first metrics")
             threading.Thread(target=self._poll, args=(ended,), name="robust_tpu beam", daemon=True).start()
@@ -149,22 +168,24 @@ class _Watch:
 
     def _sample(self) -> dict[Any, Any]:
         try:
-            return {**self._element_counts(), **self._metrics()}
+            infos = [info for processor in list(self._processors) for info in processor.monitoring_infos()]
+            elsewhere = {key: value for counts in list(self._bundles.values()) for key, value in counts.items()}
+            return {**_element_counts(infos), **elsewhere, **self._metrics()}
         except Exception as error:
             log.debug("Could not read Beam's metrics: %s", error)
             return {}
 
-    def _element_counts(self) -> dict[Any, Any]:
-        infos = (info for processor in list(self._processors) for info in processor.monitoring_infos())
-        return {str(sorted(info.labels.items())): info.payload for info in infos if "element_count" in info.urn}
-
     def _metrics(self) -> dict[Any, Any]:
         if not _running:
             return {}
+        if hasattr(_running[0], "_metrics"):  # A portable runner's result would repeat its first answer.
+            _running[0]._metrics = None
         metrics = _running[0].metrics()
         # Dataflow keeps its element counts apart from the pipeline's own counters, and among timers that never rest.
         results = metrics.all_metrics() if hasattr(metrics, "all_metrics") else metrics.query()["counters"]
-        counts = [(result.key, result.result) for result in results if isinstance(result.result, int)]
+        # A count is committed only when its bundle ends, which may take hours.
+        values = [(result.key, [result.committed, result.attempted]) for result in results]
+        counts = [(key, max([value for value in pair if isinstance(value, int)], default=0)) for key, pair in values]
         examples = sum(value for key, value in counts if key.metric.name == _EXAMPLES)
         with self._meter.lock:
             self._count.add(max(examples - self._count.done, 0))
@@ -173,3 +194,7 @@ class _Watch:
             for key, value in counts
             if value and (key.metric.name == "ElementCount" or not key.metric.namespace.startswith("dataflow"))
         }
+
+
+def _element_counts(infos: Iterable[Any], bundle: str = "") -> dict[Any, Any]:
+    return {(bundle, str(sorted(info.labels.items()))): info.payload for info in infos if "element_count" in info.urn}

@@ -23,7 +23,7 @@ import psutil
 
 from ..base.meter import Meter
 from ..base.output import log
-from . import files, resources, tfds_internals
+from . import files, resources, stamps, tfds_internals
 from .files import Path
 
 FORMAT_VERSION = 1
@@ -32,6 +32,7 @@ _RENEW_SECONDS = 10.0
 _POLL_SECONDS = 1.0
 _PREFIX, _SUFFIX = "incomplete.robust_tpu.", ".claim"
 _OWNER = r"([0-9a-f]{8})-(\d+)-[0-9a-f]{4}"
+_CLAIM_BYTES = 100  # One length for all: TensorFlow caches an object's size, and fails to read it after a change.
 _WHOLE = "whole.json"
 
 
@@ -73,6 +74,10 @@ class Site:
     def claim_file(self, owner: str) -> Path:
         return self.folder / f"{self._prefix}{owner}{_SUFFIX}"
 
+    def kept_splits(self, destination: Path) -> Path:
+        """Where the finished splits of a failed build wait for the next one."""
+        return self.folder / f"{_PREFIX}splits.{stamps.digest(destination, 8)}"
+
     def owners(self) -> list[str]:
         """Everyone who has a claim or a work folder here."""
         tfds_internals.forget_listings(self.folder)
@@ -84,10 +89,7 @@ class Site:
             return None
         with files.if_present():
             file = self.claim_file(owner)
-            try:
-                claim = json.loads(file.read_bytes())
-            except ValueError:  # It is being rewritten, or its owner died at that.
-                claim = {"time": file.stat().mtime}
+            claim = _read_claim(file) or {"time": file.stat().mtime}
             return claim if abs(time.time() - claim["time"]) < LEASE_SECONDS else None
         return None
 
@@ -101,6 +103,16 @@ class Site:
                 files.remove_file(self.claim_file(owner))
                 files.remove_folder(self.work_folder(owner))
         return others
+
+
+def _read_claim(file: Path) -> dict[str, Any] | None:
+    """None if it is being rewritten, if its owner died at that, or if TensorFlow has cached another length for it."""
+    try:
+        return json.loads(file.read_bytes())
+    except Exception as error:
+        if isinstance(error, ValueError) or "File contents are inconsistent" in str(error):
+            return None
+        raise
 
 
 def mark_whole(work_folder: Path, destination: Path) -> None:
@@ -169,7 +181,7 @@ class Claim:
     def _write(self) -> None:
         advances = self._meter.advances + resources.bytes_read(psutil.Process()) // files.CHUNK
         claim = {"version": FORMAT_VERSION, "time": time.time(), "advances": advances}
-        self._file.write_text(json.dumps(claim))
+        self._file.write_text(json.dumps(claim).ljust(_CLAIM_BYTES))
 
     def _renew(self) -> None:
         while not self._released.wait(_RENEW_SECONDS):

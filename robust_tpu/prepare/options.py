@@ -35,6 +35,7 @@ class Options:
     download_config: Any = None
     file_format: Any = None
     builder_kwargs: Mapping[str, Any] | None = None
+    substitute_versions: bool = False
 
     def __post_init__(self) -> None:
         self.stall_timeout = arguments.seconds("stall_timeout", self.stall_timeout)
@@ -57,6 +58,10 @@ class Options:
             "REUSE_CACHE_IF_EXISTS",
             "FORCE_REDOWNLOAD",
         )
+
+    @property
+    def max_examples(self) -> int | None:
+        return self.download_config and self.download_config.max_examples_per_split
 
     def folder(self, field: str, value: Any) -> str | None:
         """`value` as an absolute path or a bucket's URL."""

@@ -11,29 +11,38 @@ from .files import Path
 from .options import Options
 from .target import Target
 
+CACHE = "cache"  # The subject of the claim on a dataset's downloads and extractions.
+
+
+def scratch_root(options: Options) -> Path:
+    return files.path(options.scratch_dir or cache_dir().absolute(), "tfds-scratch")
+
 
 @dataclass
 class Places:
     """All configs and versions of a dataset share its `scratch` and `cache`."""
 
+    root: Path  # The data_dir.
     destination: Path
     scratch: Path  # Always local.
     cache: Path  # `scratch`, unless Beam workers on other machines must read the downloads.
     manual: Path
-    stock_downloads: Path  # Where stock TFDS would have downloaded to. It is only read.
 
     @classmethod
     def of(cls, target: Target, options: Options, shared: bool = False) -> Places:
         dataset, stock = target.name.partition("/")[0], target.root / "downloads"
-        scratch = files.path(options.scratch_dir or cache_dir().absolute(), "tfds-scratch", dataset)
+        scratch = scratch_root(options) / dataset
         cache = stock / "robust_tpu" / dataset if shared else scratch
-        return cls(target.folder, scratch, cache, files.path(options.manual_dir or stock / "manual"), stock)
+        return cls(target.root, target.folder, scratch, cache, files.path(options.manual_dir or stock / "manual"))
 
     def __post_init__(self) -> None:
         self.downloads, self.extracted = self.cache / "downloads", self.cache / "extracted"
-        self.partial = self.scratch / "partial"
+        self.partial, self.stamps = self.scratch / "partial", self.scratch / "stamps"
+        self.manual_owners = self.scratch.parent / ".manual"  # Which URL each manual file stands for.
+        self.stock_downloads = self.root / "downloads"  # It is only read.
+        self.is_shared = self.cache != self.scratch
 
     def sites(self) -> list[Site]:
         """What a build must claim, in the order in which all take them: the destination first and scratch last."""
         caches = dict.fromkeys([self.cache, self.scratch])
-        return [Site(self.destination.parent, self.destination.name), *(Site(cache, "cache") for cache in caches)]
+        return [Site(self.destination.parent, self.destination.name), *(Site(cache, CACHE) for cache in caches)]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import os
+import importlib.util
+import sys
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +15,13 @@ from ..base.meter import Meter
 from ..base.output import log
 from ..base.storage import is_remote
 from . import beam, files, resources, stalls, tfds_internals, verify
-from .files import Path
 from .lookup import Published, look_up
 from .options import Options
 from .places import Places
 from .resources import Use, Volume, format_size
 from .target import Target, resolve
+
+_importing = threading.RLock()  # Two threads that import TFDS's or TensorFlow's modules can meet half-made ones.
 
 
 @dataclass
@@ -43,11 +46,16 @@ class Plan:
 def make_plan(dataset: Any, options: Options, meter: Meter, tidy: bool = False) -> Plan:
     """Plan one dataset. With `tidy`, first remove what killed prepares of it have left."""
     with stalls.starting(meter):
-        tfds_internals.require_tfds()
-        target, builder = resolve(dataset, options)
-        if is_remote(target.root):
-            require("tensorflow", extra="tfds", feature="prepare_tfds")
-    plan = Plan(target, Places.of(target, options), verify.inspect(target.folder, meter, options.verify))
+        with _importing:
+            tfds_internals.require_tfds()
+            target, builder = resolve(dataset, options)
+            if is_remote(target.root):
+                require("tensorflow", extra="tensorflow", feature="prepare_tfds")
+    if target.substitution:
+        meter.note(target.substitution)
+    plan = Plan(
+        target, Places.of(target, options), verify.inspect(target.folder, meter, options.verify, options.max_examples)
+    )
     is_done = plan.condition.ready and not options.rebuild
     others_use_space = tidy and sweep(plan, is_done)
     if is_done:
@@ -60,6 +68,7 @@ def make_plan(dataset: Any, options: Options, meter: Meter, tidy: bool = False) 
     _plan_beam(plan, builder, options)
     _plan_space(plan, builder, options, strict=options.check_space and not others_use_space)
     _find_other_needs(plan, builder)
+    _find_other_obstacles(plan)
     return plan
 
 
@@ -70,6 +79,8 @@ def sweep(plan: Plan, is_done: bool = False, local_only: bool = False) -> bool:
         try:
             if not (local_only and is_remote(site.folder)):
                 remain |= bool(site.sweep(plan.target.folder if is_done else None))
+            if is_done and not is_remote(site.folder):
+                files.remove_folder(site.kept_splits(plan.target.folder))
         except Exception as error:  # A ready dataset may well be read-only.
             log.debug("Could not tidy %s: %s", site.folder, error)
     return remain
@@ -83,10 +94,10 @@ def _find_sizes(plan: Plan, builder: Any) -> None:
 
 
 def _plan_beam(plan: Plan, builder: Any, options: Options) -> None:
-    plan.uses_beam = beam.is_used_by(builder)
+    runner = beam.runner_name(options)
+    plan.uses_beam = runner is not None or beam.is_used_by(builder)
     if not plan.uses_beam:
         return
-    runner = beam.runner_name(options)
     if not beam.is_installed():
         plan.needs.append('Apache Beam, which is not installed: install the "beam" extra')
     elif runner is None and (plan.dataset_size or 0) > psutil.virtual_memory().total:
@@ -103,11 +114,9 @@ def _plan_beam(plan: Plan, builder: Any, options: Options) -> None:
 
 
 def _plan_space(plan: Plan, builder: Any, options: Options, strict: bool) -> None:
-    places, config = plan.places, options.download_config
-    is_sample = config is not None and config.max_examples_per_split is not None
-    size = None if is_sample else plan.dataset_size
+    places, size = plan.places, plan.dataset_size if options.max_examples is None else None
     manual = [places.manual / url.filename for url in (builder.url_infos or {}).values() if url.filename]
-    cached = _local_bytes([places.downloads, places.partial, *manual])
+    cached = resources.local_bytes([places.downloads, places.partial, *manual])
     download = None if builder.MANUAL_DOWNLOAD_INSTRUCTIONS else plan.download_size  # That may count manual files.
     inputs = [Use("download", places.cache, download, cached), Use("extraction", places.scratch, None)]
     on_scratch = resources.volumes([*inputs, Use("output", places.scratch, size)])
@@ -123,23 +132,20 @@ def _plan_space(plan: Plan, builder: Any, options: Options, strict: bool) -> Non
                 plan.needs.append(text)
 
 
-def _local_bytes(paths: list[Path]) -> int:
-    """The size of the local files at or below `paths`."""
-    local = [os.fspath(path) for path in paths if not is_remote(path)]
-    found = [os.path.join(folder, name) for path in local for folder, _, names in os.walk(path) for name in names]
-    size = 0
-    for file in {*found, *filter(os.path.isfile, local)}:
-        with files.if_present():
-            size += 0 if file.endswith((".INFO", ".state")) else os.path.getsize(file)
-    return size
-
-
 def _find_other_needs(plan: Plan, builder: Any) -> None:
     if builder.MANUAL_DOWNLOAD_INSTRUCTIONS and not files.names(plan.places.manual):
         plan.needs.append(manual_instructions(builder, plan.places))
     warning = resources.open_files_warning(plan.dataset_size)
     if warning:
         plan.needs.append(warning)
+
+
+def _find_other_obstacles(plan: Plan) -> None:
+    if "tensorflow" not in sys.modules and importlib.util.find_spec("tensorflow") is None:
+        plan.obstacles.append('TFDS needs TensorFlow to build it: install the "tensorflow" extra, or your own build')
+    for argument, folder in (("data_dir", plan.target.folder.parent), ("scratch_dir", plan.places.scratch)):
+        if not is_remote(folder) and not resources.is_writable(folder):
+            plan.obstacles.append(f"{folder} cannot be written. Pass another {argument}, or change its permissions")
 
 
 def manual_instructions(builder: Any, places: Places) -> str:

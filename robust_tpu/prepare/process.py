@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import re
 import shutil
 import signal
 import socket
 import tempfile
+import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Iterator
 
 from ..base import arguments, stacks
 from ..base.deadline import Deadline
@@ -20,11 +21,13 @@ from ..base.heartbeat import Heartbeat
 from ..base.meter import Reading
 from ..base.process_tree import ProcessTree, python_command
 from ..base.progress import Reporter
+from ..base.storage import is_remote
 from ..errors import PrepareError
 from . import claims, job, resources, stalls
 from .job import JOB, OUTPUT, STACKS
 from .options import BUILDING, Options
 from .plan import Plan
+from .streams import Streams
 
 _FOLDER_PREFIX = "robust_tpu-prepare-"
 _POLL_SECONDS = 0.1
@@ -32,33 +35,83 @@ _SAMPLE_SECONDS, _SAMPLE_BYTES = 0.5, 2**15  # Reading this much in this time is
 _CANCEL_SECONDS = 10.0
 _PLUMBING = re.compile(r"(threading|queue|selectors|futures/thread|multiprocessing/\w+|build/worker)\.py$")
 _WAITING_LIBRARY = re.compile(r"\b(promise|apache_beam|grpc)/")
+_spawning = threading.Lock()  # A process would inherit the socket that another thread is handing to its own.
+_pools: list[list[_Worker]] = []  # The idle workers of each `reusing_workers`.
 
 
 def run_build(plan: Plan, options: Options, reporter: Reporter) -> None:
-    """Build in a new process, of which nothing is left when this returns or raises."""
+    """Build in another process. Nothing of it is left afterwards, unless it succeeded within `reusing_workers`."""
     if os.environ.get(BUILDING) == str(plan.target.folder):
         fix = "Put the call under `if __name__ == '__main__':`."
         arguments.refuse("dataset", plan.target.name, "is prepared again by its own builder or module", fix)
-    order = pickle.dumps(options.offline) + job.pack(plan, options)
-    reporter.receive([Reading(True, "start", "modules", 0), Heartbeat(0, seconds_left=stalls.START_GRACE)])
-    folder = _new_folder()
-    (folder / JOB).write_bytes(order)
-    ours, theirs = socket.socketpair()
-    with Connection(ours.detach()) as connection:
-        with theirs:
-            theirs.set_inheritable(True)
-            command = python_command(f"{__package__}.build.worker", theirs.fileno(), str(folder))
-            tree = ProcessTree(command, {BUILDING: str(plan.target.folder), "TMPDIR": str(folder)}, str(folder))
+    with contextlib.closing(Streams()) as streams:
+        order = job.pack(plan, options, streams)
+        reporter.receive([Reading(True, "start", "modules", 0), Heartbeat(0, seconds_left=stalls.START_GRACE)])
+        worker = _idle_worker(options) or _Worker(options.offline, is_remote(plan.target.root))
         try:
-            _follow(tree, connection, folder, reporter)
+            worker.build(str(plan.target.folder), order, reporter)
+        except BaseException:
+            worker.close(reporter)
+            raise
+    if _pools and worker.is_reusable():
+        _pools[-1].append(worker)
+    else:
+        worker.close()
+
+
+@contextlib.contextmanager
+def reusing_workers(count: int, offline: bool, preload_tensorflow: bool) -> Iterator[None]:
+    """Start `count` build processes now, and let each take one build after another until the end of the block."""
+    _pools.append([_Worker(offline, preload_tensorflow) for _ in range(count)])
+    try:
+        yield
+    finally:
+        for worker in _pools.pop():
+            worker.close()
+
+
+def _idle_worker(options: Options) -> _Worker | None:
+    with contextlib.suppress(IndexError):
+        worker = _pools[-1].pop()
+        if worker.offline == options.offline and worker.is_reusable():
+            return worker
+        worker.close()
+    return None
+
+
+class _Worker:
+    """A build process."""
+
+    def __init__(self, offline: bool, preload_tensorflow: bool) -> None:
+        self.offline, self._folder = offline, _new_folder()
+        ours, theirs = socket.socketpair()
+        self._connection = Connection(ours.detach())
+        with _spawning, theirs:
+            theirs.set_inheritable(True)
+            settings = theirs.fileno(), str(self._folder), offline, preload_tensorflow
+            command = python_command(f"{__package__}.build.worker", *settings)
+            self._tree = ProcessTree(command, {"TMPDIR": str(self._folder)}, str(self._folder))
+
+    def build(self, destination: str, order: bytes, reporter: Reporter) -> None:
+        (self._folder / JOB).write_bytes(order)
+        with contextlib.suppress(ConnectionError):  # Following it tells how it ended.
+            self._connection.send(destination)
+        _follow(self._tree, self._connection, self._folder, reporter)
+
+    def is_reusable(self) -> bool:
+        """Whether it is alive, and has no process left of an earlier build."""
+        return self._tree.wait(0) is None and len(self._tree.members()) == 1
+
+    def close(self, failed: Reporter | None = None) -> None:
+        """End it. After a `failed` build, it is first given time to cancel a job on other machines."""
+        try:
+            if failed and failed.reading.remote and self._tree.wait(0) is None:
+                failed.meter.note("cancelling the Beam job; check with its runner that it has ended")
+                self._tree.signal_group(signal.SIGTERM)
+                self._tree.wait(_CANCEL_SECONDS)
         finally:
-            try:
-                if reporter.reading.remote and tree.wait(0) is None:
-                    reporter.meter.note("cancelling the Beam job; check with its runner that it has ended")
-                    tree.signal_group(signal.SIGTERM)
-                    tree.wait(_CANCEL_SECONDS)
-            finally:
-                tree.close()
+            self._tree.close()
+            self._connection.close()
 
 
 def _new_folder() -> Path:

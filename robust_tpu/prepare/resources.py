@@ -71,6 +71,22 @@ def free_space(folder: PathLike) -> int:
     return shutil.disk_usage(_nearest_existing(folder)).free
 
 
+def local_bytes(paths: Iterable[PathLike]) -> int:
+    """The size of the local data files at or below `paths`."""
+    local = [os.fspath(path) for path in paths if not is_remote(path)]
+    found = [os.path.join(folder, name) for path in local for folder, _, names in os.walk(path) for name in names]
+    size = 0
+    for file in {*found, *filter(os.path.isfile, local)}:
+        with contextlib.suppress(FileNotFoundError):
+            size += 0 if file.endswith((".INFO", ".state")) else os.path.getsize(file)
+    return size
+
+
+def is_writable(folder: PathLike) -> bool:
+    existing = _nearest_existing(folder)
+    return os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)
+
+
 def _nearest_existing(folder: PathLike) -> str:
     path = os.path.abspath(folder)
     while not os.path.exists(path):

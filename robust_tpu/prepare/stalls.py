@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from typing import Callable, TypeVar
 
 from ..base import causes
@@ -15,7 +16,7 @@ from ..units import format_amount
 
 T = TypeVar("T")
 # Phases overlap. Of those in progress, the first in this order is shown.
-PHASES = ("start", "look-up", "wait", "download", "checksum", "extract", "write", "generate", "publish", "verify")
+PHASES = ("look-up", "wait", "download", "checksum", "extract", "start", "write", "generate", "publish", "verify")
 START_GRACE = 120.0  # Importing TensorFlow can take this long on a cold disk, however short the stall timeout.
 _CAUSES = {
     "start": causes.IMPORT,
@@ -23,6 +24,7 @@ _CAUSES = {
     "download": causes.DOWNLOAD,
     "generate": causes.BUILDER,
 }
+interrupted = threading.Event()  # Passes Ctrl-C on to prepares on other threads.
 
 
 def starting(meter: Meter) -> Count:
@@ -34,6 +36,8 @@ def starting(meter: Meter) -> Count:
 
 def check(reporter: Reporter, read_stacks: Callable[[], Stacks]) -> None:
     """Raise a StallError if nothing has advanced for too long."""
+    if interrupted.is_set():
+        raise KeyboardInterrupt
     reporter.receive()
     reading, deadline = reporter.reading, reporter.deadline
     if deadline.expired:

@@ -16,6 +16,7 @@ from ..errors import PrepareError, RobustTPUError
 from . import files, tfds_internals
 from .files import Path
 from .options import Options
+from .tracebacks import own_frames
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Target:
     root: Path
     make: Callable[..., Any] | None = None  # Takes `data_dir`, and returns a builder.
     obstacle: str = ""  # Why it cannot be generated.
+    substitution: str = ""  # Says which version it stands in for.
+    is_copy: bool = False  # Whether `make` copies the user's builder.
 
     @property
     def folder(self) -> Path:
@@ -47,6 +50,16 @@ def resolve(dataset: Any, options: Options) -> tuple[Target, Any]:
         if not isinstance(dataset, str):
             arguments.refuse("dataset", dataset, "is no TFDS name, builder class or builder", "Pass, say, 'glue/cola'.")
         return _from_name(dataset.strip(), kwargs, options)
+
+
+def all_configs(text: str) -> list[str]:
+    """A name for each config of a dataset, or the name itself if it has none or names one."""
+    tfds_internals.require_tfds()
+    match = re.fullmatch(r"([A-Za-z]\w*)(:[\d.*]+)?", _with_colon(text.strip()))
+    cls = match and tfds_internals.builder_class(tfds_internals.parse_name(match[1], {})[0])
+    if not match or not cls:
+        return [text]
+    return [f"{match[1]}/{config.name}{match[2] or ''}" for config in cls.BUILDER_CONFIGS] or [text]
 
 
 def load(dataset: Any, target: Target) -> Any:
@@ -74,8 +87,8 @@ def _from_code(make: Callable[..., Any], label: str, options: Options) -> tuple[
         except RobustTPUError:
             raise
         except Exception as error:
-            rule = f"cannot be constructed: {type(error).__name__}: {error}"
-            arguments.refuse("dataset", label, rule, "Check the config, the version and builder_kwargs.")
+            rule, fix = f"{type(error).__name__}: {error}", "Check the config, the version and builder_kwargs."
+            arguments.refuse("dataset", label, f"cannot be constructed: {rule}", f"{fix}{own_frames(error)}")
     name = builder.info.full_name
     return Target(name, _root(name, options), make, tfds_internals.obstacle(builder)), builder
 
@@ -84,7 +97,7 @@ def _from_name(text: str, kwargs: dict[str, Any], options: Options) -> tuple[Tar
     import tensorflow_datasets as tfds
 
     try:
-        name, kwargs = tfds_internals.parse_name(text, kwargs)
+        name, kwargs = tfds_internals.parse_name(_with_colon(text), kwargs)
     except (ValueError, TypeError) as error:
         rule = str(error).splitlines()[0]
         arguments.refuse("dataset", text, rule, "Write NAME, NAME/CONFIG or NAME/CONFIG:VERSION.")
@@ -107,6 +120,16 @@ def _from_name(text: str, kwargs: dict[str, Any], options: Options) -> tuple[Tar
     return _from_version(functools.partial(cls, **kwargs), version, text, options)
 
 
+def _with_colon(text: str) -> str:
+    """Turn a name as we print it, glue/cola/2.0.0, into glue/cola:2.0.0. Some configs are named like versions."""
+    match = re.fullmatch(r"([^:]+)/(\d+\.\d+\.\d+)", text)
+    if not match:
+        return text
+    cls = "/" not in match[1] and tfds_internals.builder_class(match[1])
+    is_config = cls and match[2] in [config.name for config in cls.BUILDER_CONFIGS]
+    return text if is_config else f"{match[1]}:{match[2]}"
+
+
 def _from_version(make: Callable[..., Any], version: str, text: str, options: Options) -> tuple[Target, Any]:
     if not re.fullmatch(r"(\d+|\*)(\.(\d+|\*)){2}", version):
         arguments.refuse("dataset", text, f"{version} is no version", "Write one such as 1.0.0 or 1.*.*.")
@@ -114,9 +137,15 @@ def _from_version(make: Callable[..., Any], version: str, text: str, options: Op
     family = current.name.rpartition("/")[0]
     name = ("*" in version and _find_stored(family, version, options)) or f"{family}/{version}"
     version = name.rpartition("/")[2]
+    target = Target(name, _root(name, options), obstacle=tfds_internals.too_old(version, str(builder.version)))
+    pinned: tuple[Target, Any] = target, None
     if any(known.match(version) for known in builder.versions):
-        return _from_code(functools.partial(make, version=version), text, options)
-    return Target(name, _root(name, options), obstacle=tfds_internals.too_old(version, str(builder.version))), None
+        pinned = _from_code(functools.partial(make, version=version), text, options)
+    can_substitute = options.substitute_versions and pinned[0].obstacle and not current.obstacle
+    if can_substitute and not _find_stored(family, version, options):
+        current.substitution = f"using version {builder.version} instead of {version}, which this TFDS cannot generate"
+        return current, builder
+    return pinned
 
 
 def _find_stored(family: str, wanted: str, options: Options) -> str | None:
@@ -141,7 +170,9 @@ def _from_builder(builder: Any, options: Options) -> tuple[Target, Any]:
     if tfds_internals.is_read_only(builder):
         family, _, version = name.rpartition("/")
         return _from_name(f"{family}:{version}", {}, options)
-    return _from_code(tfds_internals.copier(builder, options.file_format), name, options)
+    target, copy = _from_code(tfds_internals.copier(builder, options.file_format), name, options)
+    target.is_copy = True
+    return target, copy
 
 
 def _root(name: str, options: Options) -> Path:

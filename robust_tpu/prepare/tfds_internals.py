@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import collections.abc
 import contextlib
+import copyreg
 import functools
+import hashlib
 import importlib
 import os
 import posixpath
 import re
 import threading
+import types
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Iterator, NamedTuple
 
 from ..base.extras import require
-from ..base.meter import Meter
+from ..base.meter import Count
 from ..base.patches import Patches
 from ..base.storage import is_remote
 from ..data.tfrecord import scan
@@ -108,7 +112,8 @@ def obstacle(builder: Any) -> str:
 
 def too_old(version: str, current: str) -> str:
     return (
-        f"this TFDS generates version {current}, not {version}. Ask for {current}, or use the TFDS that made {version}"
+        f"this TFDS generates version {current}, not {version}. Ask for {current} (in the task, if one pins it), "
+        f"or pass --substitute-versions to `prepare` and `run`, or use the TFDS that made {version}"
     )
 
 
@@ -126,7 +131,7 @@ def _copy(cls: Any, state: dict[str, Any], config: int | None, name: str, file_f
     vars(builder).update(state, _data_dir_root=data_dir, _data_dir=f"{data_dir}/{name}")
     builder._original_state = {**state["_original_state"], "data_dir": data_dir}
     if config is not None:  # TFDS tells its own configs by identity.
-        builder._builder_config = cls.BUILDER_CONFIGS[config]
+        builder._builder_config = builder.BUILDER_CONFIGS[config]
         builder._original_state.update(config=builder._builder_config.name, version=str(builder.version))
     if file_format:
         builder.info.set_file_format(file_format, override=True)
@@ -156,6 +161,27 @@ def set_checksums(cls: Any, checksums: tuple[Any, ...]) -> None:
 def _checksum_folders() -> list[Any]:
     module = _core("download.checksums")
     return module._CHECKSUM_DIRS if hasattr(module, "_CHECKSUM_DIRS") else module._CUSTOM_CHECKSUM_DIRS
+
+
+def make_lazy_modules_picklable() -> None:
+    """Builders such as c4 and nsynth hand Beam functions that use TFDS's lazy `tf`, which cannot pickle itself."""
+    lazy_class = type(_core("utils.lazy_imports_utils").tensorflow)
+    copyreg.pickle(lazy_class, lambda lazy: (importlib.import_module("pkgutil").resolve_name, (lazy.module_name,)))
+
+
+def lasting_state(value: Any) -> Any:
+    """What a TFDS object holds apart from the folders of this run, or None for any other value."""
+    kinds = type(value).__mro__
+    if _core("download.download_manager").DownloadManager in kinds:
+        return "download manager"
+    if _core("dataset_info").DatasetInfo in kinds:
+        return value.features and value.features.to_json(), value.metadata, value.disable_shuffling, value.file_format
+    if _core("dataset_builder").DatasetBuilder in kinds:
+        varying = ("_data_dir", "_data_dir_root", "_original_state")
+        return type(value), {name: field for name, field in vars(value).items() if name not in varying}
+    if type(value) is type(_core("utils.lazy_imports_utils").tensorflow):
+        return value.module_name
+    return None
 
 
 @contextlib.contextmanager
@@ -251,8 +277,8 @@ def open_url(url: str, verify: bool) -> Any:
     return _core("download.downloader")._open_url(url, verify=verify)
 
 
-def cached_name(url: str, checksum: str) -> str:
-    return _core("download.resource").get_dl_fname(url, checksum)
+def cached_name(url: str, checksum: str | None = None) -> str:
+    return _core("download.resource").get_dl_fname(url, checksum or hashlib.sha256(url.encode()).hexdigest())
 
 
 def evict(download: Path) -> None:
@@ -271,7 +297,8 @@ class _Fetcher:
     def __init__(self, downloads: Any, extractions: Any, manager: Any) -> None:
         self._downloads, self._extractions, self._manager = downloads, extractions, manager
         self._downloaders = ThreadPoolExecutor(manager._max_simultaneous_downloads or _SIMULTANEOUS_DOWNLOADS)
-        self._extractors = ThreadPoolExecutor(os.cpu_count())
+        # TFDS would reuse any tree that has the archive's name, so it must always ask us.
+        self._is_forced, manager._force_extraction = manager._force_extraction, True
 
     def tqdm(self) -> Any:
         return contextlib.nullcontext()
@@ -294,7 +321,7 @@ class _Fetcher:
         return _core("download.downloader").DownloadResult(path=file, url_info=_url_info(content))
 
     def extract(self, archive: Any, method: Any, target: Any) -> Any:
-        return _promise(self._extractors.submit(self._extractions.extract, files.path(archive), method, target))
+        return _promise(self._extractions.submit(files.path(archive), method, target, self._is_forced))
 
 
 def _promise(future: Any) -> Any:
@@ -305,25 +332,50 @@ def _url_info(content: Any) -> Any:
     return _core("download.checksums").UrlInfo(_core("utils").Size(content.size), content.checksum, content.filename)
 
 
-def fetch_through(
-    patches: Patches, downloads: Any, extractions: Any, on_unverified: Callable[[str, Path], None]
-) -> None:
-    """Have download managers use our downloads and extractions, and tell of each file that has no checksum."""
-    manager_class, flatten = _core("download.download_manager").DownloadManager, importlib.import_module("tree").flatten
+def fetch_through(patches: Patches, downloads: Any, extractions: Any, meanwhile: Callable[[], object]) -> None:
+    """Have download managers use our downloads and extractions, and call `meanwhile()` before they wait for one."""
+    module, flatten = _core("download.download_manager"), importlib.import_module("tree").flatten
     fetcher = property(functools.lru_cache(maxsize=None)(lambda manager: _Fetcher(downloads, extractions, manager)))
 
-    def tell(method: Callable[[Any, Any], Any], manager: Any, url_or_urls: Any) -> Any:
-        paths = method(manager, url_or_urls)
-        for resource, path in zip(flatten(url_or_urls), flatten(paths)):
-            url = getattr(resource, "url", resource)
-            if url not in manager._url_infos:
-                on_unverified(url, files.path(path))
-        return paths
+    def download(stock: Callable[[Any, Any], Any], manager: Any, url_or_urls: Any) -> Any:
+        urls = [getattr(resource, "url", resource) for resource in flatten(url_or_urls)]
+        downloads.revalidate([url for url in urls if url not in manager._url_infos])
+        return stock(manager, url_or_urls)
 
-    patches.wrap(manager_class, "download", tell)
-    patches.wrap(manager_class, "download_and_extract", tell)
-    patches.replace(manager_class, _downloader=fetcher, _extractor=fetcher)
+    def map_promise(stock: Callable[..., Any], start: Callable[[Any], Any], inputs: Any) -> Any:
+        def result(promise: Any) -> Any:
+            meanwhile()
+            return promise.get()
+
+        return stock(lambda item: types.SimpleNamespace(get=functools.partial(result, start(item))), inputs)
+
+    patches.wrap(module.DownloadManager, "download", download)
+    patches.wrap(module.DownloadManager, "download_and_extract", download)
+    patches.wrap(module, "_map_promise", map_promise)
+    patches.replace(module.DownloadManager, _downloader=fetcher, _extractor=fetcher)
     patches.replace(_core("download.checksums"), compute_url_info=lambda file, **_: _url_info(downloads.checksum(file)))
+    _distrust_cache(patches, downloads)
+
+
+def _distrust_cache(patches: Patches, downloads: Any) -> None:
+    """Hide stale downloads from TFDS, and have releases before 4.9.7 check manual files as later ones do."""
+    manager, resource = _core("download.download_manager"), _core("download.resource")
+
+    def is_cached(stock: Callable[[Any], bool], path: Any) -> bool:
+        return downloads.may_reuse(files.path(path), is_cached=stock(path))
+
+    def find_manual(stock: Callable[..., Any], manual_dir: Any, expected_url_info: Any) -> Any:
+        file = stock(manual_dir, expected_url_info)
+        if file and downloads.checksum(files.path(file)).checksum != expected_url_info.checksum:
+            raise manager.NonMatchingChecksumError(f"{file} has the wrong checksum. Expected: {expected_url_info}")
+        return file
+
+    if hasattr(resource, "is_locally_cached"):
+        patches.wrap(resource, "is_locally_cached", is_cached)
+    else:
+        patches.wrap(resource.Resource, "exists_locally", is_cached)
+    if hasattr(manager, "_get_manually_downloaded_path"):
+        patches.wrap(manager, "_get_manually_downloaded_path", find_manual)
 
 
 # Generating
@@ -347,26 +399,63 @@ def build_in_place(patches: Patches, builder: Any, ready_made: Path | None, copy
     patches.replace(gcs, download_gcs_dataset=lambda *_, **__: copy(ready_made, folder))
 
 
-def count_examples(patches: Patches, meter: Meter) -> None:
+class Shards(NamedTuple):
+    lengths: list[int]
+    num_bytes: int
+
+
+def follow_splits(patches: Patches, splits: Any, prepare_for_beam: Callable[[], Any]) -> None:
+    """Have `splits` build and count each split. `prepare_for_beam()` precedes a Beam split, and returns its runner."""
+    module = _core("split_builder")
+
+    def normalize(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        generators = stock(*args, **kwargs)
+        splits.announce(generators)
+        return generators
+
+    def submit(stock: Callable[..., Any], split_builder: Any, **split: Any) -> Any:
+        if not isinstance(split["generator"], collections.abc.Iterable):
+            runner = prepare_for_beam()
+            split_builder._beam_runner = split_builder._beam_runner or runner
+            return stock(split_builder, **split)
+
+        def generate() -> Shards:
+            info = stock(split_builder, **split).result()
+            return Shards(list(info.shard_lengths), int(info.num_bytes))
+
+        name, template = split["split_name"], split["filename_template"]
+        lengths, num_bytes = splits.build(name, template.data_dir, generate)
+        info = _core("splits").SplitInfo(name, shard_lengths=lengths, num_bytes=num_bytes, filename_template=template)
+        return module._SplitInfoFuture(lambda: info)
+
+    patches.wrap(module.SplitBuilder, "normalize_legacy_split_generators", normalize)
+    patches.wrap(module.SplitBuilder, "submit_split_generation", submit)
+    _count_examples(patches, splits.count)
+
+
+def _count_examples(patches: Patches, count: Callable[..., Count]) -> None:
     """Count what TFDS's progress bars would have shown."""
 
     def tqdm(stock: Any, items: Any = None, *args: Any, desc: str = "", total: int | None = None, **kwargs: Any) -> Any:
         if items is None or kwargs.get("unit") != " examples":
             return stock(items, *args, desc=desc, total=total, **{**kwargs, "disable": True})
-        return meter.count("write" if desc.startswith("Shuffling") else "generate", "examples", total).each(items)
+        return count("write" if desc.startswith("Shuffling") else "generate", total).each(items)
+
+    def write(stock: Callable[..., int], writer: Any, examples: Any, path: Any) -> int:
+        split = _core("naming").FilenameInfo.from_str(os.path.basename(path)).split
+        return stock(writer, count_of(split).each(examples), path)
 
     patches.wrap(_core("utils"), "tqdm", tqdm)
-    shard_writer = getattr(_core("writer"), "ShardWriter", None)  # For ShardBasedBuilder, which shows no bar.
-    if shard_writer is not None:
-        count = meter.count("generate", "examples")
-        patches.wrap(shard_writer, "write", lambda write, self, examples, path: write(self, count.each(examples), path))
+    count_of = functools.lru_cache(maxsize=None)(lambda split: count("generate", None, split))
+    if hasattr(_core("writer"), "ShardWriter"):  # For ShardBasedBuilder, which shows no bar.
+        patches.wrap(_core("writer").ShardWriter, "write", write)
 
 
-def follow_beam_counters(patches: Patches, counted: Callable[[str, int], None]) -> None:
-    """Tell of each count that TFDS's Beam writers make in this process."""
+def follow_beam_counters(patches: Patches, counted: Callable[[str, int, str], None]) -> None:
+    """Tell of the name, amount and split of each count that TFDS's Beam writers make in this process."""
 
     def inc_counter(stock: Callable[..., None], writer: Any, name: str, value: int = 1) -> None:
-        counted(name, value)
+        counted(name, value, writer._filename_template.split or "")
         stock(writer, name, value)
 
     for writer in filter(None, [_core("writer").BeamWriter, getattr(_core("writer"), "NoShuffleBeamWriter", None)]):

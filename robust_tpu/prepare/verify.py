@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..base.meter import Count, Meter
 from ..base.storage import is_remote
 from ..data.tfrecord import FRAME_BYTES
-from . import files, tfds_internals
+from . import files, samples, tfds_internals
 from .files import Path
 from .stalls import START_GRACE
 from .tfds_internals import Damage
@@ -20,7 +20,7 @@ _SUSPECT_BYTES = 2**28
 
 
 class Condition(NamedTuple):
-    state: str  # "ready", "missing" or "damaged"
+    state: str  # "ready", "missing", "damaged" or "sample"
     reason: str = ""
 
     @property
@@ -34,8 +34,11 @@ class _Shard(NamedTuple):
     size: int
 
 
-def inspect(folder: Path, meter: Meter, verify: str = "sizes") -> Condition:
-    """Check the metadata and every shard. A failure to reach the folder is raised: it is no damage."""
+def inspect(folder: Path, meter: Meter, verify: str = "sizes", max_examples: int | None = None) -> Condition:
+    """Check the metadata and every shard. A failure to reach the folder is raised: it is no damage.
+
+    A sample is ready only for a caller that asks for at most as many examples.
+    """
     with meter.otherwise("verify", "files"):
         tfds_internals.forget_listings(folder)
         present = set(files.names(folder))
@@ -50,6 +53,10 @@ def inspect(folder: Path, meter: Meter, verify: str = "sizes") -> Condition:
                     _read_records(shard, info.file_format or "tfrecord", meter)
         except Damage as damage:
             return Condition("damaged", str(damage))
+    if samples.MARKER in present:
+        limit = samples.limit_of(folder)
+        if max_examples is None or max_examples > limit:
+            return Condition("sample", f"it was built with max_examples_per_split={limit}")
     return Condition("ready")
 
 

@@ -23,7 +23,7 @@ PIPE_FILE, STACKS_FILE, BUSY_PEER_FILE = "pipe", "stacks", "busy-peer"
 # A child of the first release fails on a key that it doesn't know, so only the second file gains new ones.
 OPTIONS_FILES = {
     "options.json": ("step_timeout", "startup_timeout", "require_device", "tpu_type", "ignore"),
-    "more_options.json": ("model_dir", "stop_on_nan"),
+    "more_options.json": ("model_dir", "stop_on_nan", "substitute_versions"),
 }
 
 

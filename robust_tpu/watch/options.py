@@ -28,6 +28,7 @@ class Options:
     tpu_type: str | None = None
     ignore: Iterable[str] = ()
     stop_on_nan: bool = False
+    substitute_versions: bool = False
 
     def __post_init__(self) -> None:
         for name in ("step_timeout", "startup_timeout", "report_every"):

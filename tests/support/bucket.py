@@ -114,8 +114,8 @@ class Bucket:
         """
         env = dict(os.environ, **self.gcsfs_env(), TF_USE_MODULAR_FILESYSTEM="1")
         env.update(CLOUD_STORAGE_EMULATOR_ENDPOINT=self.endpoint, CLOUD_STORAGE_TESTBENCH_ENDPOINT=self.endpoint)
-        # The plugin crashes unless all of these are set.
-        env.update(GCS_READ_CACHE_BLOCK_SIZE_MB="1", GCS_READ_CACHE_MAX_SIZE_MB="16", GCS_READ_CACHE_MAX_STALENESS="0")
+        # The plugin crashes unless all of these are set. The values are TensorFlow's defaults.
+        env.update(GCS_READ_CACHE_BLOCK_SIZE_MB="64", GCS_READ_CACHE_MAX_SIZE_MB="0", GCS_READ_CACHE_MAX_STALENESS="0")
         env.update(GCS_STAT_CACHE_MAX_AGE="5", GCS_STAT_CACHE_MAX_ENTRIES="1024")
         if importlib.util.find_spec("tensorflow_io_gcs_filesystem") is None:
             env["EPATH_USE_TF"] = "0"

@@ -18,14 +18,15 @@ from ..files import Path
 from ..options import Options
 from ..places import Places
 from ..tfds_internals import Content
+from .freshness import Freshness
+from .manual import ManualFiles
 from .transfer import PermanentFault, RetriesExhausted, Transfer, TransientFault
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 _SHORTEST_TIMEOUT = 30.0
 _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype html|html|head)\b", re.I)
-_DATA_FILE = re.compile(
-    r"\.(7z|bin|bz2|[ct]sv|gz|h5|jpe?g|jsonl?|mat|np[yz]|parquet|png|rar|tar|tgz|txt|xz|zip|zst)$", re.I
-)
+_TEXT_FILE = re.compile(r"\.([ct]sv|txt)$", re.I)  # These may begin with markup.
+_DATA_FILE = re.compile(r"\.(7z|bin|bz2|gz|h5|jpe?g|jsonl?|mat|np[yz]|parquet|png|rar|tar|tgz|xz|zip|zst)$", re.I)
 
 
 class Downloads:
@@ -37,8 +38,26 @@ class Downloads:
         self._hashed = meter.count("checksum", "bytes", total=0)
         self._sizes: dict[str, tuple[int, int | None]] = {}  # What has come of each URL, and its size.
         self._known_total = self._unknown_sizes = 0
-        self._manual_files: dict[str, str] = {}
+        self._manual = ManualFiles(places, is_named=options.manual_dir is not None)
+        self.freshness = Freshness(places, options.offline, meter)
+        self.unverified: dict[str, Path] = {}  # The cached file of each URL in use that has no checksum.
+        self._urls: dict[str, str] = {}  # Those URLs, by the names of their files.
         self._lock = threading.Lock()
+        self._url_locks: dict[str, threading.Lock] = {}
+
+    def revalidate(self, urls: list[str]) -> None:
+        """Find out which of these URLs, which have no checksum, may be taken from the cache."""
+        self._urls.update({tfds_internals.cached_name(url): url for url in urls})
+        files.in_parallel(self.freshness.is_fresh, list(set(urls)))
+
+    def may_reuse(self, file: Path, is_cached: bool) -> bool:
+        url = self._urls.get(file.name)
+        if url is None:
+            return is_cached
+        is_usable = is_cached and self.freshness.is_fresh(url)
+        if is_usable or url not in self.unverified:  # TFDS looks first where it would download to.
+            self.unverified[url] = file
+        return is_usable
 
     def expect(self, url: str, expected: Content | None) -> None:
         """Count a file towards the total before its turn comes."""
@@ -46,7 +65,10 @@ class Downloads:
 
     def fetch(self, url: str, folder: Path, expected: Content | None, verify: bool = True) -> tuple[Path, Content]:
         """Put the file in `folder`, or raise PrepareError."""
+        with self._url_locks.setdefault(url, threading.Lock()):  # A builder may ask for one URL twice at once.
+            return self._fetch(url, folder, expected, verify)
 
+    def _fetch(self, url: str, folder: Path, expected: Content | None, verify: bool) -> tuple[Path, Content]:
         def on_change(transfer: Transfer) -> None:
             self._account(url, transfer.size, expected.size if expected else transfer.total)
             if transfer.size == 0:
@@ -63,7 +85,15 @@ class Downloads:
         with self._bytes:
             files.send(files.path(transfer.file), target, self._meter.count("download", "bytes"))
         transfer.discard()
+        if expected is None:
+            self._evict_stale(url)
+            self.freshness.fetched(url, transfer.source_file, transfer.identity)
         return target, content
+
+    def _evict_stale(self, url: str) -> None:
+        """If the build is killed before TFDS replaces the old file, that must not pass for the new one."""
+        if url in self.unverified and not self.freshness.is_fresh(url):
+            tfds_internals.evict(self.unverified[url])
 
     def checksum(self, file: Path) -> Content:
         size, digest = file.stat().length, hashlib.sha256()
@@ -141,9 +171,7 @@ class Downloads:
         content = self.checksum(file)._replace(filename=transfer.filename)
         if expected and content[:2] == expected[:2]:
             return content
-        names = [tfds_internals.url_filename(transfer.url), transfer.filename, expected and expected.filename]
-        is_data = any(_DATA_FILE.search(name) for name in names if name)
-        if is_web_page(file) and (is_data or (expected and not re.search(r"\.html?$", expected.filename or ""))):
+        if is_web_page(file) and _wants_no_web_page(transfer, expected):
             transfer.discard()
             raise PermanentFault("is a web page, not the file: perhaps a login, a quota notice or a proxy's error")
         if expected is None:
@@ -164,12 +192,11 @@ class Downloads:
     def _from_manual_dir(self, transfer: Transfer, expected: Content | None, fault: PermanentFault) -> Content:
         """TFDS itself takes a user's copy only of a file whose checksum it knows."""
         url, name = transfer.url, (expected and expected.filename) or tfds_internals.url_filename(transfer.url)
-        file = self._places.manual / name
-        if self._manual_files.setdefault(name, url) != url:
-            raise PrepareError(f"{url} {fault}. {file} cannot stand for both it and {self._manual_files[name]}.")
-        if not file.exists():
-            error = PrepareError(f"{url} {fault}.\nIf you have the right file, put it at {file} and run again.")
-            raise transient(error) if isinstance(fault, RetriesExhausted) else error
+        try:
+            file = self._manual.find(url, name, has_checksum=expected is not None)
+        except PrepareError as advice:
+            error = PrepareError(f"{url} {fault}.\n{advice}")
+            raise (transient(error) if isinstance(fault, RetriesExhausted) else error) from None
         self._meter.note(f"{url} {fault}; using {file}")
         transfer.filename = name
         try:
@@ -194,6 +221,14 @@ class Downloads:
             self._unknown_sizes += (total is None) - (old_total is None)
             self._bytes.total = None if self._unknown_sizes else self._known_total
             self._bytes.add(size - old_size)
+
+
+def _wants_no_web_page(transfer: Transfer, expected: Content | None) -> bool:
+    if expected:
+        return not re.search(r"\.html?$", expected.filename or "")
+    names = [tfds_internals.url_filename(transfer.url), transfer.filename]
+    is_served_as_page = transfer.source_file is None and transfer.content_type.lower().startswith("text/html")
+    return any(_DATA_FILE.search(name) or (is_served_as_page and _TEXT_FILE.search(name)) for name in names)
 
 
 def is_web_page(file: Path) -> bool:

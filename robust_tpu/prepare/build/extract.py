@@ -7,20 +7,21 @@ import gzip
 import lzma
 import os
 import tarfile
+import threading
 import time
 import uuid
 import zipfile
 import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Iterator
 
 from ...base.meter import Count, Meter
 from ...base.storage import is_remote
 from ...errors import PrepareError
-from .. import files, resources, tfds_internals
+from .. import files, resources, stamps, tfds_internals
 from ..files import Path
 from .download import is_web_page
 
-_UNFINISHED = ".incomplete.robust_tpu"  # Stands beside a tree while it is copied to another disk or a bucket.
 _SUMMARY_SECONDS = 10.0
 _REMOVAL_GRACE = 3600.0  # Removing a tree from a bucket is one long call that tells nothing.
 _BAD_ARCHIVE = (EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
@@ -34,7 +35,7 @@ class BadArchive(PrepareError):
 
 
 class Extractions:
-    """The extractions of one build. `extract` is called from many threads."""
+    """The extractions of one build. A tree is reused only if its stamp, written last, names the very same archive."""
 
     def __init__(self, work_folder: Path, meter: Meter, check_space: bool = True) -> None:
         self._work_folder, self._meter, self._check_space = work_folder, meter, check_space
@@ -42,8 +43,28 @@ class Extractions:
         self._files = meter.count("extract", "files")
         self._written = meter.count("extract", "bytes")
         self._next_summary = 0.0
+        self._pool, self._lock = ThreadPoolExecutor(os.cpu_count()), threading.Lock()
+        self._jobs: dict[Path, tuple[Path, Future[Path]]] = {}  # Each tree's archive, and its extraction.
 
-    def extract(self, archive: Path, method: Any, target: Path) -> Path:
+    def submit(self, archive: Path, method: Any, target: Path, is_forced: bool) -> Future[Path]:
+        """Start to unpack an archive, unless this build has already. Archives of one name get a tree each."""
+        with self._lock:
+            if target in self._jobs and self._jobs[target][0] != archive:
+                target = target.parent / f"{stamps.digest(archive, 8)}.{target.name}"
+            if target not in self._jobs:
+                self._jobs[target] = archive, self._pool.submit(self._refresh, archive, method, target, is_forced)
+            return self._jobs[target][1]
+
+    def _refresh(self, archive: Path, method: Any, target: Path, is_forced: bool) -> Path:
+        stamp_file = target.parent / f".{stamps.digest(target.name)}.stamp"
+        source = {"archive": str(archive), "signature": stamps.signature(archive)}
+        if is_forced or stamps.read(stamp_file) != source or not target.exists():
+            files.remove_file(stamp_file)
+            self._extract(archive, method, target)
+            stamps.write(stamp_file, **source)
+        return target
+
+    def _extract(self, archive: Path, method: Any, target: Path) -> None:
         size, free = archive.stat().length, resources.free_space(self._work_folder)
         if self._check_space and size > free:
             raise PrepareError(
@@ -58,7 +79,6 @@ class Extractions:
             self._unpack(archive, method, os.fspath(unpacked), size)
             self._place(unpacked, target)
             self._summarize()
-        return target
 
     def _summarize(self) -> None:
         """Say what has been unpacked so far, but not for each of many archives."""
@@ -83,38 +103,17 @@ class Extractions:
             raise BadArchive(archive, "it holds no files")
 
     def _place(self, unpacked: Path, target: Path) -> None:
-        """TFDS takes any tree at `target` for whole, so one that cannot be renamed there is marked while it is not."""
-        _remove(target)
+        if target.exists():
+            with self._meter.count("extract", "leftovers", grace=_REMOVAL_GRACE):
+                _remove(target)
         if not is_remote(target):
             with contextlib.suppress(OSError):
                 os.rename(unpacked, target)
                 return
-        marker = target.parent / f"{target.name}{_UNFINISHED}"
-        marker.write_text("unfinished")
         content = files.tree(unpacked) if unpacked.is_dir() else [""]
         sent = self._meter.count("extract", "bytes")
         files.in_parallel(lambda name: files.copy(unpacked / name, target / name, sent), content)
-        marker.unlink()
         _remove(unpacked)
-
-
-def remove_unfinished(folder: Path, meter: Meter) -> None:
-    """Remove the trees that a killed build had half copied into `folder`."""
-    markers = [name for name in files.names(folder) if name.endswith(_UNFINISHED)]
-    if not markers:
-        return
-    with meter.count("extract", "leftovers", len(markers), grace=_REMOVAL_GRACE) as count:
-        for name in count.each(markers):
-            _remove(folder / name[: -len(_UNFINISHED)])
-            files.remove_file(folder / name)
-        if is_remote(folder):
-            files.outlast_stat_cache(time.monotonic())
-
-
-def remove_unpacked(archive: Path, folder: Path) -> None:
-    for name in files.names(folder):
-        if name.partition(".")[2] == archive.name:
-            _remove(folder / name)
 
 
 def _remove(path: Path) -> None:

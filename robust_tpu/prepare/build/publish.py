@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Callable
 
 from ...base.meter import Count, Meter
 from ...base.storage import is_remote
-from .. import claims, files
+from .. import claims, files, samples
 from ..files import Path
 from ..verify import INFO
 
@@ -38,6 +39,8 @@ def publish(work_folder: Path, name: str, destination: Path, nearby: Path, meter
             source, count = nearby / name, meter.count("publish", "bytes")
         if INFO in present:
             files.remove_file(destination / INFO)
+        if samples.MARKER in present:
+            _remove_sample(destination, present, name.partition("/")[0])
         transfer(source, destination, content, count)
 
 
@@ -47,6 +50,13 @@ def transfer(
     """Send a dataset's files in parallel, and `dataset_info.json` when all others have arrived."""
     files.in_parallel(lambda file: send(source / file, target / file, count), sorted(set(content) - {INFO}))
     send(source / INFO, target / INFO, count)
+
+
+def _remove_sample(folder: Path, present: set[str], dataset: str) -> None:
+    """A sample has fewer shards, and so other file names, than the dataset that replaces it."""
+    shards = [name for name in present if re.fullmatch(rf"{re.escape(dataset)}-.*-\d+-of-\d+.*", name)]
+    files.in_parallel(lambda name: files.remove_file(folder / name), shards)
+    files.remove_file(folder / samples.MARKER)
 
 
 def _publish_default_config(source: Path, name: str, destination: Path, meter: Meter) -> None:

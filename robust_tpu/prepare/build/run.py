@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import errno
+import functools
 import re
 import tempfile
-import traceback
 from typing import Any
 
 from ...base.failures import transient
 from ...base.meter import Meter
 from ...base.patches import Patches
-from ...errors import PrepareError, RobustTPUError
-from .. import beam, claims, files, resources, tfds_internals, verify
+from ...base.storage import is_remote
+from ...errors import PrepareError
+from .. import beam, claims, files, resources, samples, tfds_internals, verify
 from ..claims import Claim
 from ..files import Path
 from ..options import Options
-from ..plan import Plan, manual_instructions
-from . import extract
-from .download import Downloads, is_web_page
+from ..plan import Plan
+from .download import Downloads
+from .explain import explain
+from .extract import Extractions
 from .publish import publish, transfer
-
-_LARGEST_EVICTION = 2**30
-_FRAMES_SHOWN = 6
+from .splits import Splits, import_tensorflow
 
 
 def build(plan: Plan, options: Options, meter: Meter) -> None:
     """Make the dataset ready. A build that was paused for so long that another took over starts again, once."""
     resources.raise_open_files_limit()
-    for is_last in (False, True):
+    may_hold_iterators = plan.target.is_copy or options.builder_kwargs  # A second build would find them used up.
+    for is_last in (True,) if may_hold_iterators else (False, True):
         with contextlib.ExitStack() as stack:
             held = [stack.enter_context(Claim(site, meter)) for site in plan.places.sites()]
             try:
@@ -47,7 +47,7 @@ class _Build:
         self._name, self._destination = plan.target.name, plan.target.folder
         self._nearby, self._scratch = held[0].work_folder, held[-1].work_folder
         self._work_folder = self._nearby if plan.direct else self._scratch
-        self._unverified: dict[Path, str] = {}  # The cached files in use that have no checksum, and their URLs.
+        self._downloads = Downloads(plan.places, options, meter)
 
     def run(self) -> None:
         if self._options.rebuild or not (self._inspect(self._destination).ready or self._finish_earlier_run()):
@@ -62,12 +62,15 @@ class _Build:
             claims.mark_whole(self._work_folder, self._destination)
             self._publish(self._work_folder)
             self._require_ready(self._destination, f"After publishing, {self._destination}")
+            self._downloads.freshness.published()
         for claim in self._held:
             files.remove_folder(claim.work_folder)
             claim.site.sweep(done_with=self._destination)
+            if not is_remote(claim.site.folder):
+                files.remove_folder(claim.site.kept_splits(self._destination))
 
     def _inspect(self, folder: Path) -> verify.Condition:
-        return verify.inspect(folder, self._meter, self._options.verify)
+        return verify.inspect(folder, self._meter, self._options.verify, self._options.max_examples)
 
     def _require_ready(self, folder: Path, subject: str) -> None:
         condition = self._inspect(folder)
@@ -94,20 +97,25 @@ class _Build:
         plan, options, meter = self._plan, self._options, self._meter
         config, builder = self._download_config(), self._builder()
         files.make_folder(self._scratch)
-        extract.remove_unfinished(files.path(config.extract_dir), meter)
         self._remove_unfinished_downloads()
-        downloads = Downloads(plan.places, options, meter)
-        extractions = extract.Extractions(self._scratch, meter, options.check_space)
+        extractions = Extractions(self._scratch, meter, options.check_space)
+        site = self._held[0 if plan.direct else -1].site
+        splits = Splits(
+            builder, (options.download_config, options.file_format), site.kept_splits(self._destination), meter
+        )
         try:
             with Patches() as patches, meter.otherwise("generate", "examples"):
-                tfds_internals.fetch_through(patches, downloads, extractions, self._note_unverified)
+                watch_beam = functools.lru_cache(maxsize=None)(lambda: beam.watch(patches, options, meter))
+                tfds_internals.fetch_through(patches, self._downloads, extractions, meanwhile=import_tensorflow)
                 tfds_internals.build_in_place(patches, builder, plan.published.copy, self._copy)
-                tfds_internals.count_examples(patches, meter)
+                tfds_internals.follow_splits(patches, splits, prepare_for_beam=watch_beam)
                 if self._has_beam():
-                    beam.watch(patches, options, meter)
+                    watch_beam()
                 builder.download_and_prepare(download_dir=plan.places.downloads, download_config=config)
+            samples.mark(self._work_folder / self._name, builder.info.splits, options.max_examples)
         except Exception as error:
-            raise transient(self._explain(error, builder), because=error) from error
+            failure = explain(error, builder, plan, self._downloads.unverified, options.offline, splits.last_yield)
+            raise transient(failure, because=error) from error
         finally:
             self._remove_unfinished_downloads()
 
@@ -126,8 +134,7 @@ class _Build:
         return builder
 
     def _has_beam(self) -> bool:
-        options = self._options
-        return bool(self._plan.uses_beam or options.beam_runner or options.beam_options) and beam.is_installed()
+        return bool(self._plan.uses_beam or self._options.beam_options) and beam.is_installed()
 
     def _download_config(self) -> Any:
         import tensorflow_datasets as tfds
@@ -145,14 +152,6 @@ class _Build:
             self._meter.note(f"copying the ready-made dataset from {source}")
             transfer(source, target, content, count, files.copy)
 
-    def _note_unverified(self, url: str, path: Path) -> None:
-        """Remember the download that `path` is, or was unpacked from: TFDS names a tree METHOD.ARCHIVE."""
-        places = self._plan.places
-        if path.parent == places.extracted:
-            self._unverified.update({folder / path.name.partition(".")[2]: url for folder in self._download_folders()})
-        elif places.downloads in path.parents:
-            self._unverified[path] = url
-
     def _download_folders(self) -> list[Path]:
         """Older releases of TFDS download into the first, and newer ones into the second."""
         places = self._plan.places
@@ -164,57 +163,3 @@ class _Build:
             for name in files.names(folder):
                 if re.search(r"\.tmp\.[0-9a-f]{32}$", name):
                     files.remove_folder(folder / name)
-
-    def _explain(self, error: Exception, builder: Any) -> RobustTPUError:
-        places, text = self._plan.places, str(error)
-        if isinstance(error, extract.BadArchive):
-            is_ours = places.downloads in error.archive.parents
-            if is_ours:
-                tfds_internals.evict(error.archive)
-            return PrepareError(f"{text} It was removed from the cache: run again." if is_ours else text)
-        if isinstance(error, RobustTPUError):
-            return PrepareError(text)
-        if tfds_internals.is_checksum_error(error):
-            return PrepareError(f"A file in {places.manual} is not the one that the builder expects. {text}")
-        if builder.MANUAL_DOWNLOAD_INSTRUCTIONS and text.startswith("Manual directory"):
-            return PrepareError(f"{self._name} needs {manual_instructions(builder, places)}")
-        shortage = explain_shortage(error, self._plan)
-        if shortage:
-            return shortage
-        lines = [f"The builder of {self._name} failed: {describe(error)}", *self._evict_unverified()]
-        if builder.MANUAL_DOWNLOAD_INSTRUCTIONS:
-            lines.append(f"It may lack part of {manual_instructions(builder, places)}")
-        return PrepareError("\n".join(lines))
-
-    def _evict_unverified(self) -> list[str]:
-        """A download without a checksum may be what broke the builder, so the next run must not trust it."""
-        lines = []
-        for file, url in self._unverified.items():
-            with files.if_present():
-                doubt = f"{url} {'is a web page' if is_web_page(file) else 'has no checksum, and may be cut short'}"
-                if self._options.offline or file.stat().length > _LARGEST_EVICTION:
-                    lines.append(f"{doubt}. To fetch it again, delete {self._plan.places.cache}.")
-                else:
-                    tfds_internals.evict(file)
-                    extract.remove_unpacked(file, self._plan.places.extracted)
-                    lines.append(f"{doubt}. It was removed from the cache.")
-        return lines if len(lines) <= 5 else [*lines[:4], f"So it is with {len(lines) - 4:,} more downloads."]
-
-
-def explain_shortage(error: BaseException, plan: Plan) -> PrepareError | None:
-    """The error for a full disk or too many open files, which each library reports in its own way."""
-    text = str(error)
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or re.search("No space left|quota exceeded", text):
-        return PrepareError(
-            f"A disk is full: {text}\nThe build writes to {plan.places.scratch} and {plan.target.root}. Free some, "
-            "or pass another scratch_dir, or direct=True to write straight to a bucket. Finished downloads are kept."
-        )
-    if "Too many open files" in text:
-        return PrepareError(f"{text}\nRaise the hard open-file limit (ulimit -Hn) to at least {resources.OPEN_FILES}.")
-    return None
-
-
-def describe(error: BaseException) -> str:
-    """An error with the end of its traceback, which cannot itself leave the process."""
-    frames = traceback.format_tb(error.__traceback__)[-_FRAMES_SHOWN:]
-    return f"{type(error).__name__}: {error}\n{''.join(frames).rstrip()}"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import email.utils
-import hashlib
 import http.client
 import json
+import os
 import re
 import time
 import urllib.error
@@ -18,10 +18,12 @@ import urllib3
 
 from ...base.failures import TRANSIENT_STATUSES
 from ...base.storage import write_bytes
-from .. import files, tfds_internals
+from .. import files, stamps, tfds_internals
 
 FORMAT_VERSION = 1
 _LONGEST_PAUSE = 300.0
+_HEAD_TIMEOUT = 10.0
+_UNCOMPRESSED = {"Accept-Encoding": "identity"}
 
 
 class TransientFault(Exception):
@@ -48,7 +50,7 @@ class Transfer:
 
     def __init__(self, url: str, folder: files.Path, on_change: Callable[[Transfer], None]) -> None:
         self.url = url
-        self.file = Path(folder, hashlib.sha256(url.encode()).hexdigest()[:32])
+        self.file = Path(folder, stamps.digest(url))
         self._state = self.file.with_suffix(".state")
         self._on_change = on_change
         self.size = 0
@@ -56,6 +58,9 @@ class Transfer:
         self.resumed = False
         self.filename = tfds_internals.url_filename(url)
         self._validator: str | None = None
+        self.source_file: str | None = None  # With its signature as `identity`. For a download, that is the ETag.
+        self.identity: str | None = None
+        self.content_type = ""
 
     def restore(self, has_checksum: bool) -> None:
         """Take up an earlier run's bytes, if a change of the file since then would be noticed."""
@@ -72,6 +77,7 @@ class Transfer:
 
     def copy(self, source: files.Path) -> None:
         """Take the content from a file on a disk or in a bucket."""
+        self.source_file, self.identity = os.fspath(source), stamps.signature(source)
         self._begin(source.stat().length, None)
         with source.open("rb") as reader:
             self._write(iter(lambda: reader.read(files.CHUNK), b""))
@@ -82,6 +88,7 @@ class Transfer:
             if tfds_internals.needs_own_opener(self.url):
                 with tfds_internals.open_url(self.url, verify) as (response, chunks):
                     self.filename = tfds_internals.response_filename(response)
+                    self.content_type = response.headers.get("Content-Type", "")
                     self._begin(_length(response.headers), None)
                     self._write(chunks)
             else:
@@ -90,12 +97,13 @@ class Transfer:
             raise TransientFault(f"cut short at {self.size:,} of {self.total:,} bytes")
 
     def _get(self, timeout: float | None, verify: bool) -> None:
-        headers = {"Accept-Encoding": "identity"}
+        headers = dict(_UNCOMPRESSED)
         if self.size and self.total is not None:
             headers["Range"] = f"bytes={self.size}-"
             if self._validator:
                 headers["If-Range"] = self._validator
         with requests.get(self.url, headers=headers, stream=True, timeout=timeout, verify=verify) as response:
+            self.identity, self.content_type = _etag(response.headers), response.headers.get("Content-Type", "")
             if response.status_code in (206, 416):
                 self._check_range(response)
                 if response.status_code == 416:
@@ -147,9 +155,21 @@ def _length(headers: Any) -> int | None:
     return int(length) if length.isdigit() and headers.get("Content-Encoding", "identity") == "identity" else None
 
 
-def _validator(headers: Any) -> str | None:
+def current_etag(url: str) -> str | None:
+    """The strong ETag that a server now gives for `url`, if it answers."""
+    with contextlib.suppress(requests.RequestException):
+        response = requests.head(url, headers=_UNCOMPRESSED, timeout=_HEAD_TIMEOUT, allow_redirects=True)
+        return _etag(response.headers) if response.ok else None
+    return None
+
+
+def _etag(headers: Any) -> str | None:
     tag = headers.get("ETag")
-    return tag if tag and not tag.startswith("W/") else headers.get("Last-Modified")
+    return tag if tag and not tag.startswith("W/") else None
+
+
+def _validator(headers: Any) -> str | None:
+    return _etag(headers) or headers.get("Last-Modified")
 
 
 def _check_status(response: Any) -> None:

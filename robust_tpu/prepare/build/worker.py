@@ -1,43 +1,70 @@
-"""The build process. It tells its parent lists of its meter's messages, and last an error or None."""
+"""The build process. For each job, it sends its parent lists of its meter's messages, and last an error or None."""
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import importlib
 import io
 import ipaddress
 import logging
 import os
-import pickle
 import signal
 import socket
 import sys
 import threading
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from ...base import stacks
 from ...base.failures import transient
+from ...base.imports import after_import, before_import
 from ...base.meter import Meter
 from ...errors import PrepareError, RobustTPUError
-from .. import beam, stalls, tfds_internals
+from .. import beam, job, stalls, tfds_internals
 from ..job import JOB, OUTPUT, STACKS
-from .run import build, describe, explain_shortage
+from ..options import BUILDING
+from ..tracebacks import describe
+from .explain import explain_shortage
+from .run import build
 
 _SEND_SECONDS = 0.1
 
 
-def main(descriptor: int, folder: str) -> None:
+def main(descriptor: int, folder: str, offline: bool, preload_tensorflow: bool) -> None:
     os.set_inheritable(descriptor, False)
-    meter = Meter(stalls.PHASES)
-    parent = _Parent(Connection(descriptor), meter)
-    _capture_output(folder, meter)
+    connection = Connection(descriptor)
+    parent = _Parent(connection)
+    _capture_output(folder, parent)
     stacks.serve_dumps(stacks.PARENT_SIGNAL, os.path.join(folder, STACKS))
     signal.signal(signal.SIGTERM, _terminate)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     threading.Thread(target=parent.keep_informed, name="robust_tpu meter", daemon=True).start()
-    parent.finish(_run(folder, meter))
+    if offline:
+        sys.addaudithook(_forbid_network)
+    _count_imports(parent)
+    with stalls.starting(parent.meter), contextlib.suppress(Exception):  # The job will meet the same error.
+        importlib.import_module("tensorflow_datasets.core")
+        if preload_tensorflow:
+            importlib.import_module("tensorflow")
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            os.environ[BUILDING] = connection.recv()
+            parent.finish(_run(Path(folder, JOB), parent.meter))
     os._exit(0)  # Without waiting for the threads of TFDS and Beam.
+
+
+def _count_imports(parent: _Parent) -> None:
+    """Give the slow imports the deadline of the phase "start", whenever TFDS or the builder comes to them."""
+
+    def begin(name: str) -> None:
+        count = stalls.starting(parent.meter).__enter__()
+        after_import(name, count.__exit__)
+
+    for name in ("tensorflow", "apache_beam"):
+        before_import(name, functools.partial(begin, name))
 
 
 def _terminate(number: int, _: object) -> None:
@@ -46,19 +73,14 @@ def _terminate(number: int, _: object) -> None:
     os.kill(os.getpid(), number)
 
 
-def _run(folder: str, meter: Meter) -> RobustTPUError | None:
+def _run(file: Path, meter: Meter) -> RobustTPUError | None:
     plan: Any = None
     try:
-        with contextlib.ExitStack() as stack, open(os.path.join(folder, JOB), "rb") as job:
-            if pickle.load(job):
-                sys.addaudithook(_forbid_network)
-            with stalls.starting(meter):
-                importlib.import_module("tensorflow")  # Now, or TFDS would import it under a short deadline.
-                stack.enter_context(tfds_internals.as_in_caller())
-                plan, options, checksums = pickle.load(job)
-                tfds_internals.set_checksums(plan.builder_class, checksums)
-                if plan.uses_beam and beam.is_installed():
-                    importlib.import_module("apache_beam")
+        with tfds_internals.as_in_caller():
+            with meter.otherwise("start", "modules"):
+                meter.excuse(stalls.START_GRACE)
+                plan, options = job.unpack(file.read_bytes())
+            meter.touch()
             build(plan, options, meter)
     except RobustTPUError as error:
         return transient(PrepareError(str(error)), because=error)
@@ -69,23 +91,24 @@ def _run(folder: str, meter: Meter) -> RobustTPUError | None:
 
 
 class _Parent:
-    def __init__(self, connection: Connection, meter: Meter) -> None:
-        self._connection, self._meter = connection, meter
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self.meter = connection, Meter(stalls.PHASES)
         self._lock = threading.RLock()
 
     def keep_informed(self) -> None:
         while True:
             self._send_news()
-            self._meter.news.wait(_SEND_SECONDS)
+            self.meter.news.wait(_SEND_SECONDS)
 
     def finish(self, error: RobustTPUError | None) -> None:
         with self._lock:
             self._send_news()
             self._connection.send(error)
+            self.meter = Meter(stalls.PHASES)
 
     def _send_news(self) -> None:
         with self._lock:
-            messages = self._meter.drain()
+            messages = self.meter.drain()
             if messages:
                 self._connection.send(messages)
 
@@ -95,29 +118,31 @@ class _Notes(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
+    def __init__(self, parent: _Parent) -> None:
+        self._parent, self._pid = parent, os.getpid()
         self._unfinished = ""
 
     def write(self, text: str) -> int:
+        if os.getpid() != self._pid:  # In a forked process, nobody reads the meter, and its lock may be held for good.
+            return sys.stderr.write(text)
         *lines, self._unfinished = (self._unfinished + text).split("\n")
         for line in filter(str.strip, lines):
-            self._meter.note(line)
+            self._parent.meter.note(line)
         return len(text)
 
     def fileno(self) -> int:
         return 1
 
 
-def _capture_output(folder: str, meter: Meter) -> None:
+def _capture_output(folder: str, parent: _Parent) -> None:
     """Pass on what the builder prints and warns of. Other output goes to a file, which is shown after a crash."""
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     output = os.open(os.path.join(folder, OUTPUT), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
     faulthandler.enable()
-    sys.stdout = _Notes(meter)
-    warnings = logging.StreamHandler(_Notes(meter))
+    sys.stdout = _Notes(parent)
+    warnings = logging.StreamHandler(_Notes(parent))
     warnings.setLevel(logging.WARNING)
     warnings.addFilter(lambda record: record.name != "tensorflow")
     logging.getLogger().addHandler(warnings)
