@@ -1,108 +1,109 @@
-"""prepare_tfds against stock TFDS, on `movie_rationales`, into a loopback bucket at 30 ms a request and onto disk.
+"""`robust-tpu prepare` against stock TFDS. Each time is that of a complete command, with its imports.
 
     python -m benchmarks.prepare                # About 10 minutes, 7 of them stock TFDS waiting for the bucket.
-    python -m benchmarks.prepare --skip-stock   # Without that route, and so without the speed target.
+    python -m benchmarks.prepare --skip-stock   # Without that route.
 
-Needs the estimator stack, which has TensorFlow's gs:// plugin. Each route runs in a new process that has imported
-TensorFlow and TFDS before the clock starts, so only prepare_tfds pays for a start-up: that of its build process.
+One dataset goes into a loopback bucket at 30 ms a request, and eight small ones onto a disk. Needs the estimator stack,
+which has TensorFlow's gs:// plugin.
 """
 
 import argparse
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections import namedtuple
+from pathlib import Path
 
+from tests.prepare.origin import Origin
 from tests.support import loopback
 from tests.support.bucket import Bucket
 
-from . import prepare_movies
+from . import prepare_movies, ratios
 
-LATENCY = 0.03
-REPORT_EVERY = 2.0
-Result = namedtuple("Result", "seconds start_up requests silence output digest")
-
-
-def build(route, data_dir, *source):
-    """One route, in its own process. Prints its times and a digest of the examples."""
-    import tensorflow as tf
-    import tensorflow_datasets as tfds
-
-    import robust_tpu
-
-    movies, events = prepare_movies.builder_class(*source), []
-    if route != "prepare_tfds":
-        prepare_movies.allow_folder_renames()
-        tf.io.gfile.makedirs(f"{data_dir}/{movies.name}")  # TFDS 4.9.7 cannot start without it.
-    began = time.time()
-    if route == "prepare_tfds":
-        robust_tpu.prepare_tfds(movies, data_dir=data_dir, report_every=REPORT_EVERY, on_progress=events.append)
-    else:
-        download_dir = tempfile.mkdtemp() if route == "local download_dir" else None
-        movies(data_dir=data_dir).download_and_prepare(download_dir=download_dir)
-    ended, digest = time.time(), hashlib.sha256()
-    for split, examples in sorted(tfds.load(movies.name, data_dir=data_dir, download=False).items()):
-        for example in tfds.as_numpy(examples):
-            digest.update(repr((str(split), example["review"], example["label"], list(example["evidences"]))).encode())
-    starts = [event.elapsed for event in events if event.phase == "start" and event.finished]
-    start_up = starts[-1] if starts else 0.0  # The last is that of the build process.
-    print("\n" + json.dumps([began, ended, start_up, digest.hexdigest()]))
+LATENCY, REPORT_EVERY = 0.03, 2.0
+DATASETS = "benchmarks.prepare_datasets"
+Result = namedtuple("Result", "seconds requests silence shards")
 
 
-def measure(route, in_bucket, source):
+def serve(origin, name, reviews):
+    archive = prepare_movies.make_archive(reviews)
+    return name, origin.serve(f"{name}.tar.gz", archive), len(archive), hashlib.sha256(archive).hexdigest()
+
+
+def command(route, data_dir, folder, names):
+    if route.startswith("stock"):
+        return ["-m", DATASETS, data_dir, f"{folder}/downloads" if "download_dir" in route else "", *names]
+    flags = ["--module-import", DATASETS, "--data-dir", data_dir, "--report-every", str(REPORT_EVERY)]
+    return ["-m", "robust_tpu", *route.split(), *names, *flags]
+
+
+def measure(route, in_bucket, sources):
     with Bucket(LATENCY) as bucket, tempfile.TemporaryDirectory() as folder:
         data_dir = bucket.url("tfds") if in_bucket else f"{folder}/tfds"
+        words = command(route, data_dir, folder, [name for name, *_ in sources])
         env = dict(bucket.tensorflow_env(), TMPDIR=folder, ROBUST_TPU_CACHE=f"{folder}/cache", PYTHONUNBUFFERED="1")
-        command = [sys.executable, "-m", __spec__.name, "--build", route, data_dir, *map(str, source)]
-        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-            chunks = [(time.time(), chunk) for chunk in iter(lambda: os.read(process.stdout.fileno(), 65536), b"")]
-    output = b"".join(chunk for _, chunk in chunks).decode(errors="replace")
-    if process.returncode:
-        sys.exit(f"{route} failed:\n{output[-4000:]}")
-    began, ended, start_up, digest = json.loads(output.splitlines()[-1])
-    times = [began, *(at for at, _ in chunks if began < at < ended), ended]
+        env["BENCHMARK_DATASETS"] = json.dumps(sources)
+        began = time.monotonic()
+        with subprocess.Popen(
+            [sys.executable, *words], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as run:
+            chunks = [(time.monotonic(), chunk) for chunk in iter(lambda: os.read(run.stdout.fileno(), 65536), b"")]
+        times = [began, *(at for at, _ in chunks), time.monotonic()]
+        on_disk = {str(file): file.read_bytes() for file in Path(folder, "tfds").rglob("*.tfrecord-*")}
+    if run.returncode:
+        sys.exit(f"{route} failed:\n{b''.join(chunk for _, chunk in chunks).decode(errors='replace')[-4000:]}")
+    files = {**bucket.objects, **on_disk}
+    shards = {Path(name).name: examples(content) for name, content in files.items() if re.search("tfrecord-", name)}
     silence = max(later - earlier for earlier, later in zip(times, times[1:]))
-    requests = sum(began <= request.time <= ended for request in bucket.requests)
-    printed = sum(len(chunk) for at, chunk in chunks if began < at < ended)
-    return Result(ended - began, start_up, requests, silence, printed, digest)
+    return Result(times[-1] - began, len(bucket.requests), silence, shards)
 
 
-def report(route, in_bucket, source, runs):
-    """Print and return the run of median time."""
-    result = sorted(measure(route, in_bucket, source) for _ in range(runs))[runs // 2]
-    print(
-        f"{'bucket' if in_bucket else 'disk':6} {route:18} {result.seconds:6.1f} s (start-up {result.start_up:.1f} s) "
-        f"{result.requests:6,} requests, longest silence {result.silence:5.1f} s, {result.output:9,} bytes of output",
-        flush=True,
-    )
-    return result
+def examples(shard):
+    """A shard's examples in order. They are parsed, since the order of their features on disk is arbitrary."""
+    import tensorflow as tf
+
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(shard)
+        file.flush()
+        return [
+            tf.train.Example.FromString(record) for record in tf.data.TFRecordDataset(file.name).as_numpy_iterator()
+        ]
 
 
-def compare(skip_stock, runs):
-    with prepare_movies.served() as source:
-        stock = None if skip_stock else report("stock", True, source, 1)
-        by_hand = report("local download_dir", True, source, runs)
-        ours = report("prepare_tfds", True, source, runs)
-        stock_disk = report("stock", False, source, runs)
-        ours_disk = report("prepare_tfds", False, source, runs)
-    overhead = (ours_disk.seconds - ours_disk.start_up) / stock_disk.seconds - 1
-    digests = {result.digest for result in (stock, by_hand, ours, stock_disk, ours_disk) if result}
-    targets = {
-        "the same examples by every route": len(digests) == 1,
-        f"{ours.requests} requests (target: under 100)": ours.requests < 100,
-        f"{ours.silence:.1f} s of silence (target: at most {REPORT_EVERY} s)": ours.silence <= REPORT_EVERY,
-        f"{overhead:+.0%} on disk, start-up aside (target: under +10%)": overhead < 0.1,
-    }
-    if stock:
-        speed = stock.seconds / ours.seconds
-        targets[f"{speed:.0f} times stock's speed (target: at least 30)"] = speed >= 30
-    for target, met in targets.items():
-        print("met   " if met else "MISSED", target)
-    return all(targets.values())
+def compare(routes, in_bucket, sources, runs):
+    """Run the routes in turn, and return each one's run of median time."""
+    rounds = [[measure(route, in_bucket, sources) for route in routes] for _ in range(runs)]
+    results = [sorted(own, key=lambda result: result.seconds)[runs // 2] for own in zip(*rounds)]
+    for route, result in zip(routes, results):
+        print(
+            f"{'bucket' if in_bucket else 'disk':6} {route:26} {result.seconds:6.1f} s {result.requests:6,} requests, "
+            f"longest silence {result.silence:5.1f} s",
+            flush=True,
+        )
+    if not results[0].shards or any(result.shards != results[0].shards for result in results):
+        sys.exit("The routes gave different examples.")
+    return results
+
+
+def main(skip_stock, runs):
+    with Origin() as origin:
+        movies, small = [serve(origin, "movies", 2000)], [serve(origin, f"small{n}", 100 + n) for n in range(8)]
+        on_disk, ours_on_disk, _ = compare(["stock", "prepare", "prepare --jobs 2"], False, small, runs)
+        by_hand, ours = compare(["stock, local download_dir", "prepare"], True, movies, runs)
+        targets = [
+            ("Eight on a disk: our time / stock's", ours_on_disk.seconds / on_disk.seconds, "<=", 1),
+            ("Bucket: our time / stock's with a local download_dir", ours.seconds / by_hand.seconds, "<=", 1.3),
+            ("Bucket: our requests", ours.requests, "<=", 100),
+        ]
+        if not skip_stock:
+            (stock,) = compare(["stock"], True, movies, 1)
+            targets.append(("Bucket: stock's time / ours", stock.seconds / ours.seconds, ">=", 30))
+    return ratios.report(targets)
 
 
 if __name__ == "__main__":
@@ -110,6 +111,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--skip-stock", action="store_true", help="leave out stock TFDS into the bucket")
     parser.add_argument("--runs", type=int, default=3, help="runs of each quick route (default: 3)")
-    parser.add_argument("--build", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    sys.exit(build(*args.build) if args.build else not compare(args.skip_stock, args.runs))
+    sys.exit(not main(args.skip_stock, args.runs))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import marshal
 import multiprocessing
 import os
 import pickle
@@ -109,6 +110,8 @@ def _pickler(file: io.BytesIO, streams: Streams, sent: set[str], definitions: di
             # The protocol buffers in a Beam runner claim a module that does not exist.
             if isinstance(value, Message) and type(value).__module__ not in sys.modules:
                 return _message, (value.DESCRIPTOR.full_name, value.SerializeToString())
+            if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which tracebacks need.
+                return marshal.loads, (marshal.dumps(value),)
             if isinstance(value, (type, types.FunctionType)) and value.__module__ in sent:
                 module, name = value.__module__, value.__qualname__
                 if vars(sys.modules[module]).get(name) is value:

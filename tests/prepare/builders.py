@@ -38,6 +38,11 @@ def toy(texts=None, **attributes):
     return type(Toy)("Toy", (Toy,), {"name": "toy", "__module__": __name__, **attributes}, skip_registration=True)
 
 
+def downloading(*urls):
+    """A builder class with one example for each URL's text. No checksum is known."""
+    return toy(lambda manager: [file.read_text() for file in manager.download(list(urls))])
+
+
 def unpacking(url, expected=None, **attributes):
     """A builder class with one example for each file in an archive, whose checksum is that of `expected`."""
 
@@ -69,6 +74,10 @@ def examples(folder):
     """Each split's texts, in order, as stock TFDS reads them without the builder's code."""
     splits = tfds.builder_from_directory(folder).as_dataset()
     return {str(name): [example["text"].decode() for example in tfds.as_numpy(split)] for name, split in splits.items()}
+
+
+def texts_in(builder):
+    return sorted(examples(builder.data_dir)["train"])
 
 
 def files_in(folder):

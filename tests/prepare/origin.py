@@ -13,7 +13,7 @@ from tests.support.bucket import QuietServer
 
 
 class Origin:
-    """`requests` logs each request's file name and Range header."""
+    """`requests` logs each GET's file name and Range header."""
 
     def __init__(self):
         self.requests = []
@@ -74,6 +74,10 @@ def trickle(pieces, pause):
     return fault
 
 
+def _etag(content):
+    return f'"{hashlib.md5(content).hexdigest()}"'
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         origin, name = self.server.origin, self.path[1:]
@@ -83,9 +87,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.content, faults, self.ranges = origin.files[name]
         return next(faults, cut(None))(self)
 
+    def do_HEAD(self):
+        file = self.server.origin.files.get(self.path[1:])
+        return self.reply(200, b"", {"ETag": _etag(file[0])}) if file else self.reply(404, b"", {})
+
     def begin(self):
         """Send the headers of a good answer, and return its body."""
-        tag, size = f'"{hashlib.md5(self.content).hexdigest()}"', len(self.content)
+        tag, size = _etag(self.content), len(self.content)
         wanted = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
         if not (wanted and self.ranges and self.headers.get("If-Range", tag) == tag):
             self.reply(200, b"", {"ETag": tag, "Content-Length": size})

@@ -1,14 +1,27 @@
 """Beam builders, on Beam's real local runner."""
 
+import itertools
+
 import pytest
 import tensorflow_datasets as tfds
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from robust_tpu import PrepareError, StallError
+from robust_tpu.base.meter import Meter
 from robust_tpu.prepare import beam as our_beam
+from tests.support.processes import wait_until
 
-from .builders import DATASET, Toy, archive, examples, files_in, leftovers
-from .pipelines import Cluster, beamed, numbers, unpacked_paths
+from .builders import DATASET, Toy, archive, examples, files_in, leftovers, texts_in, toy
+from .pipelines import (
+    Cluster,
+    beamed,
+    dataflow_result,
+    lazy_pipeline,
+    numbers,
+    pipeline_of,
+    portable_result,
+    unpacked_paths,
+)
 
 pytestmark = pytest.mark.stacks("estimator", "current")
 
@@ -57,3 +70,30 @@ def test_real_builders_are_told_apart(prepare, data_dir):
     found = {name: our_beam.is_used_by(tfds.builder(name, data_dir=data_dir)) for name in ("c4", "wikipedia", "squad")}
     assert found == {"c4": True, "wikipedia": True, "squad": False}
     assert not our_beam.is_used_by(Toy(data_dir=data_dir))
+
+
+def test_a_named_runner_is_believed_though_the_builder_does_not_mention_beam(prepare, origin):
+    url = origin.serve("a.txt", b"a")
+    builder = toy(_split_generators=lambda _, manager: {"train": pipeline_of([str(manager.download(url))])})
+    assert "/data/downloads/robust_tpu/" in texts_in(prepare(builder, beam_runner=Cluster()))[0]
+
+
+def test_a_function_that_uses_tfdss_lazy_tensorflow_can_be_sent_to_workers(prepare):
+    assert texts_in(prepare(toy(_split_generators=lambda *_: {"train": lazy_pipeline()}))) == ["True"]
+
+
+@pytest.mark.stacks("estimator")
+def test_a_blocked_pipeline_on_local_worker_processes_is_a_stall(prepare_apart):
+    with pytest.raises(StallError, match="phase 'generate'"):
+        prepare_apart(
+            beamed(lambda _: ["block"]), beam_options={"direct_running_mode": "multi_processing"}, stall_timeout=5
+        )
+
+
+@pytest.mark.stacks("estimator")
+@pytest.mark.parametrize("make_result", [dataflow_result, portable_result])
+def test_a_clusters_uncommitted_counts_are_progress(make_result):
+    meter = Meter()
+    with our_beam._Watch(meter, remote=True, poll_seconds=0.01).running():
+        our_beam._running[:] = [make_result(itertools.count(1))]
+        assert wait_until(lambda: meter.advances > 20, timeout=10)

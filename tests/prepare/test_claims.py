@@ -1,6 +1,7 @@
 """Claims from other machines, which only their age can show to be dead."""
 
 import json
+import sys
 import threading
 import time
 
@@ -8,13 +9,22 @@ import pytest
 
 from robust_tpu.base.meter import Meter
 from robust_tpu.prepare import claims, files
-from tests.support.processes import wait_until
+from tests.support.bucket import Bucket
+from tests.support.processes import started, wait_until
 
 from .builders import DATASET, Toy, examples, leftovers, toy
 
 pytestmark = pytest.mark.stacks("estimator", "current")
 
 ELSEWHERE = "0000abcd-1-0000"
+WAITER = """
+import sys, tensorflow
+from robust_tpu.base.meter import Meter
+from robust_tpu.prepare import claims, files
+claims._POLL_SECONDS = 0.05
+with claims.Claim(claims.Site(files.path(sys.argv[1]), "1.0.0"), Meter()):
+    pass
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -86,3 +96,25 @@ def test_a_build_that_was_taken_for_dead_starts_again(prepare, site, data_dir, e
     assert examples(data_dir / DATASET) == {"train": ["2"]}
     assert "starting again" in events.notes()
     assert not leftovers(data_dir)
+
+
+@pytest.mark.stacks("estimator")
+def test_a_claim_in_a_bucket_may_change_its_size_while_tensorflow_caches_it():
+    name = f"toy/incomplete.robust_tpu.1.0.0.{ELSEWHERE}.claim"
+    with Bucket() as bucket:
+
+        def reads():
+            return sum(request.operation == "read" and request.name == name for request in list(bucket.requests))
+
+        def renew(advances):
+            bucket.objects[name] = json.dumps({"version": 1, "time": time.time(), "advances": advances}).encode()
+            before = reads()
+            wait_until(lambda: reads() > before + 1 or waiter.poll() is not None)
+
+        bucket.objects[name] = json.dumps({"version": 1, "time": time.time(), "advances": 0}).encode()
+        with started(sys.executable, "-c", WAITER, bucket.url("toy"), env=bucket.tensorflow_env()) as waiter:
+            for advances in (10**9, 1, 10**18):
+                renew(advances)
+            assert waiter.poll() is None, waiter.stderr.read()
+            del bucket.objects[name]
+            assert waiter.wait(60) == 0, waiter.stderr.read()

@@ -6,11 +6,15 @@ import types
 
 import pytest
 
+from robust_tpu.base.meter import Meter
 from robust_tpu.cli import main
+from robust_tpu.prepare import files
+from robust_tpu.prepare.claims import Claim, Site
+from robust_tpu.prepare.places import CACHE
 from tests.support.docs import run_page
 from tests.support.processes import ROOT, python
 
-from .builders import DATASET, Toy
+from .builders import DATASET, Toy, downloading
 
 pytestmark = pytest.mark.stacks("estimator", "current")
 
@@ -68,7 +72,7 @@ def test_modules_are_imported_from_the_current_folder(command, tmp_path, monkeyp
 
 
 def test_a_mixtures_datasets_go_to_the_data_dir_or_else_to_their_own(command, data_dir, tmp_path, monkeypatch):
-    sources = types.SimpleNamespace(datasets=[("toy", str(tmp_path / "own"))], uninspectable=["lines"])
+    sources = types.SimpleNamespace(datasets=[("toy", str(tmp_path / "own"))], uninspectable=["lines"], files={})
     monkeypatch.setattr("robust_tpu.adapters.t5.mixtures.mixture_sources", lambda name, modules: sources)
     code, _, err = command("--mixture", "mix")
     assert (code, (data_dir / DATASET).exists(), (tmp_path / "own").exists()) == (0, True, False)
@@ -85,3 +89,30 @@ def test_the_manual_runs(prepare, data_dir):
 def test_the_example_shows_the_failures_and_their_cures():
     result = python(ROOT / "examples/wt5_silent_start.py")
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_version_is_substituted_only_on_request_and_never_a_stored_one(command, data_dir):
+    code, _, err = command("toy:0.9.0")
+    assert (code, "--substitute-versions" in err) == (65, True)
+    code, out, err = command("toy:0.9.0", "--substitute-versions")
+    assert (code, out) == (0, f"toy/1.0.0: ready in {data_dir / DATASET}\n")
+    assert "using version 1.0.0 instead of 0.9.0" in err
+    (data_dir / "toy/0.9.0").mkdir()
+    assert command("toy:0.9.0", "--substitute-versions", "--plan")[1].startswith("toy/0.9.0: ")
+
+
+def test_a_data_dir_that_cannot_be_written_blocks_the_plan(command, data_dir):
+    data_dir.symlink_to("/proc/sys")  # Not even root can make a folder there.
+    code, out, _ = command("toy", "--plan")
+    assert (code, "cannot be written" in out) == (65, True)
+
+
+def test_scratch_is_shown_and_cleared_unless_in_use(command, prepare, origin, tmp_path):
+    prepare(downloading(origin.serve("a.txt", b"a" * 2**20)), scratch_dir=tmp_path)
+    folder, where = tmp_path / "tfds-scratch/toy", ("--scratch-dir", str(tmp_path))
+    assert command("--show-scratch", *where)[:2] == (0, f"toy: 1.0 MiB in {folder} (unused)\n")
+    assert command("other", "--clear-scratch", *where)[:2] == (0, "")
+    with Claim(Site(files.path(folder), CACHE), Meter()):
+        assert command("--clear-scratch", *where)[:2] == (1, f"toy: 1.0 MiB in {folder} (in use)\n")
+    assert (command("toy", "--clear-scratch", *where)[0], folder.exists()) == (0, False)
+    assert command("toy", "--plan")[0] == 0

@@ -33,12 +33,18 @@ def stop_after_ten_batches(dataset):
     return numbered.map(lambda _, example: example)
 
 
-def words(name="reversed_words"):
-    return seqio.TfdsDataSource(f"{name}:1.0.0", splits=["train"])
+def words(name="reversed_words", version="1.0.0"):
+    return seqio.TfdsDataSource(f"{name}:{version}", splits=["train"])
 
 
 add("input_stops", words(), stop_after_ten_batches)
-add("slow_to_prepare", words("slow_words"))
+add("slow_to_prepare", words("slow_words", "0.1.0"))  # Like T5's own tasks, it pins a version that is gone.
+add("lacks_a_split", seqio.TextLineDataSource({"train": __file__, "test": "/no/such/test-*.tsv"}))
+seqio.TaskRegistry.add(
+    "lacks_a_vocabulary",
+    seqio.TextLineDataSource({"train": __file__}),
+    {"targets": seqio.Feature(seqio.SentencePieceVocabulary("/no/such/spm.model"))},
+)
 add("from_a_function", seqio.FunctionDataSource(lambda split, shuffle_files: None, ["train"]))
 add(
     "split_by_dataset",

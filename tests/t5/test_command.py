@@ -27,8 +27,9 @@ def t5(tmp_path, *flags, run_flags=(), **bindings):
 
 
 def test_t5_trains_on_a_dataset_that_it_prepares_for_longer_than_its_startup_timeout(tmp_path):
-    result = t5(tmp_path, run_flags=("--startup-timeout", 30), MIXTURE_NAME="slow_to_prepare")
+    result = t5(tmp_path, run_flags=("--startup-timeout", 30, "--substitute-versions"), MIXTURE_NAME="slow_to_prepare")
     assert result.returncode == 0, result.stderr
+    assert "using version 1.0.0 instead of 0.1.0" in result.stderr
     assert "slow_words: generate" in result.stderr
     assert (tmp_path / "model/model.ckpt-20.index").exists()
 
@@ -46,6 +47,21 @@ def test_a_mixture_is_prepared_ahead_and_a_task_whose_input_stops_exits_75(tmp_p
     (path,) = (tmp_path / "model").glob("stall-*.json")
     report = json.loads(path.read_text())
     assert (report["cause"], report["last_step"]) == ("waiting for input", 10)
+
+
+def test_a_plan_checks_files_and_vocabularies_and_substitutes_the_versions_of_glue(tmp_path):
+    mixtures = [f"--mixture={name}" for name in ("lacks_a_split", "lacks_a_vocabulary", "glue_v002_proportional")]
+    result = processes.cli(
+        *("prepare", "--plan", "--offline", "--substitute-versions", "--data-dir", tmp_path, *mixtures),
+        *("--module-import=tests.t5.tasks", "--module-import=t5.data.mixtures"),
+    )
+    assert result.returncode == 65, result.stderr
+    assert [line.strip() for line in result.stdout.splitlines() if "blocked:" in line] == [
+        "blocked: no file matches /no/such/test-*.tsv, the test split of task 'lacks_a_split'",
+        "blocked: no file matches /no/such/spm.model, the vocabulary for 'targets' of task 'lacks_a_vocabulary'",
+    ]
+    assert "glue/cola/2.0.0: missing" in result.stdout
+    assert "substitution: using version 2.0.0 instead of 1.0.0" in result.stdout
 
 
 def test_the_wt5_settings_exit_78_before_the_tpu_is_contacted(tmp_path):

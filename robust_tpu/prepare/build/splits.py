@@ -59,9 +59,8 @@ class Splits:
         self._name, generator = str(name), self._waiting.pop(name, None)
         is_ours = files.path(folder) == self._folder  # A builder may prepare another dataset that it is made from.
         try:
-            if not (is_ours and generator is not None and self._waiting) or is_remote(
-                self._kept
-            ):  # The last needs no keeping.
+            is_last = not self._waiting  # No later split can fail, so it needs no keeping.
+            if not is_ours or generator is None or is_last or is_remote(self._kept):
                 return generate()
             return self._reuse_or_keep(generator, generate)
         except Exception:
