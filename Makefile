@@ -21,8 +21,8 @@ test-quick: .venvs/estimator/.ready
 test-%: .venvs/%/.ready
 	.venvs/$*/bin/python -m pytest --stack $* $(PYTEST_ARGS)
 
-# The wheel, a git URL, and the TFDS that pip gives T5.
-check-install: .venvs/estimator/.ready
+# A wheel, a git URL, and each documented combination of extras.
+check-install:
 	$(PYTHON) tools/check_install.py
 
 lint: .venvs/lint/.ready

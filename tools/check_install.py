@@ -3,12 +3,35 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from envs import ROOT, VENVS, find_python, find_uv, run
+from envs import ROOT, find_python, find_uv, run
 
-TFDS_OF_THE_T5_EXTRA = "tensorflow-datasets==4.9.3"
+OTHERS = "beam,gcs,cloud,sentencepiece,tokenizers,parquet,zstd"
+# The README's table: a Python, what the user already has, and the extras.
+COMBINATIONS = [
+    ("3.13", "tensorflow-cpu", f"tfds,{OTHERS}"),
+    ("3.13", None, "tensorflow,tfds"),
+    ("3.11", None, "estimator,tfds"),
+    ("3.11", None, f"estimator,tfds,{OTHERS}"),
+    ("3.11", None, "t5"),
+    ("3.7", None, "estimator"),
+]
+IMPORTS = {
+    "tensorflow": "import tensorflow",
+    "estimator": "import tensorflow.compat.v1 as tf; tf.estimator.tpu.TPUEstimator, robust_tpu.guard",
+    "tfds": "import tensorflow, tensorflow_datasets as tfds; tfds.builder_cls('mnist'), robust_tpu.prepare_tfds",
+    "beam": "import apache_beam",
+    "gcs": "import gcsfs",
+    "cloud": "import google.cloud.tpu_v2",
+    "sentencepiece": "import sentencepiece",
+    "tokenizers": "import tokenizers",
+    "parquet": "import pyarrow.parquet",
+    "zstd": "import zstandard",
+    "t5": "import seqio",
+}
 USE = """
 import pathlib, robust_tpu
 assert pathlib.Path(robust_tpu.__file__).with_name("py.typed").exists()
@@ -30,30 +53,50 @@ def make_repository(folder):
     run(*git, "commit", "--quiet", "--no-gpg-sign", "--message", "The package")
 
 
-def install_and_use(uv, requirement, version, folder):
-    print(f"Installing {requirement} on Python {version}", flush=True)
-    run(uv, "venv", "--quiet", "--no-project", "--python", find_python(uv, version), folder)
-    python, command = str(folder / "bin/python"), str(folder / "bin/robust-tpu")
-    run(uv, "pip", "install", "--quiet", "--python", python, requirement)
-    outside = {"cwd": str(folder), "env": dict(os.environ, ROBUST_TPU_CACHE=str(folder)), "check": True}
-    subprocess.run([command, "check", "--tpu-type", "v3-8", "--batch-size", "128"], **outside)
-    subprocess.run([command, "run", "--model-dir", "model", "--", python, "-c", USE], **outside)
+def install(uv, version, folder, *requirements):
+    """Make an environment, and install the requirements one after another."""
+    print(f"Installing {' and then '.join(map(str, requirements))} on Python {version}", flush=True)
+    run(uv, "venv", "--quiet", "--clear", "--no-project", "--python", find_python(uv, version), folder)
+    for requirement in requirements:
+        run(uv, "pip", "install", "--quiet", "--python", folder / "bin/python", requirement)
 
 
-def train_t5_on_the_extras_tfds(uv, folder):
-    print(f"Running T5 on {TFDS_OF_THE_T5_EXTRA}", flush=True)
-    python = VENVS / "estimator/bin/python"
-    run(uv, "pip", "install", "--quiet", "--python", python, "--no-deps", "--target", folder, TFDS_OF_THE_T5_EXTRA)
-    run("env", f"PYTHONPATH={folder}", python, "-m", "pytest", "-q", "tests/t5/test_command.py", "-k", "mixture")
+def use(folder, program, *arguments):
+    env = dict(os.environ, ROBUST_TPU_CACHE=str(folder), NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="3")
+    subprocess.run([str(folder / "bin" / program), *arguments], cwd=str(folder), env=env, check=True, timeout=300)
+
+
+def check_without_extras(uv, requirement, version, folder):
+    install(uv, version, folder, requirement)
+    use(folder, "robust-tpu", "check", "--tpu-type", "v3-8", "--batch-size", "128")
+    use(folder, "robust-tpu", "run", "--model-dir", "model", "--", str(folder / "bin/python"), "-c", USE)
+
+
+def check_extras(uv, wheel, folder):
+    for version, present, extras in COMBINATIONS:
+        install(uv, version, folder, *filter(None, [present, f"robust-tpu[{extras}] @ {wheel.as_uri()}"]))
+        if present and list(folder.glob("lib/*/site-packages/tensorflow-[0-9]*.dist-info")):
+            sys.exit(f"[{extras}] installed a second TensorFlow over {present}.")
+        use(folder, "python", "-c", "\n".join(["import robust_tpu", *map(IMPORTS.get, extras.split(","))]))
+        if extras == "t5":
+            train_t5(uv, folder)
+
+
+def train_t5(uv, folder):
+    """The extra brings another TFDS than the tests' stack has."""
+    python = folder / "bin/python"
+    run(uv, "pip", "install", "--quiet", "--python", python, "pytest", "pytest-timeout", "hypothesis")
+    run(python, "-m", "pytest", "-q", "tests/t5/test_command.py", "-k", "prepared_ahead")
 
 
 def main(scratch):
     uv = find_uv()
     make_repository(scratch / "source")
-    install_and_use(uv, f"robust-tpu @ git+{(scratch / 'source').as_uri()}", "3.13", scratch / "from-git")
+    check_without_extras(uv, f"robust-tpu @ git+{(scratch / 'source').as_uri()}", "3.13", scratch / "from-git")
     run(uv, "build", "--quiet", "--wheel", "--python", find_python(uv, "3.13"), scratch / "source")
-    install_and_use(uv, next(scratch.glob("source/dist/*.whl")), "3.7", scratch / "from-wheel")
-    train_t5_on_the_extras_tfds(uv, scratch / "tfds")
+    wheel = next(scratch.glob("source/dist/*.whl"))
+    check_without_extras(uv, wheel, "3.7", scratch / "from-wheel")
+    check_extras(uv, wheel, scratch / "extras")
 
 
 if __name__ == "__main__":

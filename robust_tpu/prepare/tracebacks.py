@@ -11,13 +11,14 @@ from ..base.failures import chain
 
 _LAST_FRAMES, _BUILDER_FRAMES = 3, 5
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _BUILDER_METHODS = ("_info", "_split_generators", "_generate_examples", "_build_pcollection")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen |\.pyx$")
 
 
 def is_library(file: str) -> bool:
     """Whether a source file is ours, Python's or an installed package's."""
-    return file.startswith((_OUR_FOLDER, sysconfig.get_path("stdlib") + os.sep)) or bool(_INSTALLED.search(file))
+    return file.startswith((_OUR_FOLDER, _STANDARD_LIBRARY)) or bool(_INSTALLED.search(file))
 
 
 def describe(error: BaseException) -> str:

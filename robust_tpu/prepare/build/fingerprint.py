@@ -31,7 +31,7 @@ class Fingerprint(cloudpickle.Pickler):
         self.digest: str | None = None
         self.paths: set[str] = set()
         self._classes: set[type] = set()
-        with contextlib.suppress(Exception), job.by_value(filter(_is_users, list(sys.modules.values()))):
+        with contextlib.suppress(Exception), job.by_value(_users_modules(len(sys.modules))):
             self.dump(value)
             self.digest = sha.hexdigest()
 
@@ -54,14 +54,15 @@ class Fingerprint(cloudpickle.Pickler):
         return tfds_internals.lasting_state(value)
 
 
+@functools.lru_cache(maxsize=1)
+def _users_modules(_module_count: int) -> list[Any]:
+    """Cached until another module is imported, since TensorFlow brings thousands to look through."""
+    return [module for module in list(sys.modules.values()) if _is_users(module)]
+
+
 def _is_users(module: Any) -> bool:
     file = isinstance(module, types.ModuleType) and object.__getattribute__(module, "__dict__").get("__file__")
-    return isinstance(file, str) and _is_users_file(file)
-
-
-@functools.lru_cache(maxsize=None)
-def _is_users_file(file: str) -> bool:
-    return not is_library(file)
+    return isinstance(file, str) and not is_library(file)
 
 
 def _is_generated(member: str) -> bool:
