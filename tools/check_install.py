@@ -1,22 +1,25 @@
 """Install the package as users do, and use it outside the checkout. Unlike the tests, this needs the package index."""
 
+import functools
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from envs import ROOT, find_python, find_uv, run
 
+TFDS_OF_THE_T5_EXTRA = "tensorflow-datasets==4.9.3"
 OTHERS = "beam,gcs,cloud,sentencepiece,tokenizers,parquet,zstd"
 # The README's table: a Python, what the user already has, and the extras.
 COMBINATIONS = [
+    ("3.11", None, "t5"),
     ("3.13", "tensorflow-cpu", f"tfds,{OTHERS}"),
     ("3.13", None, "tensorflow,tfds"),
     ("3.11", None, "estimator,tfds"),
     ("3.11", None, f"estimator,tfds,{OTHERS}"),
-    ("3.11", None, "t5"),
     ("3.7", None, "estimator"),
 ]
 IMPORTS = {
@@ -30,7 +33,6 @@ IMPORTS = {
     "tokenizers": "import tokenizers",
     "parquet": "import pyarrow.parquet",
     "zstd": "import zstandard",
-    "t5": "import seqio",
 }
 USE = """
 import pathlib, robust_tpu
@@ -72,21 +74,27 @@ def check_without_extras(uv, requirement, version, folder):
     use(folder, "robust-tpu", "run", "--model-dir", "model", "--", str(folder / "bin/python"), "-c", USE)
 
 
-def check_extras(uv, wheel, folder):
-    for version, present, extras in COMBINATIONS:
-        install(uv, version, folder, *filter(None, [present, f"robust-tpu[{extras}] @ {wheel.as_uri()}"]))
-        if present and list(folder.glob("lib/*/site-packages/tensorflow-[0-9]*.dist-info")):
-            sys.exit(f"[{extras}] installed a second TensorFlow over {present}.")
+def check_extras(uv, wheel, scratch, combination):
+    version, present, extras = combination
+    folder = scratch / f"extras-{COMBINATIONS.index(combination)}"
+    install(uv, version, folder, *filter(None, [present, f"robust-tpu[{extras}] @ {wheel.as_uri()}"]))
+    if present and list(folder.glob("lib/*/site-packages/tensorflow-[0-9]*.dist-info")):
+        sys.exit(f"[{extras}] installed a second TensorFlow over {present}.")
+    if extras == "t5":
+        train_t5(uv, folder)
+    else:
         use(folder, "python", "-c", "\n".join(["import robust_tpu", *map(IMPORTS.get, extras.split(","))]))
-        if extras == "t5":
-            train_t5(uv, folder)
 
 
 def train_t5(uv, folder):
-    """The extra brings another TFDS than the tests' stack has."""
-    python = folder / "bin/python"
-    run(uv, "pip", "install", "--quiet", "--python", python, "pytest", "pytest-timeout", "hypothesis")
-    run(python, "-m", "pytest", "-q", "tests/t5/test_command.py", "-k", "prepared_ahead")
+    """The commands of docs/t5.md. The extra brings another TFDS than the tests' stack has."""
+    run(uv, "pip", "install", "-q", "--python", folder / "bin/python", "--reinstall", "--no-deps", TFDS_OF_THE_T5_EXTRA)
+    shutil.copy(str(ROOT / "examples/tiny_t5_task.py"), str(next(folder.glob("lib/*/site-packages"))))
+    flags = ["--model_dir=model", "--t5_tfds_data_dir=tfds", "--module_import=tiny_t5_task"]
+    t5 = [str(folder / "bin/t5_mesh_transformer"), *flags, f"--gin_file={ROOT / 'examples/tiny_t5.gin'}"]
+    use(folder, "robust-tpu", "run", "--model-dir", "model", "--max-restarts", "0", "--", *t5)
+    if not (folder / "model/model.ckpt-20.index").exists():
+        sys.exit("T5 ended without its last checkpoint.")
 
 
 def main(scratch):
@@ -96,7 +104,8 @@ def main(scratch):
     run(uv, "build", "--quiet", "--wheel", "--python", find_python(uv, "3.13"), scratch / "source")
     wheel = next(scratch.glob("source/dist/*.whl"))
     check_without_extras(uv, wheel, "3.7", scratch / "from-wheel")
-    check_extras(uv, wheel, scratch / "extras")
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(functools.partial(check_extras, uv, wheel, scratch), COMBINATIONS))
 
 
 if __name__ == "__main__":

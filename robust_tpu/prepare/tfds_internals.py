@@ -169,13 +169,14 @@ def make_lazy_modules_picklable() -> None:
     copyreg.pickle(lazy_class, lambda lazy: (importlib.import_module("pkgutil").resolve_name, (lazy.module_name,)))
 
 
-def lasting_state(value: Any) -> Any:
+def stable_state(value: Any) -> Any:
     """What a TFDS object holds apart from the folders of this run, or None for any other value."""
     kinds = type(value).__mro__
     if _core("download.download_manager").DownloadManager in kinds:
         return "download manager"
     if _core("dataset_info").DatasetInfo in kinds:
-        return value.features and value.features.to_json(), value.metadata, value.disable_shuffling, value.file_format
+        features = value.features and value.features.to_proto().SerializeToString(deterministic=True)
+        return features, value.metadata, value.disable_shuffling, value.file_format
     if _core("dataset_builder").DatasetBuilder in kinds:
         varying = ("_data_dir", "_data_dir_root", "_original_state")
         return type(value), {name: field for name, field in vars(value).items() if name not in varying}
@@ -349,6 +350,10 @@ def fetch_through(patches: Patches, downloads: Any, extractions: Any, meanwhile:
 
         return stock(lambda item: types.SimpleNamespace(get=functools.partial(result, start(item))), inputs)
 
+    def download_directly(stock: Any, downloader: Any, url: str, destination_path: Any, verify: bool = True) -> Any:
+        return stock(downloader, url, files.path(destination_path), verify)  # c4 passes a str, which 4.9.7 refuses.
+
+    patches.wrap(_core("download.downloader")._Downloader, "download", download_directly)
     patches.wrap(module.DownloadManager, "download", download)
     patches.wrap(module.DownloadManager, "download_and_extract", download)
     patches.wrap(module, "_map_promise", map_promise)

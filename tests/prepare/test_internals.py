@@ -21,7 +21,7 @@ NAMES = {
     "download.checksums": "UrlInfo compute_url_info _CHECKSUM_DIRS|_CUSTOM_CHECKSUM_DIRS",
     "download.download_manager": "NonMatchingChecksumError DownloadManager._downloader DownloadManager._extractor "
     "_map_promise",
-    "download.downloader": "DownloadResult _DRIVE_URL _get_filename _open_url",
+    "download.downloader": "DownloadResult _Downloader.download _DRIVE_URL _get_filename _open_url",
     "download.extractor": "iter_archive",
     "download.resource": "get_dl_fname is_locally_cached|Resource.exists_locally",
     "naming": "FilenameInfo.from_str ShardedFileTemplate parse_builder_name_kwargs",

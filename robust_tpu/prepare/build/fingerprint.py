@@ -39,6 +39,7 @@ class Fingerprint(cloudpickle.Pickler):
         """A stand-in for what would pickle differently in each process, or not at all."""
         if isinstance(value, os.PathLike) or (isinstance(value, str) and value.count(os.sep) > 1):
             self.paths.add(os.fspath(value))
+            return None if isinstance(value, str) else os.fspath(value)
         if isinstance(value, (set, frozenset)):
             return sorted(map(repr, value))
         if inspect.isgenerator(value):
@@ -51,7 +52,7 @@ class Fingerprint(cloudpickle.Pickler):
             self._classes.add(value)
             members = {name: member for name, member in vars(value).items() if not _is_generated(name)}
             return value.__qualname__, is_new and (value.__bases__, members)
-        return tfds_internals.lasting_state(value)
+        return tfds_internals.stable_state(value)
 
 
 @functools.lru_cache(maxsize=1)
