@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -q -n 3
 
-.PHONY: demo test test-quick check-install lint pins clean
+.PHONY: demo test test-quick check-install lint docs pins clean
 .PRECIOUS: .venvs/%/.ready
 
 demo: .venvs/estimator/.ready
@@ -31,9 +31,13 @@ lint: .venvs/lint/.ready
 	.venvs/lint/bin/mypy
 	.venvs/lint/bin/lint-imports --no-cache
 
+# The manual and the API reference, as a site in build/site. A warning is an error.
+docs: .venvs/docs/.ready
+	NO_MKDOCS_2_WARNING=1 .venvs/docs/bin/mkdocs build --strict
+
 # Rewrite requirements/*.txt from requirements/*.in.
 pins:
-	$(PYTHON) tools/envs.py pin estimator legacy current lint
+	$(PYTHON) tools/envs.py pin estimator legacy current lint docs
 
 clean:
 	rm -rf .venvs build dist

@@ -26,7 +26,7 @@ def simulate(model_dir, host, stalled, started):
     member = Member(model_dir, host, patience=600)
     member.join()
     member.gather(lambda: None)
-    member.tell(state="running", phase="step", step=24, rate=1.0)
+    member.update_status(state="running", phase="step", step=24, rate=1.0)
     started.release()
     while not member.have_ended and not (host.number == 1 and stalled.is_set()):
         time.sleep(0.1)

@@ -1,6 +1,7 @@
 """robust_tpu from end to end, on the CPU and without a network. `make demo` runs this.
 
-It prepares a dataset, checks a TPU config, trains a small language model, and then meets a real hang.
+It prepares a dataset, checks a TPU config, trains a small language model and catches a real hang. Then it restarts a
+script that knows nothing of robust_tpu.
 """
 
 import os
@@ -9,6 +10,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import re
 import statistics
+import subprocess
 import sys
 import tarfile
 import tempfile
@@ -67,10 +69,10 @@ def validate():
         require(False, "the bad job name is refused")
     except robust_tpu.ConfigError as error:
         print(f"ConfigError: {error}")
-    mended = tpu.TPUConfig(tpu_job_name=None)
-    robust_tpu.validate_tpu_config(mended, tpu_type="v3-8", train_batch_size=BATCH_SIZE)
+    fixed = tpu.TPUConfig(tpu_job_name=None)
+    robust_tpu.validate_tpu_config(fixed, tpu_type="v3-8", train_batch_size=BATCH_SIZE)
     print("With tpu_job_name=None it is accepted.")
-    return mended
+    return fixed
 
 
 def model_fn(features, mode, params):
@@ -134,6 +136,26 @@ def hang(estimator, data):
         require(error.report.cause == "waiting for input", "the report names the cause")
 
 
+def restart(model_dir):
+    script = Path(__file__).with_name("unmodified_script.py")
+    print(f"$ robust-tpu run --model-dir model --step-timeout 3 -- python {script.name} model")
+    flags = ["--model-dir", model_dir, "--step-timeout", "3"]
+    command = [sys.executable, "-m", "robust_tpu", "run", *flags, "--", sys.executable, script, model_dir]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8") as run:
+        sys.stdout.writelines(without_tracebacks(run.stdout))
+    attempts = (model_dir / "robust_tpu_attempts.jsonl").read_text().splitlines()
+    require(run.returncode == 0 and len(attempts) == 2, "the script finishes after one restart")
+
+
+def without_tracebacks(lines):
+    """Part 4 has shown a report in full, so this leaves out the script's traceback and its report."""
+    in_traceback = False
+    for line in lines:
+        in_traceback = line.startswith("Traceback") or (in_traceback and "robust-tpu:" not in line)
+        if not in_traceback:
+            yield line
+
+
 def require(happened, what):
     if not happened:
         sys.exit(f"The demo failed. This did not happen: {what}.")
@@ -150,7 +172,9 @@ def main(folder):
     train(make_estimator(folder / "model", tpu_config, data), data)
     print("\n4. Train again, on an input that blocks")
     hang(make_estimator(folder / "stalled", tpu_config, data), data)
-    print("\nAll four happened.")
+    print("\n5. Run a script that hangs once, unmodified, under the supervisor")
+    restart(folder / "restarted")
+    print("\nAll five parts worked. To try it yourself, see docs/tutorial.md.")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def train(model_dir):
         def after_run(self, run_context, run_values):
             if run_context.session.run(tf.train.get_global_step()) == 15:
                 tpu.kill()
-                raise CoordinatorResetError()  # As TPUEstimator's own hook does on a notice of preemption.
+                raise CoordinatorResetError()  # As TPUEstimator's own hook does on a preemption notice.
 
     class PreemptedModel(t5.models.MtfModel):
         def estimator(self, *args):

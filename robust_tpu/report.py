@@ -20,7 +20,27 @@ _PLUMBING = (os.path.dirname(__file__) + os.sep, f"robust_tpu{os.sep}", threadin
 
 @dataclass
 class StallReport:
-    """Where work stopped. Durations are seconds, and `last_step_at` is a Unix time."""
+    """Where work stopped, and the likely cause. A StallError carries one, and `on_stall` receives it.
+
+    Attributes:
+        phase: What the job was doing, such as "step" or "checkpoint".
+        idle_seconds: How long it had made no progress.
+        deadline_seconds: How long it was allowed to.
+        cause: The likely cause, in words.
+        advice: What to try.
+        last_step: The last completed step, if known.
+        last_step_at: The Unix time of that step.
+        usual_step_seconds: The median duration of recent steps.
+        last_checkpoint: The path of the latest checkpoint, if known.
+        details: Further evidence, such as the devices, the master and the last error.
+        stacks: Every thread's stack, the most relevant first.
+        path: Where the report was saved as JSON: `stall-TIME-PID.json` in the model folder.
+        code: A stable name for `cause`. Programs should use this.
+
+    Examples:
+        >>> robust_tpu.StallReport("step", idle_seconds=601, deadline_seconds=600).headline
+        "no progress for 10 min 1 s in phase 'step' (deadline 10 min 0 s)"
+    """
 
     phase: str
     idle_seconds: float
@@ -32,20 +52,27 @@ class StallReport:
     usual_step_seconds: float | None = None
     last_checkpoint: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
-    stacks: dict[str, list[str]] = field(default_factory=dict)  # By thread, the most relevant first.
-    path: str | None = None  # Where the JSON was saved.
-    code: str = "unknown"  # A stable name for `cause`.
+    stacks: dict[str, list[str]] = field(default_factory=dict)
+    path: str | None = None
+    code: str = "unknown"
 
     @property
     def headline(self) -> str:
+        """The idle time, the phase and the deadline, on one line."""
         idle, deadline = format_seconds(self.idle_seconds), format_seconds(self.deadline_seconds)
         return f"no progress for {idle} in phase '{self.phase}' (deadline {deadline})"
 
     @property
     def summary(self) -> str:
+        """The cause and the phase, on one line."""
         return f"{self.cause}, in phase '{self.phase}'"
 
     def to_json(self) -> str:
+        """Serialize the report.
+
+        Returns:
+            A JSON object with every attribute, and `"version": 1`.
+        """
         return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2, default=str)
 
     def __str__(self) -> str:
@@ -60,7 +87,7 @@ class StallReport:
         lines = [self.headline]
         lines += [f"  {name}: {value}" for name, value in rows.items() if value]
         for thread, frames in list(self.stacks.items())[:1]:
-            lines += [f"  stack of {thread}:", *(f"    {frame}" for frame in _telling_frames(frames))]
+            lines += [f"  stack of {thread}:", *(f"    {frame}" for frame in _relevant_frames(frames))]
         return "\n".join(lines)
 
     def _describe_step(self) -> str | None:
@@ -74,7 +101,7 @@ class StallReport:
         return text
 
 
-def _telling_frames(frames: list[str]) -> list[str]:
-    """The last few, without our own plumbing, and with only the innermost of a run of frames in one file."""
+def _relevant_frames(frames: list[str]) -> list[str]:
+    """The last few frames, without our own, and with only the innermost of consecutive frames in one file."""
     runs = itertools.groupby((f for f in frames if not f.startswith(_PLUMBING)), key=lambda f: f.partition(".py:")[0])
     return [list(run)[-1] for _, run in runs][-_FRAMES_ON_SCREEN:]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENVS = ROOT / ".venvs"
-PYTHONS = {"estimator": "3.11", "legacy": "3.7", "current": "3.13", "lint": "3.11"}
+PYTHONS = {"estimator": "3.11", "legacy": "3.7", "current": "3.13", "lint": "3.11", "docs": "3.11"}
 OLDEST_CLIENT = "google-cloud-tpu==1.18.0"  # The lowest that pyproject.toml allows.
 UV = "uv==0.13.15"
 
@@ -67,7 +67,7 @@ def make(uv, name):
         run(uv, "venv", "--quiet", "--clear", "--no-project", "--python", find_python(uv, PYTHONS[name]), venv)
     install = (uv, "pip", "install", "--quiet", "--python", python, "--no-deps")
     run(*install, "--compile-bytecode", "-r", f"requirements/{name}.txt")
-    if name != "lint":
+    if name not in ("lint", "docs"):
         run(*install, "--editable", ".")
     if name == "estimator":  # A test puts this folder first on its path.
         run(*install, "--target", venv / "oldest-client", OLDEST_CLIENT)

@@ -59,11 +59,28 @@ def guard_all(
 ) -> None:
     """Watch this process's Estimators, Keras models, tf.functions and JAX functions, as `robust-tpu run` does.
 
-    The options are those of `guard`, and `stop_on_nan` makes a loss of NaN an error instead of a warning. With
-    `substitute_versions`, seqio tasks get a dataset's current version if the pinned one cannot be built. Call this
-    at the top of the script: it imports no framework, and T5's repairs must come before T5's import. From here on, an
-    uncaught StallError ends the process at once with 75, a ConfigError with 78 and bad data with 65. Nothing
-    restarts it: `robust-tpu run` does.
+    Call it at the top of the script, before T5 is imported. It imports no framework. From then on, an uncaught
+    StallError ends the process at once with exit code 75, a ConfigError with 78 and bad data with 65. It does not
+    restart the script.
+
+    Args:
+        step_timeout: Seconds allowed between two steps, as for `Watchdog`.
+        startup_timeout: Seconds allowed until the first step is done.
+        grace: Seconds after a deadline until the process exits, if no error could be raised. None turns that off.
+        report_every: Seconds between the log lines about a slow run or a long wait.
+        model_dir: Where the stall report is saved, and the job's status for `robust-tpu status`.
+        on_stall: Called with the report, on another thread.
+        require_device: "GPU" or "TPU": refuse to train without one.
+        tpu_type: The TPU to check each TPUEstimator and T5 mesh against, such as "v3-8".
+        ignore: Problem codes to silence.
+        stop_on_nan: Raise instead of warning when the loss is NaN.
+        substitute_versions: Give seqio tasks a dataset's current version if the pinned one cannot be built.
+
+    Raises:
+        ConfigError: An argument is invalid.
+
+    Examples:
+        >>> robust_tpu.guard_all(step_timeout=600, stop_on_nan=True)
     """
     install(arguments.collect(Options, locals()))
     if model_dir is not None and not heartbeat.subscribers:
@@ -104,9 +121,9 @@ def _install_adapter(library: str, adapter: str) -> None:
     try:
         getattr(importlib.import_module(f"{__package__}.{module}"), function)(sys.modules[library], requested.options)
     except Exception as error:
-        requested.hears_all = False
+        requested.all_adapters_installed = False
         _warn(
-            f"cannot follow this version of {library} ({type(error).__name__}: {error}). The job goes on. "
+            f"cannot instrument this version of {library} ({type(error).__name__}: {error}). The job continues. "
             "To have its steps watched, call robust_tpu.beat(step)."
         )
 
@@ -122,4 +139,4 @@ def _warn_of_unmade_checks() -> None:
 def _warn(text: str) -> None:
     from ..base.output import log  # Importing logging takes a while.
 
-    log.warning("robust_tpu: %s", text)
+    log.warning("%s", text)

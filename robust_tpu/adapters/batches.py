@@ -1,4 +1,4 @@
-"""Hearing any loop, such as a raw session's, that takes its batches from our datasets."""
+"""Counts the batches that any loop, such as a raw session's, takes from our datasets."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from .implicit import watchdog
 
 
 def install(module: ModuleType, _options: object) -> None:
-    Patches().replace(module, hand_out=_heard)
+    Patches().replace(module, hand_out=_counted)
 
 
-def _heard(batches: Iterator[Any]) -> Iterator[Any]:
+def _counted(batches: Iterator[Any]) -> Iterator[Any]:
     watchdog.arm()
     for batch in batches:
         watchdog.called()

@@ -1,4 +1,4 @@
-"""Telling the supervisor that this process waits for another's checkpoints."""
+"""Reports to the supervisor that this process waits for another's checkpoints."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The status with which the script is about to exit.
 
-Python keeps it to itself until the very end, so this looks at how the script's outermost frame ended.
+Python does not expose it, so this looks at how the script's outermost frame ended.
 """
 
 from __future__ import annotations
@@ -69,5 +69,5 @@ def _usage_error() -> str | None:
         variable = _USAGE_ERRORS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
         why = frame.f_locals.get(variable) if variable else None
         if why is not None:
-            return failures.shorten(f"usage error: {failures.own_words(Exception(why))}", failures.LINE_LIMIT)
+            return failures.shorten(f"usage error: {failures.plain_message(Exception(why))}", failures.LINE_LIMIT)
     return None

@@ -1,4 +1,4 @@
-"""Hearing JAX and Orbax. Every private name of theirs that a watchdog relies on is here."""
+"""Instruments JAX and Orbax. Every private name of theirs that a watchdog relies on is here."""
 
 from __future__ import annotations
 

@@ -24,17 +24,18 @@ _entered: list[Watchdog] = []
 
 
 def beat(step: SupportsInt | None = None, *, loss: Any = None) -> None:
-    """Say that a step is done, to whatever watches this process. If nothing does, this does nothing.
-
-    >>> for step in range(3):
-    ...     beat(step, loss=0.5)
+    """Report a completed step to whatever watches this process. If nothing does, this does nothing.
 
     Args:
         step: The step's number. With it, a call counts as progress only if the number has changed.
         loss: A number or a tensor, to be checked for NaN. A tensor is read on another thread, so the loop never waits.
 
     Raises:
-        RobustTPUError: With `stop_on_nan`, if this loss or a recent one is NaN.
+        RobustTPUError: With `stop_on_nan`, this loss or a recent one is NaN.
+
+    Examples:
+        >>> for step in range(3):
+        ...     robust_tpu.beat(step, loss=0.5)
     """
     if requested.options is None and not running:
         return
@@ -52,21 +53,30 @@ def beat(step: SupportsInt | None = None, *, loss: Any = None) -> None:
 
 
 class Watchdog:
-    """Raises a StallError in a `with` block that stops making progress.
-
-    >>> with Watchdog(step_timeout=600) as watchdog:
-    ...     for step in range(3):
-    ...         total = watchdog.call(sum, [step, 1])
-    ...         watchdog.beat(step)
+    """A context manager that raises a StallError if its block stops making progress.
 
     Args:
         step_timeout: Seconds allowed between two steps. It grows to three times the longest step seen.
-        startup_timeout: Seconds allowed until the first step is done.
-        grace: Seconds after a deadline at which, if the error could not be raised, the stacks are dumped and the
-            process ends with code 75. None turns that off.
-        report_every: Seconds between the lines about a slow run or a long wait.
-        model_dir: Where the JSON report goes, and where the last checkpoint is looked for.
+        startup_timeout: Seconds allowed until the first step is done. Checkpoints and recovery get the longer of the
+            two timeouts.
+        grace: Seconds after a deadline at which the process exits with 75, if no error could be raised. None turns that
+            off.
+        report_every: Seconds between the log lines about a slow run or a long wait.
+        model_dir: Where the stall report is saved, and where the last checkpoint is looked up.
         on_stall: Called with the report, on another thread. If it fails or blocks, the error is still raised.
+
+    Raises:
+        ConfigError: An argument is invalid.
+        StallError: In the block, when a deadline passes.
+
+    Examples:
+        >>> with robust_tpu.Watchdog(step_timeout=600) as watchdog:
+        ...     for step in range(3):
+        ...         total = watchdog.call(sum, [step, 1])
+        ...         watchdog.beat(step)
+        ...     with watchdog.phase("checkpoint", timeout=3600):
+        ...         print("saved", total)
+        saved 3
     """
 
     def __init__(
@@ -103,7 +113,15 @@ class Watchdog:
             self._task.raise_if_cancelled(error_type)
 
     def beat(self, step: SupportsInt | None = None) -> None:
-        """Say that a step is done. With `step`, that counts only if the number has changed."""
+        """Report a completed step.
+
+        Args:
+            step: The step's number. With it, a call counts as progress only if the number has changed.
+
+        Raises:
+            StallError: A deadline has passed.
+            RuntimeError: The call is outside the `with` block.
+        """
         monitor = self._armed()
         monitor.beat(None if step is None else int(step))
         now = monitor.clock()
@@ -112,12 +130,22 @@ class Watchdog:
 
     @contextlib.contextmanager
     def phase(self, name: str, timeout: float | None = None) -> Iterator[None]:
-        """Give a block its own name and deadline: none at all with `math.inf`.
+        """Give a block its own name and deadline. Use it in a `with` statement, on any thread.
 
-        The default is the step's, or `startup_timeout` until the first step. A `beat` inside starts it again. The
-        block's time does not count against the deadline around it, until blocks of that name have taken three
-        times their timeout with no step in between. Any thread may enter phases.
-        The time in a phase named "input" is reported as waiting for input.
+        A `beat` inside restarts the deadline. The block's time does not count against the enclosing deadline, until
+        blocks of that name have taken three times their timeout with no step in between.
+
+        Args:
+            name: The name in reports. Time in a phase named "input" is reported as waiting for input.
+            timeout: Seconds, or `math.inf` for no deadline. By default the step deadline, or `startup_timeout` until
+                the first step.
+
+        Yields:
+            Nothing.
+
+        Raises:
+            StallError: A deadline has passed.
+            RuntimeError: The call is outside the `with` block.
         """
         monitor = self._armed()
         began = monitor.clock()
@@ -127,10 +155,22 @@ class Watchdog:
             monitor.pace.add_input_wait(monitor.clock() - began, out_of=0)
 
     def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Return `function(*args, **kwargs)`, or raise the StallError even if it is blocked in native code.
+        """Call a function so that a stall is raised even if the function is blocked in native code.
 
-        The function runs on another thread, which is left behind after a stall. If it ever wakes, its next `beat`
-        or `phase` raises too.
+        The function runs on another thread, which is abandoned after a stall. If it ever resumes, its next `beat` or
+        `phase` raises too.
+
+        Args:
+            function: What to call.
+            *args: Its positional arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The function's result.
+
+        Raises:
+            StallError: A deadline has passed.
+            RuntimeError: The call is outside the `with` block.
         """
         monitor = self._armed()
         earlier_error = monitor.error

@@ -1,4 +1,4 @@
-"""Telling the supervisor of a notice of preemption that the exit code would hide."""
+"""Reports to the supervisor a preemption notice that the exit code would hide."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..base.patches import Patches
 
 
 class _Noting:
-    """Stands for a handler of TERM."""
+    """Wraps the script's SIGTERM handler."""
 
     def __init__(self, handler: Callable[..., object]) -> None:
         self.handler = handler

@@ -7,7 +7,7 @@ import os
 import time
 
 from ..base import heartbeat
-from ..base.failures import telling_line
+from ..base.failures import summary_line
 from ..base.heartbeat import Heartbeat
 from ..errors import StallError
 from ..model_dir.status import RUNNING, HostStatus, StatusWriter
@@ -30,7 +30,7 @@ class Publisher:
 
     def __call__(self, beat: Heartbeat) -> None:
         if beat.pid == self._pid:
-            self._vitals.hear(beat)
+            self._vitals.on_heartbeat(beat)
             if beat.phase is None or time.monotonic() - self._updated_at > _UPDATE_SECONDS:
                 self._updated_at = time.monotonic()
                 self._writer.update(**self._vitals.fields())
@@ -41,7 +41,7 @@ class Publisher:
         if isinstance(error, StallError):
             self.close("stalled", error.report.summary, exit_code)
         else:
-            self.close("failed", telling_line(error), exit_code)
+            self.close("failed", summary_line(error), exit_code)
 
     def close(self, outcome: str, cause: str, exit_code: int | None) -> None:
         atexit.unregister(self._end)

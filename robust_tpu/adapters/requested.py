@@ -20,8 +20,8 @@ _TRAINS, _EVALUATES = re.compile("train|step|update"), re.compile("eval|test|val
 
 options: Options | None = None
 unchecked: set[str] = set()
-uses_sessions = False  # The program has imported Estimator, or was seen in a session, whose runs are not heard.
-hears_all = True  # False if an adapter could not be installed.
+uses_sessions = False  # The program has imported Estimator, or was seen in a session, whose runs are not observed.
+all_adapters_installed = True  # False if an adapter could not be installed.
 _said: set[str] = set()
 _pid = os.getpid()
 

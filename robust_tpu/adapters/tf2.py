@@ -1,4 +1,4 @@
-"""Hearing eager TensorFlow 2. Every private name that this takes is here."""
+"""Instruments eager TensorFlow 2. Every private name that this needs is here."""
 
 from __future__ import annotations
 
@@ -53,8 +53,8 @@ def install(tf: ModuleType, _options: object) -> None:
 
     patches = Patches()
     for cls in (Function, ConcreteFunction):
-        patches.replace(cls, __call__=_heard(cls.__call__, before, is_eager, results))
-    patches.replace(OwnedIterator, _next_internal=_heard(OwnedIterator._next_internal, before, is_eager, None))
+        patches.replace(cls, __call__=_counted(cls.__call__, before, is_eager, results))
+    patches.replace(OwnedIterator, _next_internal=_counted(OwnedIterator._next_internal, before, is_eager, None))
     patches.wrap(FuncGraph, "__init__", build_graph)
     patches.wrap(context.Context, "set_server_def", watchdog.armed_call)
     patches.wrap(context.Context, "enable_collective_ops", watchdog.armed_call)
@@ -92,7 +92,7 @@ def add_evidence(evidence: Evidence) -> None:
 
 
 def _iterators(thread: int) -> list[Any]:
-    """Those among the arguments of the functions that the thread is calling."""
+    """The iterators among the arguments of the tf.functions that the thread is calling."""
     frames = [frame for frame, _ in read_frames(thread).get(thread, []) if "polymorphic" in frame.f_code.co_filename]
     arguments = [value for frame in frames if frame.f_code.co_name == "__call__" for value in frame.f_locals["args"]]
     return [value for value in arguments if hasattr(value, "get_next_as_optional")]
@@ -105,7 +105,7 @@ def _ping_workers() -> None:
             tf.add(0, 0).numpy()
 
 
-def _heard(
+def _counted(
     stock: Callable[..., Any], before: Callable[[], None], is_eager: Callable[[], bool], results: Results | None
 ) -> Callable[..., Any]:
     """This is on the path of every step, so it is one frame and does little."""

@@ -5,18 +5,18 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import contextvars
-import functools
 import importlib
 import signal
 import sys
 import threading
 from typing import Any, Callable, ContextManager, Iterator, TypeVar
 
-from ..base.output import log
+from ..base.output import WarnOnce
 from ..base.patches import Patches
 from ..watch import interrupt
 
 T = TypeVar("T")
+_warn_once = WarnOnce()
 
 
 def capture() -> ContextManager[None]:
@@ -58,13 +58,8 @@ def _jax_scopes() -> list[Callable[[], ContextManager[Any]]]:
     try:
         return importlib.import_module(f"{__package__}.jax").thread_scopes()
     except (AttributeError, ImportError) as error:
-        _warn_once(f"cannot follow this version of jax ({error}). Set its mesh and precision inside the call.")
+        _warn_once(f"cannot instrument this version of jax ({error}). Set its mesh and precision inside the call.")
         return []
-
-
-@functools.lru_cache(maxsize=None)
-def _warn_once(text: str) -> None:
-    log.warning("robust_tpu: %s", text)
 
 
 def _thread_local_scopes(module: Any) -> list[Callable[[], ContextManager[Any]]]:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
-import sysconfig
 import traceback
 from types import TracebackType
 from typing import Callable, NamedTuple
 
 from ..base import failures
 from ..base.heartbeat import BAD_CONFIG, BAD_DATA, TRANSIENT, UNCLASSIFIED
+from ..base.stacks import is_library
 from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, EXIT_STALLED, RobustTPUError, StallError
 from . import requested
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _KINDS = {EXIT_BAD_CONFIG: BAD_CONFIG, EXIT_BAD_DATA: BAD_DATA, EXIT_STALLED: TRANSIENT}
 _BAD_DATA_TYPE = re.compile(
     r"\.(DataLossError|BadZipFile|BadGzipFile|LZMAError|UnpicklingError|UnidentifiedImageError|UnicodeDecodeError)$"
@@ -23,7 +21,7 @@ _BAD_DATA_TYPE = re.compile(
 )
 # TensorFlow's parsers and decoders raise InvalidArgumentError, and a generator's CorpusError arrives as text.
 _BAD_DATA_TEXT = re.compile(
-    r"\bCorpusError: |parse serialized Example|parse example input|is required but could not be found"
+    rf"\bCorpusError: |{failures.EXAMPLE_PARSE_ERRORS}"
     r"|Invalid (JPEG|PNG)|jpeg::Uncompress failed|Unknown image file format"
     r"|Expect \d+ fields but have|could not correctly convert string"
 )
@@ -63,10 +61,6 @@ def is_own_function(file: str, function: str) -> bool:
     return not is_library(file) and function not in ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 
 
-def is_library(file: str) -> bool:
-    return any(part in file for part in ("site-packages", "dist-packages", sysconfig.get_path("stdlib"), _PACKAGE))
-
-
 def _is_bad_data(error: BaseException) -> bool:
     if type(error).__name__ == "NanLossDuringTrainingError":  # An Estimator checks its loss itself.
         return requested.options is not None and requested.options.stop_on_nan
@@ -94,7 +88,7 @@ class ExitOnKnownErrors:
             return
         if not isinstance(error, StallError):
             sys.exit(code)
-        from ..watch import errands
+        from ..watch import reporting
 
-        errands.finish(error.report)
+        reporting.finish(error.report)
         failures.exit_at_once(code)  # A normal exit would wait for the threads that are stuck.

@@ -1,1 +1,1 @@
-"""The mechanisms that every part shares. Nothing here knows of training or of a framework."""
+"""The mechanisms that every part shares. Nothing here depends on training or on a framework."""

@@ -24,7 +24,7 @@ def collect(cls: Callable[..., T], values: Mapping[str, Any]) -> T:
 def seconds(field: str, value: Any) -> float:
     """`value` as a positive duration. Infinity is allowed."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
-        refuse(field, value, "must be a number of seconds above 0", "Pass, say, 600.")
+        refuse(field, value, "must be a number of seconds above 0", "For example, pass 600.")
     return float(value)
 
 

@@ -20,18 +20,18 @@ from .stacks import thread_stacks
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1
-EXIT_PATIENCE_SECONDS = 2.0
+EXIT_WAIT_SECONDS = 2.0
 
 _abandoned: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class CallThread:
-    """A kept daemon thread that makes calls for one waiting caller."""
+    """A reusable daemon thread that makes calls for one waiting caller."""
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...]] | None] = queue.SimpleQueue()
         self._outcomes: list[tuple[Any, BaseException | None]] = []
-        # Released once for each outcome. SimpleQueue.get would not do: before Python 3.13, it waits for ever if its
+        # Released once for each outcome. SimpleQueue.get would not do: before Python 3.13, it waits forever if its
         # timeout passes during a signal handler.
         self._finished = threading.Lock()
         self._finished.acquire()
@@ -41,7 +41,7 @@ class CallThread:
         self.busy = False
 
     def call(self, function: Callable[..., T], check: Callable[[], None], *args: Any) -> T:
-        """Return `function(*args)`, calling `check` often meanwhile. If that raises, the thread is `busy` for good."""
+        """Return `function(*args)`, calling `check` often meanwhile. If that raises, the thread stays `busy`."""
         self.busy = True
         self._calls.put((function, args))
         while not self._finished.acquire(timeout=POLL_SECONDS):
@@ -96,4 +96,4 @@ def returns_within(function: Callable[[], object], seconds: float) -> bool:
 @atexit.register
 def _wait_for_abandoned_calls() -> None:
     """A thread that comes back from native code while Python shuts down aborts the process."""
-    wait_until(lambda: not any(thread.is_alive() for thread in list(_abandoned)), EXIT_PATIENCE_SECONDS)
+    wait_until(lambda: not any(thread.is_alive() for thread in list(_abandoned)), EXIT_WAIT_SECONDS)

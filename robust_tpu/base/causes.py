@@ -1,4 +1,4 @@
-"""Every cause of a stall. Programs go by the code; neither it nor the text ever changes."""
+"""Every cause of a stall. Programs use the code. Neither it nor the text ever changes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ WORKER = Cause(
 STEP_STUCK = Cause(
     "step-stuck",
     "step not advancing",
-    "Steps return, but the step count stands still. Make train_op increment it, as "
+    "Steps return, but the step count does not change. Make train_op increment it, as "
     "optimizer.minimize(loss, global_step) does, and check for updates skipped over NaNs.",
 )
 CPU = Cause(

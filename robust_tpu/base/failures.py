@@ -1,4 +1,4 @@
-"""Handling any exception: whether it is transient, its one telling line, and exiting on it."""
+"""Handling any exception: whether it is transient, its one-line summary, and exiting on it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..errors import EXIT_STALLED, RobustTPUError, StallError
 E = TypeVar("E", bound=RobustTPUError)
 LINE_LIMIT = 300
 
-# Class names, which spares importing requests, aiohttp, botocore, Google's clients and TensorFlow.
+# Class names, which avoids importing requests, aiohttp, botocore, Google's clients and TensorFlow.
 _TRANSIENT_TYPE = re.compile(
     r"Connect(ion|or)?(Error|Closed)|Disconnected|Timeout|Unavailable|AbortedError|DeadlineExceeded|IncompleteRead"
     r"|ChunkedEncoding|ClientPayload|^ProtocolError|RetryError|TransportError|gaierror|SSLEOFError|^timeout$"
@@ -25,6 +25,7 @@ _TRANSIENT_ERRNOS = {errno.EIO, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH,
 TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 # JAX and TensorStore have one class for every status, and put the status first in the message.
 _TRANSIENT_TEXT = re.compile(r"(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):")
+EXAMPLE_PARSE_ERRORS = "parse serialized Example|parse example input|is required but could not be found"  # A regex.
 _STACK_LINE = re.compile(r'\s*File ".*", line \d+|\s+\S+\.py:\d+ ')
 _NOISE = re.compile(r"\[\[|Detected at|Node: |Graph execution error|in (user|converted) code|Traceback|\d+ (succ|der)")
 _NESTED_ERROR = re.compile(r"[\w.]*(Error|Exception): ")
@@ -58,7 +59,7 @@ def transient(error: E, because: BaseException | None = None) -> E:
     return error
 
 
-def own_words(error: BaseException) -> str:
+def plain_message(error: BaseException) -> str:
     """The message on one line, without the stacks and node names that TensorFlow puts in it."""
     message = getattr(error, "message", None) if type(error).__module__.startswith("tensorflow") else None
     lines = re.sub(r"\{\{.*?\}\} ?", "", message if isinstance(message, str) else str(error)).splitlines()
@@ -74,14 +75,14 @@ def printable(text: str) -> str:
     return " ".join("".join(character if character.isprintable() else " " for character in text).split())
 
 
-def telling_line(error: BaseException) -> str:
-    """The error's type and its own words. A long one loses its middle, since the reason often comes last."""
-    words, name = own_words(error), type(error).__name__
+def summary_line(error: BaseException) -> str:
+    """The error's type and message. A long one loses its middle, since the reason often comes last."""
+    words, name = plain_message(error), type(error).__name__
     return shorten(words if words.startswith(f"{name}: ") else f"{name}: {words}".rstrip(": "), LINE_LIMIT)
 
 
 def why_it_failed(error: BaseException) -> str:
-    return error.report.cause if isinstance(error, StallError) else telling_line(error)
+    return error.report.cause if isinstance(error, StallError) else summary_line(error)
 
 
 def shorten(text: str, limit: int) -> str:

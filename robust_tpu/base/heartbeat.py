@@ -24,7 +24,7 @@ class Heartbeat(NamedTuple):
 
     pid: int
     phase: str | None = None  # That of the watchdog that is nearest to its deadline; None if none is armed.
-    seconds_left: float = 0.0  # Negative past the deadline, and infinite while time does not count.
+    seconds_left: float = 0.0  # Negative past the deadline, and infinite while the clock is paused.
     step: int | None = None
     activity: int = 0  # Grows several times a second while a watchdog is armed, or a preparation or scan advances.
     error: str | None = None  # The uncaught exception, in a line.
@@ -37,10 +37,10 @@ class Heartbeat(NamedTuple):
     report_dir: str | None = None  # Where the sentinel saves its report.
     first_step: int | None = None
     trained: bool = False  # Training has finished, and has not begun again.
-    relative_steps: bool = False  # It was told to make so many more steps, so another attempt would add as many.
+    relative_steps: bool = False  # The script calls train(steps=N), so a restart would add N more steps.
     waiting: bool = False  # For a checkpoint from another job.
     evaluator: bool = False  # It has waited for one in the supervisor's folder.
-    notice: str | None = None  # A notice of preemption.
+    notice: str | None = None  # A preemption notice.
     kind: str | None = None  # Of the error: one of the four above.
     place: str | None = None  # The error's type, and where it was raised.
     held_by: str | None = None  # Set once the script has ended: what may be keeping the process alive.

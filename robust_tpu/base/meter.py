@@ -32,9 +32,9 @@ Message = Union[Reading, Heartbeat, str]  # A heartbeat's `seconds_left` adds to
 class Count:
     """The work of one phase. It is in progress inside `with`, which several threads may enter at once."""
 
-    def __init__(self, meter: Meter, phase: str, unit: str, total: int | None, grace: float) -> None:
+    def __init__(self, meter: Meter, phase: str, unit: str, total: int | None, extra_seconds: float) -> None:
         self._meter = meter
-        self.phase, self.unit, self.total, self.grace = phase, unit, total, grace
+        self.phase, self.unit, self.total, self.extra_seconds = phase, unit, total, extra_seconds
         self.done = 0
         self.remote = self.seen = False
         self.split = ""
@@ -75,8 +75,8 @@ class Meter:
         self._excused_at, self._excuse = -1, 0.0
         self._messages: list[Message] = []
 
-    def count(self, phase: str, unit: str, total: int | None = None, grace: float = 0.0) -> Count:
-        return Count(self, phase, unit, total, grace)
+    def count(self, phase: str, unit: str, total: int | None = None, extra_seconds: float = 0.0) -> Count:
+        return Count(self, phase, unit, total, extra_seconds)
 
     @contextlib.contextmanager
     def otherwise(self, phase: str, unit: str) -> Iterator[None]:
@@ -92,7 +92,7 @@ class Meter:
             self.advances += 1
 
     def excuse(self, seconds: float) -> None:
-        """Put off the stall deadline, until work next advances."""
+        """Extend the stall deadline until work next advances."""
         with self.lock:
             self._excuse = self._current_excuse() + seconds
             self._excused_at = self.advances
@@ -148,7 +148,7 @@ class Meter:
         if self._last != last:
             begins = last is None or (count.total is None and last.total is not None)
             self._messages.append(self._last._replace(begins=begins))
-        beat = Heartbeat(os.getpid(), count.phase, count.grace + self._current_excuse(), activity=self.advances)
+        beat = Heartbeat(os.getpid(), count.phase, count.extra_seconds + self._current_excuse(), activity=self.advances)
         if beat != self._beat:
             self._beat = beat
             self._messages.append(beat)

@@ -15,6 +15,26 @@ from typing import Any, Callable
 log = logging.getLogger("robust_tpu")
 
 
+def _add_source(record: logging.LogRecord) -> bool:
+    """If logging is not configured, Python prints the bare message, which would not say where it comes from."""
+    if not log.hasHandlers():
+        record.msg = f"{log.name}: {record.msg}"
+    return True
+
+
+class WarnOnce:
+    """A function that logs each distinct warning once."""
+
+    def __init__(self) -> None:
+        self._logged: set[object] = set()
+
+    def __call__(self, warning: str, key: object = None) -> None:
+        """Warnings with the same `key` count as one."""
+        if (key or warning) not in self._logged:
+            self._logged.add(key or warning)
+            log.warning("%s", warning)
+
+
 class Outbox:
     """Makes calls in order on a daemon thread. While one blocks, only the latest thousand are kept."""
 
@@ -52,7 +72,7 @@ class Outbox:
                 call()
             except (Exception, SystemExit) as error:
                 if self is not logs:
-                    log_later(logging.ERROR, "robust_tpu could not report progress; the work goes on", error=error)
+                    log_later(logging.ERROR, "could not report progress; the work continues", error=error)
 
 
 def wait_until_writable(stream: Any) -> None:
@@ -70,11 +90,12 @@ def log_later(level: int, message: str, *args: object, error: BaseException | No
 
 @atexit.register
 def _abandon_blocked_handlers() -> None:
-    """`logging.shutdown` comes next, and would wait for ever for the lock of a handler that blocks on our line."""
+    """`logging.shutdown` comes next, and would wait forever for the lock of a handler that blocks on our line."""
     if not logs.flush(1.0):
         for handler in [*log.handlers, *logging.root.handlers]:
             handler.createLock()
 
 
 logs = Outbox()
+log.addFilter(_add_source)
 os.register_at_fork(after_in_child=logs.clear)

@@ -1,4 +1,4 @@
-"""Replacing attributes of another library's objects, classes or modules, for a while or for good."""
+"""Replacing attributes of another library's objects, classes or modules, temporarily or permanently."""
 
 from __future__ import annotations
 

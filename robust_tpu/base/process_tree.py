@@ -86,12 +86,12 @@ class ProcessTree:
 
         return wait_until(lambda: hurry() or have_ended(), seconds) and have_ended()
 
-    def end(self, grace: float, hurry: Callable[[], bool] = bool) -> None:
-        """Send TERM to every process, and KILL to those that are left after `grace` seconds."""
+    def end(self, exit_timeout: float, hurry: Callable[[], bool] = bool) -> None:
+        """Send TERM to every process, and KILL to those that are left after `exit_timeout` seconds."""
         self.signal_all(signal.SIGTERM)
         self.signal_all(signal.SIGCONT)
-        if not self.wait_for_all(grace, hurry):
-            log.warning("Killing the processes that TERM did not end within %s.", format_seconds(grace))
+        if not self.wait_for_all(exit_timeout, hurry):
+            log.warning("Killing the processes that TERM did not end within %s.", format_seconds(exit_timeout))
             self.signal_all(signal.SIGKILL)
 
     def close(self) -> None:

@@ -21,15 +21,38 @@ from .output import Outbox, logs, wait_until_writable
 STYLES = ("auto", "bars", "lines", "json", "none")
 FORMAT_VERSION = 1
 _TICK_SECONDS = 0.2
+_BRIEF_SECONDS = 1.0  # Bars and lines leave out a phase that is over sooner.
 _FLUSH_SECONDS = 2.0  # How long the end of the work waits for a stream or a callback.
 
-# Each is told, when any work advances, of the thread that it was begun on and of the Unix time at which it was.
+# Each is called when any work advances, with the thread that started the work and the Unix time of its start.
 listeners: list[Callable[[int, float], None]] = []
 
 
 @dataclass(frozen=True)
 class ProgressEvent:
-    """The state of one phase of a task. Durations are seconds; `total` and `eta` are None when unknown."""
+    """The state of one phase of a task, as passed to `on_progress`. `str(event)` is a line for a log.
+
+    Attributes:
+        task: What is being worked on, such as a dataset's name.
+        phase: Such as "download" or "generate".
+        done: The amount done in this phase.
+        total: The amount to do, or None if unknown.
+        unit: What the amounts count, such as "bytes".
+        rate: Units per second.
+        eta: The seconds left, or None if unknown.
+        elapsed: The seconds since the phase began.
+        idle: The seconds since the work last advanced.
+        advancing: False if nothing was done since the previous event.
+        finished: Whether the phase has ended.
+        note: A message, such as a retry or a line that the builder printed.
+        split: The split that is being generated or written, if any.
+
+    Examples:
+        >>> events = []
+        >>> builder = robust_tpu.prepare_tfds(MyBuilder, data_dir="data", offline=True, on_progress=events.append)
+        >>> [(event.split, event.done) for event in events if event.phase == "write" and event.finished]
+        [('train', 40), ('test', 10)]
+    """
 
     task: str
     phase: str
@@ -40,10 +63,10 @@ class ProgressEvent:
     eta: float | None
     elapsed: float
     idle: float
-    advancing: bool  # False: alive, but nothing was done since the last event.
+    advancing: bool
     finished: bool = False
     note: str = ""
-    split: str = ""  # Of a dataset that is being generated or written.
+    split: str = ""
 
     def __str__(self) -> str:
         head = f"{self.task}: {self.phase}"
@@ -52,7 +75,10 @@ class ProgressEvent:
         return f"{head}: {self._counts()}{f' ({self.split} split)' if self.split else ''}"
 
     def _counts(self) -> str:
-        amount = format_amount(self.done, self.unit)
+        is_importing = self.unit == "modules"  # Their number shows that it advances, but means nothing to a person.
+        amount = "importing libraries" if is_importing else format_amount(self.done, self.unit)
+        if is_importing and self.advancing:
+            return f"imported libraries in {format_seconds(self.elapsed)}" if self.finished else amount
         if self.finished:
             return f"{amount} in {format_seconds(self.elapsed)}"
         if self.total is not None:
@@ -65,7 +91,7 @@ class ProgressEvent:
 
 
 class Reporter:
-    """Shows the phases of a task. Inside `with`, it is never silent for longer than `report_every`.
+    """Displays the phases of a task. Inside `with`, it is never silent for longer than `report_every`.
 
     Work in this process is counted on `meter`, and another process's messages go to `receive`. `deadline` restarts
     whenever either advances. No stream or callback can hold up the work or that deadline.
@@ -94,7 +120,9 @@ class Reporter:
         self._display, self._callbacks = Outbox(), Outbox()
         self._bar: Any = None
         self._activity = (0, 0)
-        self._started = self._reported = 0.0
+        self._started = self._reported = self._shown_at = 0.0
+        self._is_visible = False  # Whether the current phase has a bar or lines.
+        self._shown_splits = {""}
         self.meter = meter or Meter()
         self.deadline = Deadline(stall_timeout, self._clock)
         self.reading = self._first_reading = Reading(False, "", "", 0)
@@ -138,7 +166,7 @@ class Reporter:
             return
         self._end_phase(finished=True)
         self.reading = self._first_reading = reading
-        self._started = self._clock()
+        self._started, self._is_visible = self._clock(), self._style == "json"
         self.touch()
         self._report()
 
@@ -147,10 +175,17 @@ class Reporter:
         while not self._closed.wait(tick):
             with self._lock:
                 self.receive()
-                if self.reading.phase and self._clock() - self._reported >= self._interval - 2 * tick:
-                    self._report()
-                elif self.reading.phase and self._style == "bars":
-                    self._display.put(self._show, self._event())
+                if self.reading.phase:
+                    self._report_if_due(self._interval - 2 * tick)
+
+    def _report_if_due(self, interval: float) -> None:
+        now = self._clock()
+        appears = now - self._started >= _BRIEF_SECONDS or now - self._shown_at >= interval
+        if now - self._reported >= interval or (appears and not self._is_visible):
+            self._is_visible = True
+            self._report()
+        elif self._is_visible and self._style == "bars":
+            self._display.put(self._show, self._event())
 
     def _end_phase(self, finished: bool) -> None:
         if self.reading.phase and finished:
@@ -171,10 +206,16 @@ class Reporter:
     def _report(self, finished: bool = False, note: str = "") -> None:
         event = self._event(finished, note)
         self._reported = self._clock()
-        if self._style != "none":
-            self._display.put(self._show, event)
         if self._on_progress is not None:
             self._callbacks.put(self._on_progress, event)
+        if finished and not self._is_visible and event.split not in self._shown_splits:
+            size = f"{format_amount(event.done, event.unit)} in the {event.split} split"
+            event = dataclasses.replace(event, note=size)
+        if self._is_visible or event.note:
+            self._shown_at = self._reported
+            self._shown_splits.add(event.split)
+            if self._style != "none":
+                self._display.put(self._show, event)
 
     def _show(self, event: ProgressEvent) -> None:
         wait_until_writable(self._stream)
@@ -205,6 +246,7 @@ class Reporter:
                 unit="B" if in_bytes else f" {event.unit}",
                 unit_scale=in_bytes,
                 unit_divisor=1024,
+                bar_format="{desc}: importing libraries [{elapsed}{postfix}]" if event.unit == "modules" else None,
                 file=self._stream,
             )
         self._bar.n, self._bar.total = event.done, event.total

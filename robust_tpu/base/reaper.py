@@ -1,4 +1,4 @@
-"""The process between a ProcessTree's owner and its command, which sees to it that the command leaves no orphan.
+"""The process between a ProcessTree's owner and its command, which ensures that the command leaves no orphan.
 
 It adopts every descendant whose parent ends, and kills them all when its socket closes, as it does however the
 owner ends. It is run by its path, and imports nothing of the package. Messages are lines of JSON.

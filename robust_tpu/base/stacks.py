@@ -19,13 +19,16 @@ import traceback
 from types import FrameType
 from typing import Dict, List, NamedTuple
 
-# Real-time signals are rarely spoken for. macOS has none.
+# Few programs use real-time signals. macOS has none.
 INTERRUPT_SIGNAL, SENTINEL_SIGNAL, PARENT_SIGNAL = (
     range(signal.SIGRTMIN + 2, signal.SIGRTMIN + 5)
     if hasattr(signal, "SIGRTMIN")
     else (signal.SIGUSR1, signal.SIGUSR2, getattr(signal, "SIGINFO", 0))
 )
-_lock = threading.RLock()  # Or one reader could turn the collector on under another.
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(traceback.__file__) + os.sep
+_INSTALLED = re.compile(r"/(site|dist)-packages/|^<frozen |\.pyx$")
+_lock = threading.RLock()  # Keeps one reader from enabling the garbage collector while another reads.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
@@ -45,7 +48,7 @@ Stacks = Dict[str, List[Frame]]  # By thread, the most relevant first. Each begi
 def read_frames(only: int | None = None) -> dict[int, list[tuple[FrameType, int]]]:
     """By thread id, the frames and line numbers of every thread, or of `only` one. The innermost comes first.
 
-    The collector is off meanwhile: on Python 3.11, a collection in here can deadlock (CPython's gh-106883).
+    The garbage collector is off meanwhile: on Python 3.11, a collection in here can deadlock (CPython's gh-106883).
     """
     with _lock:
         collecting = gc.isenabled()
@@ -56,6 +59,11 @@ def read_frames(only: int | None = None) -> dict[int, list[tuple[FrameType, int]
         finally:
             if collecting:
                 gc.enable()
+
+
+def is_library(file: str) -> bool:
+    """Whether a source file belongs to robust_tpu, to Python or to an installed package, rather than to the user."""
+    return file.startswith((PACKAGE_FOLDER, _STANDARD_LIBRARY)) or bool(_INSTALLED.search(file))
 
 
 def describe(frame: FrameType, line: int) -> Frame:

@@ -14,7 +14,7 @@ COMMANDS = {
     "prepare": "build TFDS datasets before the TPU is started",
     "check": "check TPU and mesh settings offline",
     "corpus": "scan a text corpus, and write its vocabulary",
-    "run": "carry a training command through hangs and preemptions",
+    "run": "run a training command, and restart it after hangs and preemptions",
     "status": "show how a job is doing, and where its time went",
 }
 EXIT_INTERRUPTED = 130
@@ -33,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="robust-tpu", description="Keep TPU training jobs from idling in silence.")
+    parser = argparse.ArgumentParser(
+        prog="robust-tpu", description="Detect and recover from hangs in TPU training jobs."
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():

@@ -15,7 +15,7 @@ from ..validate.config import config_problems
 from ..validate.devices import validate_device_spec
 from ..validate.mesh import mesh_problems
 from ..validate.problems import has_error, remaining, silenced_codes
-from ..validate.settings import BROADCAST, INPUT_MODES, MODES, PER_HOST_V1, SLICED, MeshSettings, Settings
+from ..validate.settings import BROADCAST, INPUT_MODES, MODES, PER_HOST_V1, SLICED, MeshSettings, TpuSettings
 
 FORMAT_VERSION = 1
 
@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dcn-mesh-shape", metavar="MESH", help="the axes' sizes across slices; --mesh-shape is then within one")
 
     add = parser.add_argument_group("Mesh TensorFlow only").add_argument
-    add("--topology", "--tpu-topology", help="such as 2x2 or v3-8, to make the mesh of (default: --tpu-type)")
+    add("--topology", "--tpu-topology", help="such as 2x2 or v3-8, from which to derive the mesh (default: --tpu-type)")
     add("--model-parallelism", type=_json, metavar="N", help="cores for each replica, or a tiling as JSON")
     add("--ensemble-parallelism", type=int, metavar="N", help="models in the ensemble")
     add("--logical-cores-per-chip", type=int, default=2, metavar="N", help="Mesh TensorFlow's flag (default: 2)")
@@ -122,7 +122,9 @@ def _problems(args: argparse.Namespace) -> list[Problem]:
     sizes = _given(args, "batch_size", "eval_batch_size", "predict_batch_size")
     is_config = bool(sizes or _given(args, *_CONFIG_FLAGS, "cluster", "path", "input_mode"))
     if not (is_mesh or is_config or args.device or args.records):
-        arguments.refuse("flags", [], "there is nothing to check", "Pass, say, --tpu-type v3-8 --batch-size 128.")
+        arguments.refuse(
+            "flags", [], "there is nothing to check", "For example, pass --tpu-type v3-8 --batch-size 128."
+        )
     problems = [problem for spec in args.device or () for problem in _device_problems(spec)]
     if is_mesh:
         problems += mesh_problems(_mesh_settings(args))
@@ -133,11 +135,11 @@ def _problems(args: argparse.Namespace) -> list[Problem]:
     return remaining(problems, silenced)
 
 
-def _settings(args: argparse.Namespace, is_mesh: bool) -> Settings:
+def _settings(args: argparse.Namespace, is_mesh: bool) -> TpuSettings:
     sizes = zip(MODES, (args.batch_size, args.eval_batch_size, args.predict_batch_size))
     default_input = BROADCAST if is_mesh else PER_HOST_V1
     is_estimator = not is_mesh or named_mesh.framework_of(_mesh_settings(args)) == "mtf"
-    return Settings(
+    return TpuSettings(
         **_given(args, *_CONFIG_FLAGS),
         use_tpu=True if is_estimator or _given(args, *_ESTIMATOR_FLAGS, "cluster", "input_mode") else None,
         tpu_vm=args.tpu_vm or hardware.on_tpu_vm(),

@@ -49,4 +49,4 @@ def lines(summary: dict[str, Any]) -> Iterator[str]:
         size = "" if feature["size"] is None else f", {feature['size']:,} bytes"
         yield f"  {printable(feature['name']):<{width}}  {feature['type']:<5}  length {feature['length']:,}{size}"
     if not first["features"]:
-        yield "  It is no tf.train.Example, or has no features."
+        yield "  It is not a tf.train.Example, or has no features."

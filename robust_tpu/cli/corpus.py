@@ -10,7 +10,7 @@ from ..corpus.bilm import advice, counts, words
 from ..corpus.bilm.encoder import WordEncoder
 from ..corpus.bilm.scanner import WordScanner
 from ..corpus.bilm.vocabulary import Vocabulary
-from ..corpus.documents import Reading
+from ..corpus.documents import ReadOptions
 from ..corpus.formats import Scanner
 from ..corpus.index import Corpus
 from ..corpus.subwords.encoder import SubwordScanner
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--min-count", type=int, metavar="N", help="write only words that occur at least N times")
     parser.add_argument("--encoding", help="of shards with no byte-order mark (default: UTF-8)")
     parser.add_argument("--vocab-encoding", metavar="ENCODING", help="the same, for --vocab")
-    parser.add_argument("--skip-bad-shards", action="store_true", help="go on without shards whose content is at fault")
+    parser.add_argument("--skip-bad-shards", action="store_true", help="skip shards with invalid content")
     parser.add_argument("--progress", choices=STYLES, default="auto", help="how to show progress (default: auto)")
 
 
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _scanner(args: argparse.Namespace) -> Scanner:
-    reading = Reading.of(args.encoding, args.text_field)
+    reading = ReadOptions.of(args.encoding, args.text_field)
     if args.tokenizer:
         return SubwordScanner(load_backend(args.tokenizer, args.add_special_tokens), reading)
     if args.add_special_tokens:

@@ -18,4 +18,4 @@ def duration(text: str) -> float:
     try:
         return float(text)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is no duration. Write seconds, or 90s, 10m or 1h.") from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not a duration. Write seconds, or 90s, 10m or 1h.") from None

@@ -20,7 +20,7 @@ from ..base.storage import is_remote
 from ..errors import EXIT_BAD_DATA, RobustTPUError
 from ..prepare import options as defaults, process, scratch, stalls
 from ..prepare.api import prepare, reporting
-from ..prepare.options import Options
+from ..prepare.options import PrepareOptions
 from ..prepare.places import scratch_root
 from ..prepare.plan import Plan, make_plan
 from ..prepare.resources import format_size
@@ -59,20 +59,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=duration,
         default=defaults.STALL_TIMEOUT,
         metavar="S",
-        help="default: %(default)g",
+        help="seconds without progress before the build is ended (default: %(default)g)",
     )
-    add("--retries", type=int, default=defaults.RETRIES, metavar="N", help="of a download (default: %(default)s)")
+    add("--retries", type=int, default=defaults.RETRIES, metavar="N", help="per download (default: %(default)s)")
     add("--offline", action="store_true", help="make no network call")
     add(
         "--lookup-timeout",
         type=duration,
         default=defaults.LOOKUP_TIMEOUT,
         metavar="S",
-        help="0 skips TFDS's public bucket",
+        help="seconds to wait for TFDS's public bucket; 0 skips it",
     )
     add("--scratch-dir", metavar="DIR", help="a local folder for downloads and extraction")
     add("--show-scratch", action="store_true", help="list the scratch space of each NAME, or of all; build nothing")
-    add("--clear-scratch", action="store_true", help="delete it; build nothing")
+    add("--clear-scratch", action="store_true", help="delete that scratch space; build nothing")
     add("--manual-dir", metavar="DIR", help="files downloaded by hand (default: DATA_DIR/downloads/manual)")
     add("--direct", action="store_true", default=None, help="write shards straight to the bucket")
     add("--no-check-space", action="store_false", dest="check_space", help="start even if a disk seems too small")
@@ -85,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Work through every dataset, whatever becomes of the others. The exit code is that of the first failure."""
     beam_options = args.beam_option and [f"--{option.lstrip('-')}" for option in args.beam_option]
-    options = arguments.collect(Options, {**vars(args), "beam_options": beam_options})
+    options = arguments.collect(PrepareOptions, {**vars(args), "beam_options": beam_options})
     jobs = arguments.integer("--jobs", args.jobs)
     if args.show_scratch or args.clear_scratch:
         return _scratch(options, args)
@@ -123,7 +123,7 @@ def _dataset_of(name: str) -> str:
     return re.split("[/:]", name.strip())[0]
 
 
-def _handle_all(requests: list[Request], jobs: int, options: Options, args: argparse.Namespace) -> list[int]:
+def _handle_all(requests: list[Request], jobs: int, options: PrepareOptions, args: argparse.Namespace) -> list[int]:
     """Each request's exit code. The configs of one dataset share its downloads, so they go one after another."""
     if jobs == 1:
         return [_handle(request, options, args) for request in requests]
@@ -143,7 +143,7 @@ def _handle_all(requests: list[Request], jobs: int, options: Options, args: argp
     return [codes[request] for request in requests]
 
 
-def _handle(request: Request, options: Options, args: argparse.Namespace) -> int:
+def _handle(request: Request, options: PrepareOptions, args: argparse.Namespace) -> int:
     name, data_dir = request
     options = dataclasses.replace(options, data_dir=options.data_dir or data_dir)
     try:
@@ -153,7 +153,7 @@ def _handle(request: Request, options: Options, args: argparse.Namespace) -> int
         return error.exit_code
 
 
-def _prepare(name: str, options: Options, args: argparse.Namespace) -> int:
+def _prepare(name: str, options: PrepareOptions, args: argparse.Namespace) -> int:
     with reporting(name, options, args.progress, args.report_every) as reporter:
         builder = prepare(name, options, reporter)
     if args.progress != "json":
@@ -161,14 +161,14 @@ def _prepare(name: str, options: Options, args: argparse.Namespace) -> int:
     return 0
 
 
-def _plan(name: str, options: Options, args: argparse.Namespace) -> int:
+def _plan(name: str, options: PrepareOptions, args: argparse.Namespace) -> int:
     with reporting(name, options, args.progress, args.report_every) as reporter:
         plan = stalls.call(reporter, lambda meter: make_plan(name, options, meter))
     _print(json.dumps(_record(plan)) if args.progress == "json" else _describe(plan))
     return EXIT_BAD_DATA if plan.obstacles else 0 if plan.condition.ready else EXIT_NOT_READY
 
 
-def _check_files(name: str, sources: Sources, options: Options, args: argparse.Namespace) -> int:
+def _check_files(name: str, sources: Sources, options: PrepareOptions, args: argparse.Namespace) -> int:
     """With --plan, look for the data files and vocabularies that a mixture's tasks name."""
     if not args.plan or not sources.files:
         return 0
@@ -182,7 +182,7 @@ def _check_files(name: str, sources: Sources, options: Options, args: argparse.N
     return EXIT_BAD_DATA if obstacles else 0
 
 
-def _scratch(options: Options, args: argparse.Namespace) -> int:
+def _scratch(options: PrepareOptions, args: argparse.Namespace) -> int:
     """List or clear scratch. The exit code is 1 if some could not be cleared because a prepare is using it."""
     if args.mixture or args.plan:
         flag = "--clear-scratch" if args.clear_scratch else "--show-scratch"

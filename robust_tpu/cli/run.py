@@ -1,4 +1,4 @@
-"""robust-tpu run: carry a training command through hangs and preemptions."""
+"""robust-tpu run: run a training command, and restart it after hangs and preemptions."""
 
 from __future__ import annotations
 
@@ -29,9 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
     parser.add_argument("--model-dir", required=True, metavar="DIR", help="where the command saves: local or gs://")
 
-    parser.add_argument("--host", metavar="I/N", help="this is host I of a pod's N, from 0 (from the environment)")
-    parser.add_argument("--on-event", metavar="'COMMAND'", help="gets each stall, restart, give-up or finish as JSON")
-    parser.add_argument("--substitute-versions", action="store_true", help="for T5's tasks, as in `robust-tpu prepare`")
+    parser.add_argument("--host", metavar="I/N", help="this host's index and the host count (default: detected)")
+    parser.add_argument("--on-event", metavar="'COMMAND'", help="run this on each stall, restart or end, with JSON")
+    parser.add_argument(
+        "--substitute-versions", action="store_true", help="use buildable dataset versions in T5's tasks"
+    )
 
     group = parser.add_argument_group("deadlines", "A time is seconds, or has a unit: 90s, 10m, 1h.")
     _add_seconds(group, "--step-timeout", STEP_TIMEOUT, "for one step")
@@ -47,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("restarts")
     group.add_argument("--max-restarts", type=int, default=RunSettings.max_restarts, metavar="N", help="(%(default)s)")
-    _add_seconds(group, "--backoff", RunSettings.backoff, "before a restart; it doubles while attempts gain nothing")
+    _add_seconds(group, "--backoff", RunSettings.backoff, "before a restart; doubles while there is no new checkpoint")
     group.add_argument("--before-restart", metavar="'COMMAND'", help="run this before each restart, without a shell")
     _add_seconds(group, "--recovery-timeout", RunSettings.recovery_timeout, "for that command, and for the TPU")
 
@@ -95,7 +97,8 @@ def _settings(args: argparse.Namespace) -> RunSettings:
         if value is not None:
             arguments.seconds(f"--{flag}", value)
     if not 0 <= args.backoff <= _LONGEST_BACKOFF:
-        arguments.refuse("--backoff", args.backoff, f"must be from 0 to {_LONGEST_BACKOFF:,} seconds", "Pass, say, 10.")
+        rule = f"must be from 0 to {_LONGEST_BACKOFF:,} seconds"
+        arguments.refuse("--backoff", args.backoff, rule, "For example, pass 10.")
     return RunSettings(
         command=command,
         options=arguments.collect(Options, {**vars(args), "model_dir": storage.absolute(args.model_dir)}),
@@ -111,7 +114,7 @@ def _settings(args: argparse.Namespace) -> RunSettings:
 
 
 def _words(flag: str, text: str) -> list[str]:
-    """Checked now, and not hours later at the first restart."""
+    """Split a command into words, and check it now rather than hours later at the first restart."""
     try:
         words = shlex.split(text)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Unpacking gzip, bz2, xz and zstd. The content decides which it is, as names mislead."""
+"""Decompresses gzip, bz2, xz and zstd. The format is detected from the content, since names can be wrong."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from ..base.extras import require
 
 _CHUNK_BYTES = 1 << 18
 _ZSTD_INPUT_BYTES = 1 << 11  # It unpacks to at most 64 MiB.
-ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError)  # What a cut or damaged archive raises.
+ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError)  # What a truncated or corrupt archive raises.
 _UNREADABLE = {rb"PK\x03\x04": "zip", rb"(?s).{257}ustar(\x00|  \x00)": "tar"}
 
 
 def unpack(file: io.BufferedReader[Any]) -> tuple[Iterator[bytes], bool]:
-    """The file's content in chunks that are never empty, and whether it was packed."""
+    """The file's content in chunks that are never empty, and whether it was compressed."""
     start = file.peek(10)
     if re.match(rb"\x1f\x8b", start):
         return _chunks(gzip.open(file)), True
@@ -67,7 +67,7 @@ def _zstd_frames(file: io.BufferedReader[Any]) -> Iterator[bytes]:
 
 
 def _streams(file: io.BufferedReader[Any], new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
-    """Parallel packers join many streams. At a damaged one, `bz2.open` and `lzma.open` would stop in silence."""
+    """Parallel compressors join many streams. At a corrupt one, `bz2.open` and `lzma.open` would stop silently."""
     decompressor = new_decompressor()
     for data in _chunks(file):
         while data:

@@ -20,7 +20,7 @@ from .batches import Batch, TextBatches
 from .bilm import advice, options as bilm_options, words
 from .bilm.encoder import WordEncoder
 from .bilm.scanner import WordScanner
-from .documents import Reading
+from .documents import ReadOptions
 from .formats import Encoder, Scanner
 from .index import Corpus
 from .schedule import Order
@@ -33,29 +33,41 @@ _NO_TRAINING_TEXT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|held.?
 class ShardedLMDataset:
     """Batches for a language model from text, JSON Lines or Parquet files.
 
-    The positional arguments and the batches are bilm's. Unlike bilm's datasets, this one ends, after `epochs` passes;
-    it never holds a whole shard; and a batch depends only on its step, so a job can resume exactly. The
-    files are scanned here, so that a bad one raises CorpusError before training starts.
+    The positional arguments and the batches are bilm's. Unlike bilm's datasets, this one ends after `epochs` passes and
+    never holds an entire shard. A batch depends only on its step, so a job can resume exactly. The constructor scans
+    the files, so that a bad one is found before training starts.
 
     Args:
-        filepattern: A path or glob, local or in a bucket, or a list of them.
+        filepattern: A path, a glob (`**` too) or a list of them, local or in a bucket.
         vocab: A Tokenizer, or for text that is split into words a vocabulary, ours or bilm's.
         reverse: Reverse each sentence.
         test: Read the shards in sorted order, and by default once. Otherwise each epoch shuffles them.
         shuffle_on_load: Shuffle the sentences too.
-        epochs: Passes over the corpus. Required unless `test`, as a default would cut training short.
+        epochs: Passes over the corpus. Required unless `test`, since a default could end training early.
         bidirectional: Add the reversed sentences, under keys that end in "_reverse".
         seed: Fixes the order, on every machine and in every release.
-        host_index, host_count: Which part of the global batch this process reads.
+        host_index: Which part of the global batch this process reads, from 0.
+        host_count: The number of hosts. The global batch has `batch_size * host_count` rows.
         pad_last_batch: Pad each epoch's last tokens to a batch instead of dropping them, and add "weights".
-        segments: Add "segment_ids" and "positions", which tell the documents of a row apart.
-        start_step: The batch to begin at where no other is given, for a loop that gives none, such as bilm's.
+        segments: Add "segment_ids" and "positions", which distinguish the documents in a row.
+        start_step: The first batch, for a loop that passes no start, such as bilm's.
         text_field: The field of JSON Lines and Parquet files that holds the text.
         held_out: Files to leave out although `filepattern` matches them.
-        encoding: Of files with no byte-order mark. The default is UTF-8, whatever the locale.
-        skip_bad_shards: Leave out, with a warning, files whose content is at fault.
-        index_dir: A folder that hosts share, in which the scan's results are looked for and kept.
-        progress: How the scan shows progress: "auto", "bars", "lines", "json" or "none".
+        encoding: The encoding of files with no byte-order mark. By default UTF-8, whatever the locale.
+        skip_bad_shards: Leave out files with invalid content, with a warning.
+        index_dir: A folder in which hosts share the scan's results.
+        progress: How the scan shows its progress: "auto", "bars", "lines", "json" or "none".
+
+    Raises:
+        CorpusError: A file is missing or invalid, or the corpus is too large. The message has the file and the line.
+        ConfigError: An argument is invalid.
+
+    Examples:
+        >>> data = robust_tpu.ShardedLMDataset("train/*.txt", robust_tpu.Vocabulary("vocab.txt"), epochs=2)
+        >>> data.num_tokens, data.num_batches(batch_size=4, num_steps=10)
+        (400, 20)
+        >>> [batch["token_ids"].shape for batch in data.iter_batches(4, 10, start_step=18)]
+        [(4, 10), (4, 10)]
     """
 
     def __init__(
@@ -92,7 +104,7 @@ class ShardedLMDataset:
         self._start_step = arguments.integer("start_step", start_step, minimum=0)
         self._vocab, self._progress = vocab, progress
 
-        scanner, encoder = _format(vocab, Reading.of(encoding, text_field))
+        scanner, encoder = _format(vocab, ReadOptions.of(encoding, text_field))
         corpus = Corpus(_choose_files(filepattern, held_out, test), scanner, progress, index_dir)
         corpus.require_text(skip_bad_shards)
         if isinstance(encoder, WordEncoder):
@@ -104,11 +116,12 @@ class ShardedLMDataset:
 
     @property
     def vocab(self) -> Any:
+        """The vocabulary or Tokenizer that was passed."""
         return self._vocab
 
     @property
     def max_word_length(self) -> int | None:
-        """None if the vocabulary has no character ids."""
+        """The number of character ids per word, or None if the vocabulary has none."""
         return self._batches.encoder.max_word_length
 
     @property
@@ -127,28 +140,71 @@ class ShardedLMDataset:
         return self._batches.epoch
 
     def num_batches(self, batch_size: int, num_steps: int) -> int:
-        """Batches in all epochs, the same on every host. Here and below, `batch_size` is this host's rows."""
+        """Count the batches.
+
+        Args:
+            batch_size: This host's rows.
+            num_steps: The tokens in each row.
+
+        Returns:
+            The number in all epochs, which is the same on every host.
+
+        Raises:
+            CorpusError: The data does not fill one batch.
+        """
         return self._batches.count(self._share(batch_size, num_steps))
 
     def num_dropped_tokens(self, batch_size: int, num_steps: int) -> int:
-        """Tokens at the end of each epoch that do not fill a global batch."""
+        """Count the tokens that are left out.
+
+        Args:
+            batch_size: This host's rows.
+            num_steps: The tokens in each row.
+
+        Returns:
+            The tokens at the end of each epoch that do not fill a global batch.
+        """
         return self._batches.layout(self._share(batch_size, num_steps)).dropped
 
     def fingerprint(self, batch_size: int, num_steps: int) -> str:
-        """Stands for all that decides the batches. Save it with a checkpoint, and pass it back when you resume."""
+        """Identify everything that decides the batches.
+
+        Args:
+            batch_size: This host's rows.
+            num_steps: The tokens in each row.
+
+        Returns:
+            A string to save with each checkpoint, and to pass back when resuming.
+        """
         return self._batches.fingerprint(self._share(batch_size, num_steps))
 
     def iter_batches(
         self, batch_size: int, num_steps: int, *, start_step: int = 0, fingerprint: str | None = None
     ) -> Iterator[Batch]:
-        """The batches from number `start_step` to the end. Each row continues in the same row of the next batch."""
+        """Iterate over the batches. Each row continues in the same row of the next batch.
+
+        Args:
+            batch_size: This host's rows.
+            num_steps: The tokens in each row.
+            start_step: The first batch, from 0. Earlier ones are not read.
+            fingerprint: A saved result of `fingerprint`, to check that the data is unchanged.
+
+        Returns:
+            An iterator over dicts of NumPy arrays, such as "token_ids" and "next_token_id".
+
+        Raises:
+            CorpusError: The fingerprint differs, or the data does not fill one batch.
+            ConfigError: An argument is invalid, or `start_step` is past the end.
+        """
         share = self._share(batch_size, num_steps)
         return stepwise.hand_out(self._batches.read(share, self._start(share, start_step, fingerprint)))
 
     def get_sentence(self) -> Iterator[tuple[Array, Array | None]]:
-        """Word ids and character ids of each sentence of each epoch. Hosts take the sentences in turn.
+        """Iterate over the sentences of every epoch. Hosts take them in turn.
 
-        With a Tokenizer, these are a document's ids with its end token, and None.
+        Returns:
+            An iterator over pairs of word ids and character ids. With a Tokenizer, each pair is a document's ids with
+                its end token, and None.
         """
         index, count = self._host
         return itertools.islice(self._batches.sentences(), index, None, count)
@@ -156,10 +212,19 @@ class ShardedLMDataset:
     def fit_options(
         self, options: Mapping[str, Any], n_gpus: int = 1, *, fingerprint: str | None = None
     ) -> dict[str, Any]:
-        """A copy of bilm's `options` with which its `train()` ends, and saves, on this dataset's last batch.
+        """Adjust bilm's options so that its `train()` ends, and saves, on this dataset's last batch.
 
-        Raises ConfigError if the options do not suit the vocabulary or the dataset, and CorpusError if a saved
-        `fingerprint` is of other data.
+        Args:
+            options: bilm's options.
+            n_gpus: The number that `train()` will be given.
+            fingerprint: A saved result of `fingerprint`, to check that the data is unchanged.
+
+        Returns:
+            A copy of the options.
+
+        Raises:
+            ConfigError: The options do not match the vocabulary or the dataset.
+            CorpusError: The fingerprint differs.
         """
         batches, encoder = self._batches, self._batches.encoder
         if not isinstance(encoder, WordEncoder):
@@ -176,10 +241,21 @@ class ShardedLMDataset:
     def fit_arguments(
         self, model: Any, batch_size: int, num_steps: int, *, callbacks: Iterable[Any] = (), first_step: int = 0
     ) -> dict[str, Any]:
-        """Keyword arguments for Keras's `model.fit`. The batches are those of `as_tf_dataset(as_supervised=True)`.
+        """Make the arguments for Keras's `model.fit`, which resume at the optimizer's step.
 
-        Training resumes at the optimizer's step, after a BackupAndRestore among `callbacks` has restored it.
-        `first_step` is the optimizer's step at which this dataset begins.
+        Args:
+            model: A compiled Keras model.
+            batch_size: This host's rows.
+            num_steps: The tokens in each row.
+            callbacks: Your callbacks. A BackupAndRestore among them is restored first.
+            first_step: The optimizer's step at which this dataset begins.
+
+        Returns:
+            Keyword arguments with the data, the epochs and the callbacks.
+
+        Raises:
+            CorpusError: The data differs from what the backup was trained on.
+            ConfigError: The model is not compiled, or its step is past the end of the data.
         """
         share = self._share(batch_size, num_steps)
 
@@ -199,11 +275,23 @@ class ShardedLMDataset:
         tfrecords: storage.PathLike | None = None,
         as_supervised: bool = False,
     ) -> Any:
-        """`iter_batches` as a tf.data.Dataset with static shapes.
+        """Make a tf.data.Dataset of the batches of `iter_batches`.
 
-        With tf.distribute's `input_context`, the host comes from there and `batch_size` is one replica's rows. With
-        `tfrecords`, the batches are read from that folder, which `export_tfrecords` wrote. With `as_supervised`, a
-        batch is Keras's tuple: the inputs, the targets and, if it may be padded, the weights.
+        Args:
+            batch_size: This host's rows.
+            num_steps: The tokens in each row.
+            start_step: The first batch, from 0. Earlier ones are not read.
+            fingerprint: A saved result of `fingerprint`, to check that the data is unchanged.
+            input_context: tf.distribute's InputContext. It gives the host, and `batch_size` is then one replica's rows.
+            tfrecords: Read the batches from this folder, which `export_tfrecords` wrote.
+            as_supervised: Give Keras's tuples: the inputs, the targets and, with `pad_last_batch`, the weights.
+
+        Returns:
+            The dataset, with static shapes.
+
+        Raises:
+            CorpusError: The fingerprint differs, or the data does not fill one batch.
+            ConfigError: An argument is invalid, or `start_step` is past the end.
         """
         feed = Feed.of(self._share(batch_size, num_steps), input_context=input_context)
         start = self._start(feed.share, start_step, fingerprint)
@@ -217,11 +305,19 @@ class ShardedLMDataset:
         first_step: int = 0,
         tfrecords: storage.PathLike | None = None,
     ) -> Callable[..., Any]:
-        """An input_fn for Estimator and TPUEstimator. Each batch is the `features`; there are no `labels`.
+        """Make an input function for Estimator or TPUEstimator, which resumes at the global step.
 
-        Training resumes at the global step, and is refused if the data is not what the model folder began with.
-        `first_step` is the global step at which this dataset begins, for training on from another's checkpoint.
-        `batch_size` is needed only if `params` has none.
+        Args:
+            num_steps: The tokens in each row.
+            batch_size: This host's rows. Needed only if `params` has no batch size.
+            first_step: The global step at which this dataset begins, to continue a checkpoint with new data.
+            tfrecords: Read the batches from this folder, which `export_tfrecords` wrote.
+
+        Returns:
+            The input function. It raises CorpusError if the data differs from what the model folder was trained on.
+
+        Raises:
+            ConfigError: An argument is invalid.
         """
         arguments.integer("num_steps", num_steps)
         arguments.integer("first_step", first_step, minimum=0)
@@ -234,7 +330,16 @@ class ShardedLMDataset:
         return input_fn
 
     def export_tfrecords(self, folder: storage.PathLike, batch_size: int, num_steps: int) -> None:
-        """Write all hosts' batches of all epochs to `folder`, for a remote TPU, which cannot run a Python generator."""
+        """Write every host's batches of all epochs, for a remote TPU, which cannot run a Python generator.
+
+        Args:
+            folder: Where to write, local or in a bucket.
+            batch_size: This host's rows.
+            num_steps: The tokens in each row.
+
+        Raises:
+            CorpusError: The folder holds an export of other data, or cannot be written.
+        """
         share = self._share(batch_size, num_steps)
         tfrecords.export(self._batches, Share(share.global_rows, 0, 1, num_steps), folder, self._progress)
 
@@ -248,7 +353,7 @@ class ShardedLMDataset:
         return self._batches.check_start(share, step, fingerprint)
 
 
-def _format(vocab: Any, reading: Reading) -> tuple[Scanner, Encoder]:
+def _format(vocab: Any, reading: ReadOptions) -> tuple[Scanner, Encoder]:
     if not isinstance(vocab, Tokenizer):
         return WordScanner(reading), WordEncoder(vocab)
     encoder = SubwordEncoder(vocab)

@@ -24,17 +24,17 @@ def format_of(path: str) -> str:
     return next((name for name, suffix in _SUFFIXES.items() if re.search(suffix + _ENDING, path.lower())), LINES)
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     encoding: str | None
     text_field: str
 
     @classmethod
-    def of(cls, encoding: str | None, text_field: str) -> Reading:
+    def of(cls, encoding: str | None, text_field: str) -> ReadOptions:
         if not isinstance(text_field, str) or not text_field:
-            arguments.refuse("text_field", text_field, "must be the name of one field", 'Pass, say, "text".')
+            arguments.refuse("text_field", text_field, "must be the name of one field", 'For example, pass "text".')
         return cls(text.check_encoding(encoding), text_field)
 
-    def way(self, path: str) -> list[Any]:
+    def cache_key(self, path: str) -> list[Any]:
         return [self.encoding] if format_of(path) == LINES else [self.encoding, self.text_field]
 
 
@@ -49,7 +49,7 @@ def looks_like_json(chunk: bytes) -> bool:
 class Documents:
     """Blank lines are no documents, but a field that is empty is one."""
 
-    def __init__(self, source: Source, reading: Reading) -> None:
+    def __init__(self, source: Source, reading: ReadOptions) -> None:
         self._source, self._reading, self._format = source, reading, format_of(source.path)
         self.done = 0.0  # The share of the file that has been read.
         self.looks_like_json: bool | None = None  # Although it is read as lines.
@@ -61,7 +61,7 @@ class Documents:
         for some in self._rows() if self._format == PARQUET else self._lines():
             group += some
             size += sum(map(len, some)) + len(some)
-            if size >= characters or not some:  # Going on with none shows progress through blank lines.
+            if size >= characters or not some:  # Yielding an empty group shows progress through blank lines.
                 yield group
                 group, size = [], 0
         yield group

@@ -1,7 +1,7 @@
 """Letting a process exit while tf.data still prefetches from one of our generators.
 
 A thread that wants the GIL after Python has begun to shut down never gets it, and the iterator's destructor waits for
-that thread for ever. So an exit handler ends the generators, and waits until TensorFlow has stopped calling them.
+that thread forever. So an exit handler ends the generators, and waits until TensorFlow has stopped calling them.
 """
 
 from __future__ import annotations

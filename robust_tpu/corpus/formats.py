@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 from ..base.arrays import Array
 from ..data import parallel
 from ..data.budget import Progress
-from ..data.cache import Entry, Header
+from ..data.cache import CacheEntry, Header
 from ..data.files import File
 
 
@@ -27,11 +27,11 @@ class Scanner(abc.ABC):
     def pool(self) -> parallel.Pool: ...
 
     @abc.abstractmethod
-    def way(self, path: str) -> list[Any]:
+    def cache_key(self, path: str) -> list[Any]:
         """All that decides the file's index, apart from its content."""
 
     @abc.abstractmethod
-    def __call__(self, file: File, entry: Entry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
+    def __call__(self, file: File, entry: CacheEntry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
         """Index the file, and write its copy if it needs one."""
 
 

@@ -1,4 +1,4 @@
-"""A whole corpus as one numbered sequence of blocks."""
+"""An entire corpus as one numbered sequence of blocks."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Corpus:
         self, found: Sequence[files.File], scanner: Scanner, progress: str, index_dir: storage.PathLike | None = None
     ) -> None:
         cache, reporter = (
-            Cache("corpus", scanner.way, scanner.copy_suffix, index_dir),
+            Cache("corpus", scanner.cache_key, scanner.copy_suffix, index_dir),
             Reporter("corpus", style=progress),
         )
         indexes, self.faults, self.unsaved = indexing.index_files(
@@ -91,7 +91,7 @@ class Corpus:
         return self.read(np.arange(0, count, -(-count // _BLOCKS_AT_ONCE)))
 
     def digest(self) -> str:
-        """Stands for the text and its division into shards, whatever their names, packing and encoding."""
+        """A digest of the text and its division into shards, whatever their names, compression and encoding."""
         digest = hashlib.sha256(self.shard_blocks.astype("<i8").tobytes())
         for one in self.shards:
             digest.update(one.blocks["tokens"].tobytes() + one.blocks["checksum"].tobytes())

@@ -1,4 +1,4 @@
-"""Which token goes where. Everything here is pure, and fixed for good: resumed jobs depend on it.
+"""Which token goes where. Everything here is pure, and fixed permanently: resumed jobs depend on it.
 
 An epoch puts the blocks, and the sentences of each block, in an order. That makes one stream of tokens, which is cut
 into a lane for each row of the global batch. Randomness comes from SplitMix64 alone, as NumPy's generators may change

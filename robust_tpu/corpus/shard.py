@@ -1,4 +1,4 @@
-"""One file of a corpus, indexed as small blocks of whole sentences."""
+"""One file of a corpus, indexed as small blocks of complete sentences."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from ..base.arrays import Array
 from ..base.failures import is_transient, transient
-from ..data.cache import Entry, Header, Index
+from ..data.cache import CacheEntry, Header, Index
 from ..errors import CorpusError
 from .schedule import BLOCK_TOKENS
 
@@ -24,7 +24,7 @@ _PIECE_BYTES = 1 << 16
 
 class Shard(NamedTuple):
     path: str
-    entry: Entry
+    entry: CacheEntry
     local: str  # The file that the blocks are in: `path` itself, or its copy in the cache.
     size: int  # Of `local`.
     sentences: int

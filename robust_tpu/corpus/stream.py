@@ -31,7 +31,7 @@ class Stream:
         self._ends = np.cumsum(corpus.block_tokens[self._blocks], dtype=np.int64)
 
     def pieces(self) -> Iterator[Tokens]:
-        """The whole stream in the first direction, as runs of whole sentences between two markers."""
+        """The entire stream in the first direction, as runs of complete sentences between two markers."""
         step = 2 * self._encoder.window_blocks
         for first in range(0, len(self._blocks), step):
             text, items, streams = self._arrange(self._blocks[first : first + step])

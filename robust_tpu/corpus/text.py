@@ -1,4 +1,4 @@
-"""Reading a text file, however it is packed and encoded, as chunks of complete UTF-8 lines."""
+"""Reading a text file, with any compression and encoding, as chunks of complete UTF-8 lines."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ def check_encoding(encoding: str | None) -> str | None:
     try:
         "a".encode(encoding)
     except (LookupError, TypeError, ValueError):
-        arguments.refuse("encoding", encoding, "not a text encoding", 'Pass, say, "utf-8", "cp1252" or "utf-16-le".')
+        arguments.refuse(
+            "encoding", encoding, "not a text encoding", 'For example, pass "utf-8", "cp1252" or "utf-16-le".'
+        )
     return codecs.lookup(encoding).name.replace("utf-8-sig", "utf-8")
 
 
@@ -60,7 +62,7 @@ class TextFile:
                 chunk, rest = rest[:cut], rest[cut:]
                 self._line += _line_ends(chunk)
                 yield chunk
-        except UnicodeError as error:  # Of the whole file, such as the lack of a mark that "utf-16" needs.
+        except UnicodeError as error:  # Of the entire file, such as the lack of a mark that "utf-16" needs.
             raise self._undecodable(error, rest) from None
         yield rest
 
@@ -94,7 +96,7 @@ class TextFile:
         try:
             yield from chunks
         except archives.ERRORS as error:
-            raise self._bad(f"the archive is cut short or damaged here or later ({error}). Copy it again.") from None
+            raise self._bad(f"the archive is truncated or corrupt here or later ({error}). Copy it again.") from None
 
     def _undecodable(self, what: object, before: bytes) -> BadFile:
         self._line += _line_ends(before)

@@ -1,7 +1,7 @@
 """Batches in TFRecord files, for hosts that cannot run Python.
 
 A record is a tf.train.Example that holds some rows of one step, each array as little-endian bytes. The rows are stored
-in groups, so that a host reads little more than its own, and the steps in parts, so that resuming skips whole files.
+in groups, so that a host reads little more than its own, and the steps in parts, so that resuming skips entire files.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _PART_TOKENS = 1 << 21
 
 
 def export(batches: TextBatches, share: Share, folder: storage.PathLike, progress: str) -> None:
-    """The manifest is written last, so an export that was cut short is never read."""
+    """The manifest is written last, so an export that was truncated is never read."""
     count, current = batches.count(share), batches.fingerprint(share)
     earlier = _manifest(folder)
     if earlier is not None:

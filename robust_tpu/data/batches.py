@@ -51,7 +51,7 @@ class Batches(abc.ABC):
         count = self.count(share)
         if arguments.integer("start_step", start_step, minimum=0) > count:
             rule = f"past the end of the {count:,} batches in {self.epochs} epochs"
-            arguments.refuse("start_step", start_step, rule, "Raise epochs to train on.")
+            arguments.refuse("start_step", start_step, rule, "Raise epochs to continue training.")
         return int(start_step)
 
 

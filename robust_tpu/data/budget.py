@@ -16,7 +16,7 @@ from ..errors import CorpusError
 from .files import File
 
 MEMORY_PER_INDEX_BYTE = 4  # With the arrays that order an epoch.
-_EVIDENCE_BYTES = 32 << 20  # So much of a kind of file must be read before the rest is judged by it.
+_EVIDENCE_BYTES = 32 << 20  # This much of one file type is read before the rest is extrapolated from it.
 _USE_RECORDS = "or write the corpus as TFRecord files for ShardedRecordDataset, which streams them"
 
 

@@ -31,14 +31,14 @@ Header = Dict[str, Any]  # If "copied" is true, there is a copy of "size" bytes.
 class Index(NamedTuple):
     header: Header
     body: bytes
-    entry: Entry
+    entry: CacheEntry
 
     @property
     def copy_bytes(self) -> int:
         return self.header["size"] if self.header.get("copied") else 0
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """The place for one state of one file, read in one way."""
 
     path: str  # Of the index. The copy is beside it.
@@ -88,14 +88,14 @@ class Entry(NamedTuple):
 class Cache:
     """This host's cache, and the folder `index_dir` that hosts share, if there is one.
 
-    `way` lists all else that decides an index, such as the encoding. A shared folder on a disk is used in place. One in
-    a bucket is copied to and from this host's cache.
+    `cache_key` lists what else an index depends on, such as the encoding. A shared folder on a disk is used in
+    place. One in a bucket is copied to and from this host's cache.
     """
 
     def __init__(
-        self, kind: str, way: Callable[[str], Sequence[Any]], copy_suffix: str, index_dir: storage.PathLike | None
+        self, kind: str, cache_key: Callable[[str], Sequence[Any]], copy_suffix: str, index_dir: storage.PathLike | None
     ) -> None:
-        self._way, self._suffix = way, copy_suffix
+        self._cache_key, self._suffix = cache_key, copy_suffix
         self._own = str(storage.cache_dir().absolute() / f"{kind}-v{FORMAT_VERSION}")
         self._index_dir = None if index_dir is None else storage.absolute(index_dir)
         self._shared = self._index_dir and storage.join(self._index_dir, f"{kind}-v{FORMAT_VERSION}")
@@ -124,7 +124,7 @@ class Cache:
                     partial.unlink()
         return self._target
 
-    def entry(self, file: File) -> Entry:
+    def entry(self, file: File) -> CacheEntry:
         """Where a new index of the file belongs."""
         return self._own_entry(file) if self._target == self._own else self._shared_entry(file)
 
@@ -167,10 +167,10 @@ class Cache:
             self._listing = {file.path for file in files.remote_matches(f"{self._shared}/*")}
         return self._listing
 
-    def _own_entry(self, file: File) -> Entry:
+    def _own_entry(self, file: File) -> CacheEntry:
         return self._entry(self._own, file.path, file, file.stamp, PRIVATE)
 
-    def _shared_entry(self, file: File) -> Entry:
+    def _shared_entry(self, file: File) -> CacheEntry:
         """Named and stamped alike on hosts that mount or copy the data and the folder elsewhere."""
         folder = str(self._shared)
         if storage.is_remote(file.path):
@@ -179,9 +179,9 @@ class Cache:
         size_and_time = " ".join(file.stamp.split()[:2])
         return self._entry(folder, name, file, size_and_time, PRIVATE | file.mode & 0o044)
 
-    def _entry(self, folder: str, name: str, file: File, stamp: str, mode: int) -> Entry:
-        key = hashlib.sha256(json.dumps([name, *self._way(file.path)]).encode()).hexdigest()[:32]
-        return Entry(f"{folder}/{key}.index", f"{folder}/{key}{self._suffix}", stamp, mode)
+    def _entry(self, folder: str, name: str, file: File, stamp: str, mode: int) -> CacheEntry:
+        key = hashlib.sha256(json.dumps([name, *self._cache_key(file.path)]).encode()).hexdigest()[:32]
+        return CacheEntry(f"{folder}/{key}.index", f"{folder}/{key}{self._suffix}", stamp, mode)
 
 
 def _writing(path: str, mode: int) -> ContextManager[BinaryIO]:

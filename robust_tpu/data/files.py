@@ -40,7 +40,9 @@ def find(
     """The files that match, each once, sorted by path alike in every locale. Every pattern must match something."""
     given = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, (str, bytes)) else [patterns]
     if not given or not all(isinstance(pattern, (str, os.PathLike)) and os.fspath(pattern) for pattern in given):
-        arguments.refuse(field, patterns, "must be a path, a glob or a list of them", 'Pass, say, "data/train-*".')
+        arguments.refuse(
+            field, patterns, "must be a path, a glob or a list of them", 'For example, pass "data/train-*".'
+        )
     found: dict[str, File] = {}
     for pattern in given:
         found.update((file.path, file) for file in _matches(storage.expand(pattern), in_bucket or remote_matches))
@@ -48,7 +50,7 @@ def find(
 
 
 def outside(found: Iterable[File], folder: storage.PathLike | None) -> list[File]:
-    """Those that are not in `folder`."""
+    """The files that are not in `folder`."""
     return [
         file for file in found if folder is None or not file.path.startswith(storage.join(storage.absolute(folder), ""))
     ]
@@ -68,7 +70,7 @@ def describe(path: storage.PathLike) -> File:
 
 
 class Source(io.RawIOBase):
-    """A file's bytes. A failure to get them is a CorpusError, so that no decompressor takes it for bad content."""
+    """A file's bytes. A failure to get them is a CorpusError, so that no decompressor mistakes it for bad content."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -100,7 +102,7 @@ class Source(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return guarded(self.path, lambda: self._file.seek(offset, whence))
 
-    def tell(self) -> int:
+    def update_status(self) -> int:
         return self._file.tell()
 
     @property

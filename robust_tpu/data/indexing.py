@@ -12,11 +12,11 @@ from ..base.progress import Reporter
 from ..errors import CorpusError
 from . import parallel
 from .budget import Budget, Progress
-from .cache import Cache, Entry, Header, Index
+from .cache import Cache, CacheEntry, Header, Index
 from .files import File
 
 _LISTED = 10
-Scan = Callable[[File, Entry, Callable[[Progress], None]], Tuple[Header, bytes]]
+Scan = Callable[[File, CacheEntry, Callable[[Progress], None]], Tuple[Header, bytes]]
 
 
 class BadFile(Exception):
@@ -54,7 +54,7 @@ def index_files(
 def require_good(faults: Sequence[object], has_good: bool, skip_bad_shards: bool) -> None:
     """Raise for the faults, or warn that their files are left out."""
     if faults and not (skip_bad_shards and has_good):
-        advice = ["To go on without bad shards, use skip_bad_shards."] if has_good else []
+        advice = ["To leave out bad shards, use skip_bad_shards."] if has_good else []
         raise CorpusError("\n".join([*abridged([str(fault) for fault in faults]), *advice]))
     for fault in faults:
         log.warning("Skipping a bad shard: %s", fault)
@@ -78,7 +78,7 @@ class _Job:
             result = self._find_or_scan(file, worker)
         except BadFile as fault:
             result = fault
-        except OSError as error:  # One of reading the file is a CorpusError by now.
+        except OSError as error:  # A read error has already become a CorpusError.
             folder = self._cache.entry(file).copy.rpartition("/")[0]
             fix = "Set ROBUST_TPU_CACHE or index_dir to a folder with room for the unpacked corpus."
             raise transient(CorpusError(f"{file.path}: cannot write its copy to {folder} ({error}). {fix}")) from error

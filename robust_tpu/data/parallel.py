@@ -31,7 +31,7 @@ _cores_for_a_worker: int | None = None  # Set in a worker process.
 
 
 def cores() -> int:
-    """Those that this process should use."""
+    """The number of cores that this process should use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return _cores_for_a_worker or allowed or 1
 

@@ -1,4 +1,4 @@
-"""Finding the step to resume at, and holding a resumed job to the data that it began with."""
+"""Finding the step to resume at, and checking that a resumed job has the data that it began with."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def guard(batches: Batches, share: Share, folder: str | None, step: int, first_s
     if step < first_step:
         where = f" in {folder}" if folder else ""
         arguments.refuse("first_step", first_step, f"the newest checkpoint{where} is at step {step}", f"Pass {step}.")
-    move_on = f"To train this checkpoint on from the start of this data, pass first_step={step}."
+    move_on = f"To continue this checkpoint from the start of this data, pass first_step={step}."
     path = folder and storage.join(folder, FINGERPRINT_FILE)
     current = fingerprint.make(batches.fingerprint(share), first_step=first_step)
     saved = storage.read_if_there(path) if path and step > first_step else None

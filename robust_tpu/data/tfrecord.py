@@ -16,7 +16,7 @@ from ..base.extras import tensorflow
 
 FRAME_BYTES = 16  # Around each record: its length and two checksums.
 _CHUNK_BYTES = 1 << 16
-_AT_ONCE = 32  # Records are read in groups of so many, and a run of the session reads so many groups.
+_AT_ONCE = 32  # The records in a group, and the groups that one session run reads.
 _MOST_MARKS = 256
 _BUFFER_BYTES = 1 << 18
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -33,7 +33,7 @@ class Scan(NamedTuple):
 
 def read(path: str, compression_type: str) -> Iterator[Any]:
     tf = tensorflow()
-    iterator = inspect.unwrap(tf.compat.v1.io.tf_record_iterator)  # Without its notice of deprecation.
+    iterator = inspect.unwrap(tf.compat.v1.io.tf_record_iterator)  # Without its deprecation warning.
     return iterator(path, tf.io.TFRecordOptions(compression_type))
 
 
@@ -55,10 +55,12 @@ def scan(path: str, kind: str, advance: Callable[[int], None] = lambda _: None) 
         for lengths, hashes in _lengths(path, kind):
             tally.add(lengths, hashes)
             advance(0 if kind else tally.offset)
-        # TensorFlow takes some cuts for the end of the file: one after a record's header, or in compressed data.
-        state = None if _ends_at(tally.offset, path, kind, advance) else "cut short"
+        # TensorFlow treats some truncations as the end of the file: one after a record's header, or in compressed data.
+        state = None if _ends_at(tally.offset, path, kind, advance) else "truncated"
     except (tensorflow().errors.DataLossError, zlib.error) as loss:
-        state = "cut short" if "truncated" in str(loss) else "damaged" if tally.records else "damaged, or no TFRecord"
+        state = (
+            "truncated" if "truncated" in str(loss) else "corrupt" if tally.records else "corrupt, or not a TFRecord"
+        )
     place = f"offset {tally.offset} of the unpacked data" if kind else f"offset {tally.offset}"
     damage = state and f"the record at {place}, after {tally.records} good ones, is {state}"
     return Scan(tally.records, tally.offset, damage, tally.stride, tally.marks, tally.checksum)
@@ -84,7 +86,7 @@ def _lengths(path: str, kind: str) -> Iterator[tuple[Array, bytes]]:
     """The lengths of many records at a time, with a hash of their contents. TensorFlow reads them without the GIL."""
     tf, reader, done = tensorflow(), _reader(), 0
     with cpu_session(reader.graph) as session:
-        for size in (_AT_ONCE, 1):  # Damage loses a whole run, whose records are then read one by one.
+        for size in (_AT_ONCE, 1):  # Corruption loses an entire run, whose records are then read one by one.
             try:
                 session.run(reader.start, dict(zip(reader.inputs, (os.fsencode(path), kind, done, size))))
                 while True:
@@ -164,8 +166,8 @@ def _unpacked_size(path: str, advance: Callable[[int], None]) -> int | None:
     return size if stream.eof else None
 
 
-def sound_at(path: str, offset: int) -> bool | None:
-    """Whether an uncompressed file is free of damage at `offset`. None if no record seems to begin there."""
+def is_intact_at(path: str, offset: int) -> bool | None:
+    """Whether an uncompressed file is intact at `offset`. None if no record seems to begin there."""
     if tensorflow().io.gfile.stat(path).length <= offset:
         return True
     with tensorflow().io.gfile.GFile(path, "rb") as file, tempfile.NamedTemporaryFile() as record:

@@ -7,7 +7,7 @@ import re
 
 from ..base import storage
 from . import protobuf
-from .listing import Entry
+from .listing import FileInfo
 
 OURS = re.compile(r"(^|/)(robust_tpu_|stall-\d{8}-|checkpoint\.before-)")
 _LOG_NAME = re.compile(r"(?i)(^|[/_.-])(logs?|std(out|err)|out|err)[\d_.-]*(\.txt)?$|\.(INFO|WARNING|ERROR)\b[^/]*$")
@@ -21,7 +21,7 @@ class Activity:
         self._folder = folder
         self._events: dict[str, tuple[int, int]] = {}  # By file: where its next record begins, and its highest step.
 
-    def shown_by(self, path: str, before: Entry | None, now: Entry) -> bool:
+    def shown_by(self, path: str, before: FileInfo | None, now: FileInfo) -> bool:
         """Whether this change of a file counts."""
         if OURS.search(path) or path.endswith(".wandb"):  # That log grows with the machine's load figures.
             return False
@@ -31,7 +31,7 @@ class Activity:
             return not self._is_text_log(path, before, now)
         return "tfevents" not in path and not _LOG_NAME.search(path)
 
-    def _is_text_log(self, path: str, before: Entry | None, now: Entry) -> bool:
+    def _is_text_log(self, path: str, before: FileInfo | None, now: FileInfo) -> bool:
         """Text that is named like a log, or that has gained lines at its end."""
         if _LOG_NAME.search(path):
             return not now.size or b"\0" not in self._read(path, max(now.size - _SAMPLE_BYTES, 0), now.size)
@@ -40,7 +40,7 @@ class Activity:
         added = self._read(path, before.size - 1, min(before.size + _SAMPLE_BYTES, now.size))
         return b"\0" not in added and (added.startswith(b"\n") or b"\r" in added) and _is_text(added)
 
-    def _step_rose(self, path: str, now: Entry) -> bool:
+    def _step_rose(self, path: str, now: FileInfo) -> bool:
         start, highest = self._events.get(path, (0, 0))
         start = start if start <= now.size else 0
         content, at, step = self._read(path, start, min(start + _EVENT_BYTES, now.size)), 0, highest
@@ -48,7 +48,7 @@ class Activity:
             length = int.from_bytes(content[at : at + 8], "little")
             end = at + _HEADER_BYTES + length + _FOOTER_BYTES
             if start + end > now.size or at + _HEADER_BYTES + min(length, 32) > len(content):
-                break  # The rest comes with the next look.
+                break  # The rest is read on the next refresh.
             with contextlib.suppress(IndexError):  # The time and the step are an event's first fields.
                 head = content[at + _HEADER_BYTES : at + _HEADER_BYTES + min(length, 32)]
                 step = max(step, next((value for field, value in protobuf.integers(head) if field == _STEP_FIELD), 0))

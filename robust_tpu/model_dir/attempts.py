@@ -30,7 +30,7 @@ class Attempt:
     advanced: bool  # Whether it left a new, complete checkpoint, and resumed from the one before.
     from_step: int | None
     to_step: int | None
-    last_step: int | None  # The last one that a heartbeat told of.
+    last_step: int | None  # The last step that a heartbeat reported.
     started_at: float
     waited_seconds: float  # Before it started: backing off, and bringing the TPU back.
     seconds: float

@@ -1,4 +1,4 @@
-"""Telling, without TensorFlow, whether a checkpoint's files were written to the end.
+"""Checks, without TensorFlow, whether a checkpoint's files are complete.
 
 PREFIX.index is a LevelDB table. Each of its values is a protocol buffer that gives the shard, offset and size of one
 tensor in the files PREFIX.data-00000-of-0000N; the first value gives N.
@@ -26,11 +26,11 @@ def damage(prefix: str) -> str | None:
         in_one_file = _size(prefix) is not None  # The format before TensorFlow 1.0.
         return None if in_one_file else f"{name}.index is missing"
     if not index.endswith(_MAGIC):
-        return f"{name}.index is cut short"
+        return f"{name}.index is truncated"
     try:
         needed = _shard_sizes(index)
     except (IndexError, ValueError):
-        return None  # A layout that is new to us is for TensorFlow to judge.
+        return None  # An unknown layout: leave it to TensorFlow.
     for shard, size in enumerate(needed):
         suffix = f".data-{shard:05}-of-{len(needed):05}"
         found = _size(prefix + suffix)

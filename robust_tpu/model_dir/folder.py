@@ -1,4 +1,4 @@
-"""Following a model folder: its checkpoints, and what has changed since the last look."""
+"""Following a model folder: its checkpoints, and what has changed since the last refresh."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..base.output import log
 from . import checkpoint_index, checkpoints, layouts, status
 from .activity import OURS, Activity
 from .layouts import Saved
-from .listing import MAX_ENTRIES, Entry, Listing, list_folder
+from .listing import MAX_ENTRIES, FileInfo, Listing, list_folder
 
 KERAS_BACKUP = "training_metadata.json"  # BackupAndRestore's count of epochs.
 LARGEST_POINTER = 16 << 20
@@ -26,7 +26,7 @@ class Change(NamedTuple):
 
 
 class ModelFolder:
-    """Each `look` but the first adds to `changes`, if anything has changed. Any thread may look."""
+    """Each `refresh` after the first adds any difference to `changes`. Any thread may call it."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -34,7 +34,7 @@ class ModelFolder:
         self.statuses: Listing = {}  # The status objects, which change all the time, are kept apart.
         self.series: dict[str, list[Saved]] = {}
         self.changes: collections.deque[Change] = collections.deque()
-        self._pointers: dict[tuple[str, Entry], Saved | None] = {}
+        self._pointers: dict[tuple[str, FileInfo], Saved | None] = {}
         self._activity, self._lock = Activity(path), threading.Lock()
         self._looked = False
 
@@ -42,11 +42,11 @@ class ModelFolder:
     def newest(self) -> dict[str, Saved]:
         return {key: members[-1] for key, members in self.series.items()}
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         with self._lock:
             listing = list_folder(self.path)
             if len(listing) == MAX_ENTRIES > len(self.listing) + len(self.statuses):
-                log.warning("%s holds over %s files, and only that many are followed.", self.path, f"{MAX_ENTRIES:,}")
+                log.warning("%s holds over %s files, and only that many are watched.", self.path, f"{MAX_ENTRIES:,}")
             ours = [path for path in listing if path.startswith(f"{status.FOLDER}/")]
             self.statuses = {path.partition("/")[2]: listing.pop(path) for path in ours}
             if listing != self.listing:
@@ -73,7 +73,7 @@ class ModelFolder:
             series[layouts.series_of(path)] = [saved]
         return series
 
-    def _read(self, path: str, entry: Entry) -> Saved | None:
+    def _read(self, path: str, entry: FileInfo) -> Saved | None:
         """The checkpoint that a file points to, if that has a number."""
         folder = posixpath.dirname(storage.join(self.path, path))
         with contextlib.suppress(FileNotFoundError, KeyError, TypeError, ValueError):
@@ -98,7 +98,7 @@ class ModelFolder:
         return saved
 
     def _active_file(self, listing: Listing) -> str | None:
-        """Telling a log takes a read, so documents go last. Every event file is read, to keep up with it."""
+        """Recognizing a log takes a read, so documents go last. Every event file is read, to keep up with it."""
         changed = sorted((path for path, _ in listing.items() - self.listing.items()), key=layouts.is_document)
 
         def counts(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""Telling whether a checkpoint of Keras or Orbax was written to the end. Sizes are checked, contents are not."""
+"""Checks whether a Keras or Orbax checkpoint is complete. Sizes are checked, contents are not."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def _ocdbt_fault(tensorstore: Any, folder: str, prefix: str, listing: Listing) -
                     found, needed = listing.get(prefix + base + file), int(offset) + int(length)
                     if found is None or found.size < needed:
                         return f"{prefix}{base}{file} has {found.size if found else 0:,} of at least {needed:,} bytes"
-    except (KeyError, IndexError):  # A layout that is new to us is for Orbax to judge.
+    except (KeyError, IndexError):  # An unknown layout: leave it to Orbax.
         return None
     except ValueError as error:
         if re.match("DATA_LOSS|OUT_OF_RANGE|NOT_FOUND", str(error)):

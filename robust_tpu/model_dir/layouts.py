@@ -84,7 +84,7 @@ def find(listing: Listing, paths: Iterable[str], remote: bool) -> dict[str, list
 
 
 def _latest(paths: Iterable[str], listing: Listing) -> Iterator[str]:
-    """This keeps a folder of very many numbered files cheap."""
+    """The latest of each group of similar paths, which bounds the work in a folder of many numbered files."""
     alike: dict[bytes, list[str]] = {}
     for path in paths:
         alike.setdefault(path.encode(errors="replace").translate(_DIGITS), []).append(path)

@@ -18,14 +18,14 @@ from .layouts import Saved
 SET_ASIDE = "robust_tpu_set_aside"
 _LATEST = 20  # A folder may hold many runs. Only the checkpoints that were written last are checked.
 _NO_OLDER = (
-    "The newest checkpoint looks damaged ({fault}), and there is no complete one before it. If the command cannot "
+    "The newest checkpoint looks corrupt ({fault}), and there is no complete one before it. If the command cannot "
     "read it, restore it, or {fix} to train from the start."
 )
 _STATE_LINE = re.compile(rb"""\s*(\w+ *: *(".*"|'.*'|[0-9.e+-]+))?\s*(#.*)?""")
 
 
 def repair(folder: ModelFolder, warn: Callable[[str], None]) -> bool:
-    """Pass over the newest checkpoints if they are truncated, as far as the last look saw. Returns whether any was."""
+    """Skip the newest checkpoints of the last refresh if they are truncated. Returns whether any was."""
     states = [path for path in folder.listing if f"/{path}".endswith(f"/{checkpoints.STATE_FILE}")]
     states = [path for path in states if folder.listing[path].size <= LARGEST_POINTER and SET_ASIDE not in path]
     states = heapq.nlargest(_LATEST, states, key=lambda path: folder.listing[path].written)
@@ -35,7 +35,7 @@ def repair(folder: ModelFolder, warn: Callable[[str], None]) -> bool:
 
 
 def _set_aside_truncated(folder: ModelFolder, members: list[Saved], warn: Callable[[str], None]) -> bool:
-    """Keras and Orbax resume from the highest number, so a truncated checkpoint has to move out of their sight."""
+    """Keras and Orbax resume from the highest number, so a truncated checkpoint must be moved away."""
     truncated, older = [], None
     for saved in reversed(members):
         known, fault = integrity.check(folder.path, saved.name, folder.listing)
@@ -53,7 +53,7 @@ def _set_aside_truncated(folder: ModelFolder, members: list[Saved], warn: Callab
         fs.makedirs(posixpath.dirname(storage.join(root, target)), exist_ok=True)
         fs.mv(storage.join(root, saved.name), storage.join(root, target), recursive=True)
         log.warning(
-            "The newest checkpoint is damaged: %s. Moved it to %s, to resume from %s.", fault, target, older.name
+            "The newest checkpoint is corrupt: %s. Moved it to %s, to resume from %s.", fault, target, older.name
         )
     return True
 
@@ -68,7 +68,7 @@ def _repair_tensorflow(folder: ModelFolder, inner: str, warn: Callable[[str], No
     if latest and _STATE_LINE.fullmatch(state.rpartition(b"\n")[2]):
         fault, listed = _damage(model_dir, latest[0]), checkpoints.state_field(state, "all_model_checkpoint_paths")
     else:  # TensorFlow would ignore such a file, and train from the start.
-        fault, listed = "the file 'checkpoint' is cut short", []
+        fault, listed = "the file 'checkpoint' is truncated", []
     if fault is None:
         return False
     names = _up_to_last_complete(model_dir, listed)
@@ -76,8 +76,8 @@ def _repair_tensorflow(folder: ModelFolder, inner: str, warn: Callable[[str], No
     names = names or _up_to_last_complete(model_dir, _indexed(folder, inner))
     if names:
         _resume_from(model_dir, names, timestamps, state)
-        log.warning("The newest checkpoint is damaged: %s. Resuming from %s.", fault, posixpath.basename(names[-1]))
-    elif latest:  # The command has the last word: its files may be of another kind, or on other hosts.
+        log.warning("The newest checkpoint is corrupt: %s. Resuming from %s.", fault, posixpath.basename(names[-1]))
+    elif latest:  # Only warn: the command's files may be of another kind, or on other hosts.
         warn(_NO_OLDER.format(fault=fault, fix="move the file 'checkpoint' away"))
     return bool(names)
 

@@ -22,13 +22,13 @@ from ..base.output import log_later
 T = TypeVar("T")
 FORMAT_VERSION = 1
 FOLDER, POD_FILE = "robust_tpu_status", "pod.json"
-# A host's states. It has told the others of its attempt's end at ENDING, and its processes are gone at ENDED.
+# A host's states. At ENDING it has announced its attempt's end, and at ENDED its processes are gone.
 WAITING, RUNNING, ENDING, ENDED, EXITED = "waiting", "running", "ending", "ended", "exited"
-_BRIEF_SECONDS = 0.3  # A shorter phase is no news.
+_BRIEF_SECONDS = 0.3  # A shorter phase is not reported to the other hosts.
 
 
 class Timing(NamedTuple):
-    """In seconds."""
+    """The intervals for reading and writing statuses, in seconds."""
 
     poll: float  # Between two reads, and at least between two writes: Cloud Storage allows one a second.
     keepalive: float  # At most between two writes.
@@ -49,12 +49,12 @@ class HostStatus:
     run: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # On a pod, the same for all hosts.
     round: int = 0  # On a pod, which of its joint attempts this is about.
     serial: int = 0  # Grows with each write.
-    updated_at: float = 0.0  # A Unix time, for people: no decision rests on another machine's clock.
+    updated_at: float = 0.0  # A Unix time, for people: no decision depends on another machine's clock.
     supervised: bool = True
     evaluator: bool = False
     relays: str | None = None  # If its command runs on another machine, the run that writes a status there.
     state: str = WAITING
-    started_at: float | None = None  # That of the attempt, as is all that follows.
+    started_at: float | None = None  # This field and the rest describe the current attempt.
     phase: str | None = None
     step: int | None = None
     first_step: int | None = None
@@ -81,7 +81,7 @@ class HostStatus:
 
     @property
     def situation(self) -> tuple[object, ...]:
-        """What the other hosts must learn of without delay."""
+        """The fields whose change is published immediately."""
         return self.run, self.round, self.state, self.script_ended, self.is_busy
 
     @property
@@ -120,7 +120,7 @@ def read(cls: Callable[..., T], model_dir: str, name: str) -> T | None:
 
 
 class StatusWriter:
-    """Rewrites one host's status on a thread, so that storage which is slow or away holds nothing up.
+    """Rewrites one host's status on a thread, so that slow or unreachable storage blocks nothing.
 
     On a pod it also rewrites an empty alert object when the situation changes. One listing of the alerts then tells
     the leader whose status is worth reading.

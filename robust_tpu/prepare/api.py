@@ -15,7 +15,7 @@ from ..base.storage import PathLike, is_remote
 from ..errors import PrepareError, RobustTPUError
 from . import process, stalls
 from .files import outlast_stat_cache
-from .options import LOOKUP_TIMEOUT, RETRIES, STALL_TIMEOUT, Options
+from .options import LOOKUP_TIMEOUT, RETRIES, STALL_TIMEOUT, PrepareOptions
 from .plan import Plan, make_plan, sweep
 from .target import load
 
@@ -43,34 +43,49 @@ def prepare_tfds(
     builder_kwargs: Mapping[str, Any] | None = None,
     substitute_versions: bool = False,
 ) -> Any:
-    """Build a TFDS dataset unless it is ready, so that stock `tfds.load` finds it. Returns its builder.
+    """Build a TFDS dataset unless it is ready, so that stock `tfds.load` finds it.
 
-    The build runs in a process of its own. Raises StallError if it stops advancing, ConfigError for arguments that
-    cannot work, and PrepareError for any other failure.
+    The build runs in a child process, reports its progress, and is ended if it stops advancing.
 
     Args:
-        dataset: a name such as "glue/cola:2.0.0", a builder class, or a builder, which is then the one returned.
-        data_dir: a folder or a bucket's URL. By default TFDS's own.
-        stall_timeout: the seconds without any advance after which the build is ended.
-        report_every: the most seconds between two reports.
-        on_progress: called with each ProgressEvent, on a thread of its own, so that it cannot hold up the work.
-        progress: "bars", "lines" (both on stderr), "json" (on stdout), "none", or "auto" for bars on a terminal.
-        offline: make no network call: use only cached and manual files.
-        lookup_timeout: the seconds to wait for TFDS's public bucket, or 0 not to ask it.
-        retries: how often in a row a download is tried again without getting further.
-        scratch_dir: a local folder for downloads, extraction and, for a bucket, the shards.
-        manual_dir: where files that were downloaded by hand are. By default `data_dir`/downloads/manual.
-        direct: write shards straight to the bucket. By default only if they are known not to fit on scratch.
-        check_space: refuse to start what is known not to fit on a disk.
-        verify: "sizes" checks the metadata and each shard's size; "records" also reads every record.
-        beam_runner: a Beam runner or its name.
+        dataset: A name such as "glue/cola:2.0.0", a builder class, or a builder.
+        data_dir: A folder or a bucket's URL. By default TFDS's own folder.
+        stall_timeout: Seconds without any progress after which the build is ended.
+        report_every: The maximum seconds between two progress reports.
+        on_progress: Called with each ProgressEvent, in order, on its own thread. If it blocks or fails, the build
+            continues.
+        progress: "bars" or "lines" on stderr, "json" on stdout, or "none". "auto" means bars on a terminal or in a
+            notebook, and lines elsewhere.
+        offline: Make no network call: use only cached and manual files. A bucket as `data_dir` is refused.
+        lookup_timeout: Seconds to wait for TFDS's public bucket, or 0 to skip it.
+        retries: How many times in a row a download is retried without getting further.
+        scratch_dir: A local folder for downloads, extraction and, for a bucket, the shards. By default
+            `$ROBUST_TPU_CACHE`, or `~/.cache/robust_tpu`.
+        manual_dir: Where manually downloaded files are. By default `downloads/manual` in `data_dir`.
+        direct: Write shards straight to the bucket. By default only if they are known not to fit on scratch.
+        check_space: Refuse to start a build that is known not to fit on a disk.
+        verify: "sizes" checks the metadata and each shard's size. "records" also reads every record.
+        beam_runner: A Beam runner or its name.
         beam_options: PipelineOptions, a list of flags or a dict.
-        download_config: a `tfds.download.DownloadConfig`, for TFDS's other settings.
-        file_format: as for `download_and_prepare`.
-        builder_kwargs: more arguments for the builder's constructor, such as {"config": "cola"}.
-        substitute_versions: if the name pins a version that is neither stored nor buildable, use the current one.
+        download_config: A `tfds.download.DownloadConfig`, for TFDS's other settings.
+        file_format: As for TFDS's `download_and_prepare`.
+        builder_kwargs: More arguments for the builder's constructor, such as `{"config": "cola"}`.
+        substitute_versions: If the name pins a version that is neither stored nor buildable, use the current one.
+
+    Returns:
+        The dataset's builder, ready to read. If `dataset` is a builder, it is the one returned.
+
+    Raises:
+        StallError: The build stopped advancing.
+        ConfigError: An argument is invalid, or no such dataset is known.
+        PrepareError: The build failed for any other reason.
+
+    Examples:
+        >>> builder = robust_tpu.prepare_tfds(MyBuilder, data_dir="tfds", offline=True)
+        >>> builder.info.splits["train"].num_examples
+        40
     """
-    options = arguments.collect(Options, locals())
+    options = arguments.collect(PrepareOptions, locals())
     with reporting(dataset, options, progress, report_every, on_progress) as reporter:
         return prepare(dataset, options, reporter)
 
@@ -78,7 +93,7 @@ def prepare_tfds(
 @contextlib.contextmanager
 def reporting(
     dataset: Any,
-    options: Options,
+    options: PrepareOptions,
     style: str,
     report_every: float,
     on_progress: Callable[[ProgressEvent], None] | None = None,
@@ -97,7 +112,7 @@ def reporting(
             raise transient(PrepareError(failure), because=error) from error
 
 
-def prepare(dataset: Any, options: Options, reporter: Reporter) -> Any:
+def prepare(dataset: Any, options: PrepareOptions, reporter: Reporter) -> Any:
     plan = stalls.call(reporter, lambda meter: make_plan(dataset, options, meter, tidy=True))
     if plan.obstacles:
         state = f" ({plan.condition.reason})" if plan.condition.reason else ""
@@ -107,7 +122,7 @@ def prepare(dataset: Any, options: Options, reporter: Reporter) -> Any:
     return stalls.call(reporter, lambda _: load(dataset, plan.target))
 
 
-def _build(plan: Plan, options: Options, reporter: Reporter) -> None:
+def _build(plan: Plan, options: PrepareOptions, reporter: Reporter) -> None:
     if plan.condition.reason:
         state = "only a sample" if plan.condition.state == "sample" else plan.condition.state
         reporter.meter.note(f"{plan.target.folder} is {state} and will be rebuilt: {plan.condition.reason}")

@@ -12,8 +12,8 @@ from ..base.meter import Count, Meter
 from ..base.output import log
 from ..base.patches import Patches
 from . import tfds_internals
-from .options import Options
-from .stalls import START_GRACE
+from .options import PrepareOptions
+from .stalls import IMPORT_TIMEOUT
 
 _LOCAL_RUNNERS = ("direct", "fnapi", "prism")
 _LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 10.0
@@ -27,7 +27,7 @@ def is_installed() -> bool:
 
 
 def is_used_by(builder: Any) -> bool:
-    """Whether the builder's own methods mention Beam. Only running it would tell for sure."""
+    """Whether the builder's own methods mention Beam. Only running it would be certain."""
     classes = [cls for cls in type(builder).__mro__ if not cls.__module__.startswith("tensorflow_datasets.core.")]
     codes = [method.__code__ for cls in classes for method in vars(cls).values() if inspect.isfunction(method)]
     words = {word for code in codes for word in (*code.co_names, *code.co_varnames, *code.co_freevars)}
@@ -37,7 +37,7 @@ def is_used_by(builder: Any) -> bool:
     )
 
 
-def pipeline_options(options: Options) -> Any:
+def pipeline_options(options: PrepareOptions) -> Any:
     from apache_beam.options.pipeline_options import PipelineOptions
 
     given = options.beam_options
@@ -46,7 +46,7 @@ def pipeline_options(options: Options) -> Any:
     return PipelineOptions([], **given) if isinstance(given, dict) else PipelineOptions(list(given or []))
 
 
-def runner_name(options: Options) -> str | None:
+def runner_name(options: PrepareOptions) -> str | None:
     runner = options.beam_runner
     if runner is None and options.beam_options is not None and is_installed():
         runner = pipeline_options(options).get_all_options().get("runner")
@@ -57,7 +57,7 @@ def is_remote_runner(name: str) -> bool:
     return not any(word in name.lower() for word in _LOCAL_RUNNERS)
 
 
-def runner(options: Options) -> Any:
+def runner(options: PrepareOptions) -> Any:
     """The user's runner. Beam's own default would first try to download a program, so ours is the one in Python."""
     if runner_name(options) is not None:
         return options.beam_runner
@@ -73,7 +73,7 @@ def cancel() -> None:
             result.cancel()
 
 
-def watch(patches: Patches, options: Options, meter: Meter) -> Any:
+def watch(patches: Patches, options: PrepareOptions, meter: Meter) -> Any:
     """Show the progress of pipelines. Returns their runner."""
     import apache_beam
     from apache_beam.runners.portability.fn_api_runner.fn_runner import ProgressRequester
@@ -146,8 +146,8 @@ class _Watch:
     def running(self) -> Iterator[None]:
         ended = threading.Event()
         with self._count:
-            # Local workers must start, and some clusters' runners tell nothing until they end.
-            self._meter.excuse(float("inf") if self._count.remote else START_GRACE)
+            # Local workers must start, and some clusters' runners report nothing until they end.
+            self._meter.excuse(float("inf") if self._count.remote else IMPORT_TIMEOUT)
             if self._count.remote:
                 self._meter.note("handing the pipeline to its runner; the stall deadline starts with its first metrics")
             threading.Thread(target=self._poll, args=(ended,), name="robust_tpu beam", daemon=True).start()
@@ -181,7 +181,7 @@ class _Watch:
         if hasattr(_running[0], "_metrics"):  # A portable runner's result would repeat its first answer.
             _running[0]._metrics = None
         metrics = _running[0].metrics()
-        # Dataflow keeps its element counts apart from the pipeline's own counters, and among timers that never rest.
+        # Dataflow keeps its element counts apart from the pipeline's own counters, and among timers that always change.
         results = metrics.all_metrics() if hasattr(metrics, "all_metrics") else metrics.query()["counters"]
         # A count is committed only when its bundle ends, which may take hours.
         values = [(result.key, [result.committed, result.attempted]) for result in results]

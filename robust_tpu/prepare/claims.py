@@ -94,10 +94,10 @@ class Site:
         return None
 
     def sweep(self, done_with: Path | None = None) -> list[str]:
-        """Remove what dead owners left, but a whole dataset only if it was for `done_with`. Returns who remains."""
+        """Remove what dead owners left, but a complete dataset only if it was for `done_with`. Returns who remains."""
         others = []
         for owner in self.owners():
-            if self.live_claim(owner) or whole_for(self.work_folder(owner)) not in (None, str(done_with)):
+            if self.live_claim(owner) or complete_for(self.work_folder(owner)) not in (None, str(done_with)):
                 others.append(owner)
             else:
                 files.remove_file(self.claim_file(owner))
@@ -115,12 +115,12 @@ def _read_claim(file: Path) -> dict[str, Any] | None:
         raise
 
 
-def mark_whole(work_folder: Path, destination: Path) -> None:
+def mark_complete(work_folder: Path, destination: Path) -> None:
     """Record that a work folder holds a verified dataset, which a later run can publish if this one fails."""
     (work_folder / _WHOLE).write_text(json.dumps({"version": FORMAT_VERSION, "destination": str(destination)}))
 
 
-def whole_for(work_folder: Path) -> str | None:
+def complete_for(work_folder: Path) -> str | None:
     with files.if_present(), contextlib.suppress(ValueError):
         return json.loads((work_folder / _WHOLE).read_bytes())["destination"]
     return None
@@ -157,7 +157,7 @@ class Claim:
             log.warning("Could not remove %s, which the next run will: %s", self._file, error)
 
     def is_lost(self) -> bool:
-        """Whether another prepare has taken this one for dead, as it does after a long pause."""
+        """Whether another prepare has taken over this claim, as it does when the lease expires."""
         tfds_internals.forget_listings(self.site.folder)
         return not self._file.exists()
 
@@ -167,11 +167,11 @@ class Claim:
         return {owner: claim.get("advances") for owner, claim in claims.items() if claim}
 
     def _wait(self) -> None:
-        with self._meter.count("wait", "signs of progress", grace=LEASE_SECONDS + _RENEW_SECONDS) as count:
-            self._meter.note(f"another prepare is at work in {self.site.folder}")
+        with self._meter.count("wait", "signs of progress", extra_seconds=LEASE_SECONDS + _RENEW_SECONDS) as count:
+            self._meter.note(f"another prepare is running in {self.site.folder}")
             before = self._rivals()
             while True:
-                time.sleep(random.uniform(0.2, 1) * _POLL_SECONDS)  # At random, or two rivals could withdraw for ever.
+                time.sleep(random.uniform(0.2, 1) * _POLL_SECONDS)  # Jitter keeps two prepares from colliding again.
                 now = self._rivals()
                 if not now:
                     return

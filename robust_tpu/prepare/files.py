@@ -17,7 +17,7 @@ R = TypeVar("R")
 Path = Any  # An etils.epath.Path
 CHUNK = 2**20
 _THREADS = 16
-_STAT_CACHE_SECONDS = 6.0  # TensorFlow keeps an entry for 5 whole seconds.
+_STAT_CACHE_SECONDS = 6.0  # TensorFlow keeps an entry for 5 full seconds.
 
 
 def path(*parts: Any) -> Path:

@@ -16,7 +16,7 @@ from typing import Any, Iterable, Iterator
 from ..base import arguments
 from ..base.extras import require
 from . import tfds_internals
-from .options import BUILDING, Options
+from .options import BUILDING, PrepareOptions
 from .plan import Plan
 from .streams import Streams
 
@@ -24,7 +24,7 @@ JOB, OUTPUT, STACKS = "job.pickle", "output.log", "stacks.txt"  # In the build p
 _by_value_lock = threading.RLock()  # cloudpickle's registry is global.
 
 
-def pack(plan: Plan, options: Options, streams: Streams) -> bytes:
+def pack(plan: Plan, options: PrepareOptions, streams: Streams) -> bytes:
     """Pickles of the job, with the code of a builder that the build process could not, or must not, import."""
     modules = {sys.modules.get(cls.__module__) for cls in plan.builder_class.__mro__}
     unimportable = [module for module in modules if module and not _imports(module)]
@@ -45,7 +45,7 @@ def pack(plan: Plan, options: Options, streams: Streams) -> bytes:
     return content.getvalue()
 
 
-def unpack(content: bytes) -> tuple[Plan, Options]:
+def unpack(content: bytes) -> tuple[Plan, PrepareOptions]:
     unpickler = pickle.Unpickler(io.BytesIO(content))
     unpickler.load().imitate()
     plan, options, checksums = unpickler.load()

@@ -17,7 +17,7 @@ VERIFY = ("sizes", "records")
 
 
 @dataclass
-class Options:
+class PrepareOptions:
     """The arguments of `prepare_tfds`, which describes them."""
 
     data_dir: PathLike | None = None
@@ -68,7 +68,9 @@ class Options:
         if value is None:
             return None
         if not isinstance(value, (str, os.PathLike)) or not os.fspath(value).strip():
-            arguments.refuse(field, value, "must be a folder's path", "Pass, say, '/data/tfds' or 'gs://bucket/tfds'.")
+            arguments.refuse(
+                field, value, "must be a folder's path", "For example, pass '/data/tfds' or 'gs://bucket/tfds'."
+            )
         path = os.fspath(value)
         if path.startswith("gs:") and not path.startswith("gs://"):
             arguments.refuse(field, path, "a bucket's URL starts with gs://", "Pass a str: pathlib drops a slash.")
@@ -81,7 +83,7 @@ class Options:
 
     def _remote_folder(self, field: str, url: str) -> str:
         if not url.startswith(("gs://", "s3://", "az://")) or not url[len("gs://") :].strip("/"):
-            arguments.refuse(field, url, "is no bucket that TFDS can use", "Pass, say, 'gs://bucket/tfds'.")
+            arguments.refuse(field, url, "is not a bucket that TFDS can use", "For example, pass 'gs://bucket/tfds'.")
         if self.offline:
             fix = "To skip only the look-up in TFDS's public bucket, pass lookup_timeout=0 instead."
             arguments.refuse(field, url, "cannot be reached with offline=True", fix)

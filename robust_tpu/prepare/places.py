@@ -8,13 +8,13 @@ from ..base.storage import cache_dir
 from . import files
 from .claims import Site
 from .files import Path
-from .options import Options
+from .options import PrepareOptions
 from .target import Target
 
 CACHE = "cache"  # The subject of the claim on a dataset's downloads and extractions.
 
 
-def scratch_root(options: Options) -> Path:
+def scratch_root(options: PrepareOptions) -> Path:
     return files.path(options.scratch_dir or cache_dir().absolute(), "tfds-scratch")
 
 
@@ -29,7 +29,7 @@ class Places:
     manual: Path
 
     @classmethod
-    def of(cls, target: Target, options: Options, shared: bool = False) -> Places:
+    def of(cls, target: Target, options: PrepareOptions, shared: bool = False) -> Places:
         dataset, stock = target.name.partition("/")[0], target.root / "downloads"
         scratch = scratch_root(options) / dataset
         cache = stock / "robust_tpu" / dataset if shared else scratch

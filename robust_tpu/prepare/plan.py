@@ -16,7 +16,7 @@ from ..base.output import log
 from ..base.storage import is_remote
 from . import beam, files, resources, stalls, tfds_internals, verify
 from .lookup import Published, look_up
-from .options import Options
+from .options import PrepareOptions
 from .places import Places
 from .resources import Use, Volume, format_size
 from .target import Target, resolve
@@ -43,7 +43,7 @@ class Plan:
     obstacles: list[str] = field(default_factory=list)  # What it does lack.
 
 
-def make_plan(dataset: Any, options: Options, meter: Meter, tidy: bool = False) -> Plan:
+def make_plan(dataset: Any, options: PrepareOptions, meter: Meter, tidy: bool = False) -> Plan:
     """Plan one dataset. With `tidy`, first remove what killed prepares of it have left."""
     with stalls.starting(meter):
         with _importing:
@@ -73,7 +73,7 @@ def make_plan(dataset: Any, options: Options, meter: Meter, tidy: bool = False) 
 
 
 def sweep(plan: Plan, is_done: bool = False, local_only: bool = False) -> bool:
-    """Remove what dead prepares have left, if we may. Returns whether live ones or whole datasets remain."""
+    """Remove what dead prepares have left, if we may. Returns whether live ones or complete datasets remain."""
     remain = False
     for site in plan.places.sites():
         try:
@@ -93,7 +93,7 @@ def _find_sizes(plan: Plan, builder: Any) -> None:
     plan.download_size = info.download_size or (plan.all_downloads_size if len(builder.BUILDER_CONFIGS) < 2 else None)
 
 
-def _plan_beam(plan: Plan, builder: Any, options: Options) -> None:
+def _plan_beam(plan: Plan, builder: Any, options: PrepareOptions) -> None:
     runner = beam.runner_name(options)
     plan.uses_beam = runner is not None or beam.is_used_by(builder)
     if not plan.uses_beam:
@@ -113,7 +113,7 @@ def _plan_beam(plan: Plan, builder: Any, options: Options) -> None:
             plan.obstacles.append(f"the workers of {runner} cannot write to a local data_dir: use a bucket")
 
 
-def _plan_space(plan: Plan, builder: Any, options: Options, strict: bool) -> None:
+def _plan_space(plan: Plan, builder: Any, options: PrepareOptions, strict: bool) -> None:
     places, size = plan.places, plan.dataset_size if options.max_examples is None else None
     manual = [places.manual / url.filename for url in (builder.url_infos or {}).values() if url.filename]
     cached = resources.local_bytes([places.downloads, places.partial, *manual])

@@ -25,7 +25,7 @@ from ..base.storage import is_remote
 from ..errors import PrepareError
 from . import claims, job, resources, stalls
 from .job import JOB, OUTPUT, STACKS
-from .options import BUILDING, Options
+from .options import BUILDING, PrepareOptions
 from .plan import Plan
 from .streams import Streams
 
@@ -39,14 +39,14 @@ _spawning = threading.Lock()  # A process would inherit the socket that another 
 _pools: list[list[_Worker]] = []  # The idle workers of each `reusing_workers`.
 
 
-def run_build(plan: Plan, options: Options, reporter: Reporter) -> None:
+def run_build(plan: Plan, options: PrepareOptions, reporter: Reporter) -> None:
     """Build in another process. Nothing of it is left afterwards, unless it succeeded within `reusing_workers`."""
     if os.environ.get(BUILDING) == str(plan.target.folder):
         fix = "Put the call under `if __name__ == '__main__':`."
         arguments.refuse("dataset", plan.target.name, "is prepared again by its own builder or module", fix)
     with contextlib.closing(Streams()) as streams:
         order = job.pack(plan, options, streams)
-        reporter.receive([Reading(True, "start", "modules", 0), Heartbeat(0, seconds_left=stalls.START_GRACE)])
+        reporter.receive([Reading(True, "start", "modules", 0), Heartbeat(0, seconds_left=stalls.IMPORT_TIMEOUT)])
         worker = _idle_worker(options) or _Worker(options.offline, is_remote(plan.target.root))
         try:
             worker.build(str(plan.target.folder), order, reporter)
@@ -70,7 +70,7 @@ def reusing_workers(count: int, offline: bool, preload_tensorflow: bool) -> Iter
             worker.close()
 
 
-def _idle_worker(options: Options) -> _Worker | None:
+def _idle_worker(options: PrepareOptions) -> _Worker | None:
     with contextlib.suppress(IndexError):
         worker = _pools[-1].pop()
         if worker.offline == options.offline and worker.is_reusable():
@@ -94,7 +94,7 @@ class _Worker:
 
     def build(self, destination: str, order: bytes, reporter: Reporter) -> None:
         (self._folder / JOB).write_bytes(order)
-        with contextlib.suppress(ConnectionError):  # Following it tells how it ended.
+        with contextlib.suppress(ConnectionError):  # `_follow` reports how it ended.
             self._connection.send(destination)
         _follow(self._tree, self._connection, self._folder, reporter)
 

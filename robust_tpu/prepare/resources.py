@@ -95,7 +95,7 @@ def _nearest_existing(folder: PathLike) -> str:
 
 
 def bytes_read(process: psutil.Process) -> int:
-    """All that a process has read. Only Linux tells."""
+    """All that a process has read. Available on Linux only."""
     with contextlib.suppress(psutil.Error, AttributeError):
         return process.io_counters().read_chars
     return 0

@@ -1,4 +1,4 @@
-"""Marks a dataset that `max_examples_per_split` cut short, which TFDS itself cannot tell from a complete one."""
+"""Marks a dataset that `max_examples_per_split` truncated, which TFDS itself cannot tell from a complete one."""
 
 from __future__ import annotations
 

@@ -10,11 +10,11 @@ from ..base.meter import Meter
 from . import files, resources
 from .claims import Claim, Site
 from .files import Path
-from .options import Options
+from .options import PrepareOptions
 from .places import CACHE, scratch_root
 
 
-class Entry(NamedTuple):
+class DatasetScratch(NamedTuple):
     """The scratch of one dataset, with all its configs and versions."""
 
     dataset: str
@@ -23,14 +23,14 @@ class Entry(NamedTuple):
     in_use: bool
 
 
-def entries(options: Options, datasets: Collection[str] = ()) -> list[Entry]:
-    """Those of `datasets`, or else all."""
+def entries(options: PrepareOptions, datasets: Collection[str] = ()) -> list[DatasetScratch]:
+    """The scratch of `datasets`, or of every dataset."""
     root = scratch_root(options)
     names = [name for name in files.names(root) if not name.startswith(".") and (name in datasets or not datasets)]
     return [_entry(root / name) for name in names if (root / name).is_dir()]
 
 
-def clear(entry: Entry) -> None:
+def clear(entry: DatasetScratch) -> None:
     """Delete an entry, holding its claim so that no prepare starts to use it meanwhile."""
     with Claim(Site(entry.folder, CACHE), Meter()):
         for name in files.names(entry.folder):
@@ -40,6 +40,8 @@ def clear(entry: Entry) -> None:
         os.rmdir(entry.folder)
 
 
-def _entry(folder: Path) -> Entry:
+def _entry(folder: Path) -> DatasetScratch:
     site = Site(folder, CACHE)
-    return Entry(folder.name, folder, resources.local_bytes([folder]), any(map(site.live_claim, site.owners())))
+    return DatasetScratch(
+        folder.name, folder, resources.local_bytes([folder]), any(map(site.live_claim, site.owners()))
+    )

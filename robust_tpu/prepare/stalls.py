@@ -17,7 +17,7 @@ from ..units import format_amount
 T = TypeVar("T")
 # Phases overlap. Of those in progress, the first in this order is shown.
 PHASES = ("look-up", "wait", "download", "checksum", "extract", "start", "write", "generate", "publish", "verify")
-START_GRACE = 120.0  # Importing TensorFlow can take this long on a cold disk, however short the stall timeout.
+IMPORT_TIMEOUT = 120.0  # Importing TensorFlow can take this long on a cold disk, however short the stall timeout.
 _CAUSES = {
     "start": causes.IMPORT,
     "wait": causes.OTHER_PREPARE,
@@ -29,7 +29,7 @@ interrupted = threading.Event()  # Passes Ctrl-C on to prepares on other threads
 
 def starting(meter: Meter) -> Count:
     """The phase of imports, which counts the modules that are loaded."""
-    count = meter.count("start", "modules", grace=START_GRACE)
+    count = meter.count("start", "modules", extra_seconds=IMPORT_TIMEOUT)
     count.measure = lambda: len(sys.modules)
     return count
 

@@ -15,7 +15,7 @@ from ..base import arguments
 from ..errors import PrepareError, RobustTPUError
 from . import files, tfds_internals
 from .files import Path
-from .options import Options
+from .options import PrepareOptions
 from .tracebacks import own_frames
 
 
@@ -35,7 +35,7 @@ class Target:
         return self.root / self.name
 
 
-def resolve(dataset: Any, options: Options) -> tuple[Target, Any]:
+def resolve(dataset: Any, options: PrepareOptions) -> tuple[Target, Any]:
     """The target, and a builder of it to ask about its needs, or None if no code can generate it."""
     import tensorflow_datasets as tfds
 
@@ -48,7 +48,9 @@ def resolve(dataset: Any, options: Options) -> tuple[Target, Any]:
         if inspect.isclass(dataset) and issubclass(dataset, tfds.core.DatasetBuilder):
             return _from_code(functools.partial(dataset, **kwargs), dataset.__name__, options)
         if not isinstance(dataset, str):
-            arguments.refuse("dataset", dataset, "is no TFDS name, builder class or builder", "Pass, say, 'glue/cola'.")
+            arguments.refuse(
+                "dataset", dataset, "is not a TFDS name, builder class or builder", "For example, pass 'glue/cola'."
+            )
         return _from_name(dataset.strip(), kwargs, options)
 
 
@@ -75,13 +77,13 @@ def load(dataset: Any, target: Target) -> Any:
             return target.make(data_dir=str(target.root)) if target.make else tfds.builder_from_directory(target.folder)
     except (ValueError, AssertionError) as error:
         raise PrepareError(
-            f"{target.folder} is whole, but does not fit the builder or its arguments: {error}\n"
+            f"{target.folder} is complete, but does not fit the builder or its arguments: {error}\n"
             "If the builder has changed, give it a new VERSION. For another file format, use another data_dir."
         ) from error
 
 
-def _from_code(make: Callable[..., Any], label: str, options: Options) -> tuple[Target, Any]:
-    with tempfile.TemporaryDirectory() as empty:  # A builder cannot be constructed on a damaged folder.
+def _from_code(make: Callable[..., Any], label: str, options: PrepareOptions) -> tuple[Target, Any]:
+    with tempfile.TemporaryDirectory() as empty:  # A builder cannot be constructed on a corrupt folder.
         try:
             builder = make(data_dir=empty)
         except RobustTPUError:
@@ -93,7 +95,7 @@ def _from_code(make: Callable[..., Any], label: str, options: Options) -> tuple[
     return Target(name, _root(name, options), make, tfds_internals.obstacle(builder)), builder
 
 
-def _from_name(text: str, kwargs: dict[str, Any], options: Options) -> tuple[Target, Any]:
+def _from_name(text: str, kwargs: dict[str, Any], options: PrepareOptions) -> tuple[Target, Any]:
     import tensorflow_datasets as tfds
 
     try:
@@ -130,9 +132,9 @@ def _with_colon(text: str) -> str:
     return text if is_config else f"{match[1]}:{match[2]}"
 
 
-def _from_version(make: Callable[..., Any], version: str, text: str, options: Options) -> tuple[Target, Any]:
+def _from_version(make: Callable[..., Any], version: str, text: str, options: PrepareOptions) -> tuple[Target, Any]:
     if not re.fullmatch(r"(\d+|\*)(\.(\d+|\*)){2}", version):
-        arguments.refuse("dataset", text, f"{version} is no version", "Write one such as 1.0.0 or 1.*.*.")
+        arguments.refuse("dataset", text, f"{version} is not a version", "Write one such as 1.0.0 or 1.*.*.")
     current, builder = _from_code(make, text, options)
     family = current.name.rpartition("/")[0]
     name = ("*" in version and _find_stored(family, version, options)) or f"{family}/{version}"
@@ -148,7 +150,7 @@ def _from_version(make: Callable[..., Any], version: str, text: str, options: Op
     return pinned
 
 
-def _find_stored(family: str, wanted: str, options: Options) -> str | None:
+def _find_stored(family: str, wanted: str, options: PrepareOptions) -> str | None:
     """The full name of the newest folder below `family` whose version matches."""
     folder = _root(family, options) / family
     tfds_internals.forget_listings(folder)
@@ -157,7 +159,7 @@ def _find_stored(family: str, wanted: str, options: Options) -> str | None:
     return f"{family}/{versions[-1]}" if versions else None
 
 
-def _from_builder(builder: Any, options: Options) -> tuple[Target, Any]:
+def _from_builder(builder: Any, options: PrepareOptions) -> tuple[Target, Any]:
     name, folder = builder.info.full_name, str(files.path(builder.data_dir))
     if not folder.endswith(f"/{name}"):
         arguments.refuse("dataset", folder, f"is not a folder of the form DATA_DIR/{name}", "Pass the dataset's name.")
@@ -175,7 +177,7 @@ def _from_builder(builder: Any, options: Options) -> tuple[Target, Any]:
     return target, copy
 
 
-def _root(name: str, options: Options) -> Path:
+def _root(name: str, options: PrepareOptions) -> Path:
     """The user's data_dir, or else the one of TFDS's own that stock `tfds.load` would use."""
     if options.data_dir:
         return files.path(options.data_dir)

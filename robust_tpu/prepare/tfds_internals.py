@@ -228,7 +228,7 @@ def count_records(shard: Path, file_format: str, advance: Callable[[], None]) ->
     if file_format == "tfrecord":
         found = scan(os.fspath(shard), "", lambda _: advance())
         if found.damage:
-            raise Damage(f"{shard.name} is cut short or corrupt ({found.damage})")
+            raise Damage(f"{shard.name} is truncated or corrupt ({found.damage})")
         return found.records
     try:
         if file_format == "array_record" and not is_remote(shard):
@@ -238,7 +238,7 @@ def count_records(shard: Path, file_format: str, advance: Callable[[], None]) ->
             with shard.open("rb") as file:
                 return importlib.import_module("pyarrow.parquet").read_metadata(file).num_rows
     except (RuntimeError, ValueError) as error:
-        raise Damage(f"{shard.name} is cut short or corrupt ({error})") from None
+        raise Damage(f"{shard.name} is truncated or corrupt ({error})") from None
     finally:
         advance()
     return None
@@ -457,7 +457,7 @@ def _count_examples(patches: Patches, count: Callable[..., Count]) -> None:
 
 
 def follow_beam_counters(patches: Patches, counted: Callable[[str, int, str], None]) -> None:
-    """Tell of the name, amount and split of each count that TFDS's Beam writers make in this process."""
+    """Report the name, amount and split of each count that TFDS's Beam writers make in this process."""
 
     def inc_counter(stock: Callable[..., None], writer: Any, name: str, value: int = 1) -> None:
         counted(name, value, writer._filename_template.split or "")

@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import re
-import sysconfig
 import traceback
 
 from ..base.failures import chain
+from ..base.stacks import is_library
 
 _LAST_FRAMES, _BUILDER_FRAMES = 3, 5
-_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _BUILDER_METHODS = ("_info", "_split_generators", "_generate_examples", "_build_pcollection")
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen |\.pyx$")
-
-
-def is_library(file: str) -> bool:
-    """Whether a source file is ours, Python's or an installed package's."""
-    return file.startswith((_OUR_FOLDER, _STANDARD_LIBRARY)) or bool(_INSTALLED.search(file))
 
 
 def describe(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Whether a dataset's folder is whole."""
+"""Whether a dataset's folder is complete."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..base.storage import is_remote
 from ..data.tfrecord import FRAME_BYTES
 from . import files, samples, tfds_internals
 from .files import Path
-from .stalls import START_GRACE
+from .stalls import IMPORT_TIMEOUT
 from .tfds_internals import Damage
 
 INFO = "dataset_info.json"
@@ -35,7 +35,7 @@ class _Shard(NamedTuple):
 
 
 def inspect(folder: Path, meter: Meter, verify: str = "sizes", max_examples: int | None = None) -> Condition:
-    """Check the metadata and every shard. A failure to reach the folder is raised: it is no damage.
+    """Check the metadata and every shard. A failure to reach the folder is raised: it is not corruption.
 
     A sample is ready only for a caller that asks for at most as many examples.
     """
@@ -49,7 +49,7 @@ def inspect(folder: Path, meter: Meter, verify: str = "sizes", max_examples: int
             info = _read_metadata(folder, present, count)
             for split in tfds_internals.splits(info, folder):
                 shards = _find_shards(split, present, count)
-                for shard in shards if verify == "records" else _doubtful(shards, split.num_bytes, folder):
+                for shard in shards if verify == "records" else _suspect_shards(shards, split.num_bytes, folder):
                     _read_records(shard, info.file_format or "tfrecord", meter)
         except Damage as damage:
             return Condition("damaged", str(damage))
@@ -95,8 +95,8 @@ def _find_shards(split: Any, present: set[str], count: Count) -> list[_Shard]:
     return files.in_parallel(measure, range(len(paths)))
 
 
-def _doubtful(shards: list[_Shard], recorded_bytes: int, folder: Path) -> list[_Shard]:
-    """The shards whose sizes do not vouch for them, the likeliest to be cut short first."""
+def _suspect_shards(shards: list[_Shard], recorded_bytes: int, folder: Path) -> list[_Shard]:
+    """The shards whose sizes look wrong, the likeliest to be truncated first."""
     size, frames = sum(shard.size for shard in shards), FRAME_BYTES * sum(shard.examples for shard in shards)
     if recorded_bytes and recorded_bytes not in (size, size - frames):
         return sorted(shards, key=lambda shard: shard.size / max(shard.examples, 1))
@@ -108,7 +108,7 @@ def _doubtful(shards: list[_Shard], recorded_bytes: int, folder: Path) -> list[_
 
 
 def _read_records(shard: _Shard, file_format: str, meter: Meter) -> None:
-    meter.excuse(START_GRACE)  # The reader may have to be imported.
+    meter.excuse(IMPORT_TIMEOUT)  # The reader may have to be imported.
     found = tfds_internals.count_records(shard.path, file_format, meter.touch)
     if found not in (None, shard.examples):
         raise Damage(f"{shard.path.name} holds {found:,} examples, not {shard.examples:,}")

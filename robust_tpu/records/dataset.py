@@ -19,24 +19,33 @@ _LARGEST_WINDOW = 1 << 26
 class ShardedRecordDataset:
     """Batches from existing TFRecord files: plain, GZIP or ZLIB.
 
-    The dataset ends after `epochs` passes, every host gets the same number of batches, and a batch depends only on its
-    step, so a job can resume exactly, on another host count too. The files are scanned here, once.
+    The dataset ends after `epochs` passes, and every host gets the same number of batches. A batch depends only on its
+    step, so a job can resume exactly, even with another host count. The constructor scans the files once.
 
     Args:
-        filepattern: A path or glob, local or in a bucket, or a list of them.
+        filepattern: A path, a glob (`**` too) or a list of them, local or in a bucket.
         epochs: Passes over the records.
         shuffle: Shuffle each epoch anew. Otherwise the batches follow the files, sorted by path.
         seed: Fixes the order, on every machine and in every release.
-        host_index, host_count: Which rows of the global batch this process reads.
+        host_index: Which part of the global batch this process reads, from 0.
+        host_count: The number of hosts. The global batch has `batch_size * host_count` rows.
         pad_last_batch: Pad each epoch's last records to a batch instead of dropping them, and add weights.
-        shuffle_window: How many records, over all hosts, are permuted together.
-        skip_bad_shards: Leave out, with a warning, files that are empty, truncated or corrupt.
-        index_dir: A folder that hosts share, in which the scan's results are looked for and kept.
-        progress: How the scan shows progress: "auto", "bars", "lines", "json" or "none".
+        shuffle_window: How many records, over all hosts, are permuted together. At most 2**26.
+        skip_bad_shards: Leave out files that are empty, truncated or corrupt, with a warning. All hosts leave out the
+            same.
+        index_dir: A folder in which hosts share the scan's results.
+        progress: How the scan shows its progress: "auto", "bars", "lines", "json" or "none".
 
     Raises:
         CorpusError: A file is missing, empty, truncated or corrupt. The message has its path and the offset.
-        ConfigError: An argument is wrong.
+        ConfigError: An argument is invalid.
+
+    Examples:
+        >>> records = robust_tpu.ShardedRecordDataset("records/*", epochs=2)
+        >>> records.num_records, records.num_batches(batch_size=8)
+        (32, 8)
+        >>> [len(batch) for batch in records.iter_batches(8, start_step=6)]
+        [8, 8]
     """
 
     def __init__(
@@ -77,10 +86,31 @@ class ShardedRecordDataset:
         skip_bad_shards: bool = False,
         progress: str = "auto",
     ) -> ShardedRecordDataset:
-        """The records of a prepared TFDS split, such as "train", "train[:90%]" or "train+validation".
+        """Read a split of a prepared TFDS dataset. The other arguments are the constructor's.
 
-        `dataset` is a name, a builder class or a builder. TFDS's counts spare the scan, unless the files' sizes
-        contradict them or `scan` asks for it. To decode, pass `builder.info.features.deserialize_example` as `parse`.
+        To decode its records, pass `builder.info.features.deserialize_example` as `parse`.
+
+        Args:
+            dataset: A name, a builder class or a builder. With TFDS 3, only a builder.
+            split: Such as "train", "train[:90%]" or "train+validation".
+            epochs: Passes over the records.
+            data_dir: Where the dataset is. By default TFDS's own folder.
+            shuffle: Shuffle each epoch anew.
+            seed: Fixes the order.
+            host_index: Which part of the global batch this process reads.
+            host_count: The number of hosts.
+            pad_last_batch: Pad each epoch's last batch, and add weights.
+            shuffle_window: How many records are permuted together.
+            scan: Read every record first. Otherwise that happens only if the files' sizes contradict TFDS's metadata.
+            skip_bad_shards: Leave out files that are empty, truncated or corrupt.
+            progress: How a scan shows its progress.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            CorpusError: The dataset is not prepared, or a file is truncated or corrupt.
+            ConfigError: An argument is invalid, or the dataset is not stored as TFRecord files.
         """
         self = cls.__new__(cls)
         self._configure(epochs, shuffle, seed, host_index, host_count, pad_last_batch, shuffle_window)
@@ -105,19 +135,43 @@ class ShardedRecordDataset:
 
     @property
     def num_records(self) -> int:
-        """In one epoch, over all hosts."""
+        """The records in one epoch, over all hosts."""
         return self._batches.records
 
     def num_batches(self, batch_size: int) -> int:
-        """Batches in all epochs, the same on every host. Here and below, `batch_size` is this host's rows."""
+        """Count the batches.
+
+        Args:
+            batch_size: This host's rows.
+
+        Returns:
+            The number in all epochs, which is the same on every host.
+
+        Raises:
+            CorpusError: The data does not fill one batch.
+        """
         return self._batches.count(self._share(batch_size))
 
     def num_dropped_records(self, batch_size: int) -> int:
-        """Records of each epoch that do not fill a global batch. With `shuffle`, they differ from epoch to epoch."""
+        """Count the records that are left out.
+
+        Args:
+            batch_size: This host's rows.
+
+        Returns:
+            The records of each epoch that do not fill a global batch. With `shuffle`, they differ between epochs.
+        """
         return self._batches.layout(self._share(batch_size)).dropped
 
     def fingerprint(self, batch_size: int) -> str:
-        """Stands for all that decides the batches. Save it with a checkpoint, and pass it back when you resume."""
+        """Identify everything that decides the batches.
+
+        Args:
+            batch_size: This host's rows.
+
+        Returns:
+            A string to save with each checkpoint, and to pass back when resuming.
+        """
         return self._batches.fingerprint(self._share(batch_size))
 
     def as_tf_dataset(
@@ -129,11 +183,22 @@ class ShardedRecordDataset:
         fingerprint: str | None = None,
         input_context: Any = None,
     ) -> Any:
-        """The batches from number `start_step` to the end, as a tf.data.Dataset.
+        """Make a tf.data.Dataset of the batches.
 
-        `parse` is a TensorFlow function of serialized records. It is given a whole batch if it accepts one, and else
-        one record at a time. Without it, a batch is a vector of serialized records. With tf.distribute's
-        `input_context`, the host comes from there and `batch_size` is one replica's rows.
+        Args:
+            batch_size: This host's rows.
+            parse: A TensorFlow function of serialized records. It gets a batch if it accepts one, which is faster, and
+                otherwise one record at a time. Without it, a batch is a vector of serialized records.
+            start_step: The first batch, from 0. Earlier ones are not read.
+            fingerprint: A saved result of `fingerprint`, to check that the data is unchanged.
+            input_context: tf.distribute's InputContext. It gives the host, and `batch_size` is then one replica's rows.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            CorpusError: The fingerprint differs, or the data does not fill one batch.
+            ConfigError: An argument is invalid, or `start_step` is past the end.
         """
         feed = Feed.of(self._share(batch_size), input_context=input_context)
         return self._batches.dataset(feed, parse, self._batches.check_start(feed.share, start_step, fingerprint))
@@ -141,7 +206,21 @@ class ShardedRecordDataset:
     def iter_batches(
         self, batch_size: int, *, parse: Parse | None = None, start_step: int = 0, fingerprint: str | None = None
     ) -> Iterator[Any]:
-        """The batches of `as_tf_dataset` as NumPy arrays."""
+        """Iterate over the batches.
+
+        Args:
+            batch_size: This host's rows.
+            parse: As for `as_tf_dataset`.
+            start_step: The first batch, from 0. Earlier ones are not read.
+            fingerprint: A saved result of `fingerprint`, to check that the data is unchanged.
+
+        Returns:
+            An iterator over the batches of `as_tf_dataset`, as NumPy arrays.
+
+        Raises:
+            CorpusError: The fingerprint differs, or the data does not fill one batch.
+            ConfigError: An argument is invalid, or `start_step` is past the end.
+        """
         return stepwise.hand_out(
             as_numpy(
                 lambda: self.as_tf_dataset(batch_size, parse=parse, start_step=start_step, fingerprint=fingerprint)
@@ -151,11 +230,18 @@ class ShardedRecordDataset:
     def input_fn(
         self, parse: Parse | None, *, batch_size: int | None = None, first_step: int = 0
     ) -> Callable[..., Any]:
-        """An input_fn for Estimator and TPUEstimator. `parse` returns the features, or the features and the labels.
+        """Make an input function for Estimator or TPUEstimator, which resumes at the global step.
 
-        Training resumes at the global step, and is refused if the data is not what the model folder began with.
-        `first_step` is the global step at which this dataset begins, for training on from another's checkpoint.
-        `batch_size` is needed only if `params` has none.
+        Args:
+            parse: Returns the features, or the features and the labels, of serialized records.
+            batch_size: This host's rows. Needed only if `params` has no batch size.
+            first_step: The global step at which this dataset begins, to continue a checkpoint with new data.
+
+        Returns:
+            The input function. It raises CorpusError if the data differs from what the model folder was trained on.
+
+        Raises:
+            ConfigError: An argument is invalid.
         """
         arguments.integer("first_step", first_step, minimum=0)
 
@@ -170,10 +256,21 @@ class ShardedRecordDataset:
     def fit_arguments(
         self, model: Any, batch_size: int, *, parse: Parse, callbacks: Iterable[Any] = (), first_step: int = 0
     ) -> dict[str, Any]:
-        """Keyword arguments for Keras's `model.fit`. `parse` returns the inputs and the targets.
+        """Make the arguments for Keras's `model.fit`, which resume at the optimizer's step.
 
-        Training resumes at the optimizer's step, after a BackupAndRestore among `callbacks` has restored it.
-        `first_step` is the optimizer's step at which this dataset begins.
+        Args:
+            model: A compiled Keras model.
+            batch_size: This host's rows.
+            parse: Returns the inputs and the targets of serialized records.
+            callbacks: Your callbacks. A BackupAndRestore among them is restored first.
+            first_step: The optimizer's step at which this dataset begins.
+
+        Returns:
+            Keyword arguments with the data, the epochs and the callbacks.
+
+        Raises:
+            CorpusError: The data differs from what the backup was trained on.
+            ConfigError: The model is not compiled, or its step is past the end of the data.
         """
         share = self._share(batch_size)
 

@@ -14,15 +14,15 @@ WEIGHTS = "weights"
 
 
 def parsed(batches: Any, parse: Parse | None, rows: int) -> Any:
-    """`parse` gets whole batches if it can take them, which is several times faster, and else single records."""
+    """`parse` gets entire batches if it can take them, which is several times faster, and else single records."""
     if parse is None:
         return batches
     if not callable(parse):
-        fix = "Pass, say, lambda records: tf.io.parse_example(records, features)."
+        fix = "For example, pass lambda records: tf.io.parse_example(records, features)."
         arguments.refuse("parse", type(parse).__name__, "must be a function", fix)
     tf = tensorflow()
     parallel = {"num_parallel_calls": tf.data.experimental.AUTOTUNE, **in_order()}
-    with contextlib.suppress(Exception):  # A fault that has nothing to do with the batch is raised again below.
+    with contextlib.suppress(Exception):  # An error unrelated to batching is raised again below.
         whole = batches.map(parse, **parallel)
         shapes = tf.nest.flatten(tf.compat.v1.data.get_output_shapes(whole))
         if all(shape.rank and shape.as_list()[0] in (rows, None) for shape in shapes):

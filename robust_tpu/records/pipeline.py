@@ -145,7 +145,7 @@ class _Files:
 
 
 def _ended_early(path: Any) -> Any:
-    """Without this, a file that has shrunk would shift every later record in silence."""
+    """Without this, a file that has shrunk would silently shift every later record."""
     tf = tensorflow()
     fault = "has fewer records than when it was scanned. Put the file back and resume, or start a new run."
     text = tf.strings.join(["CorpusError:", path, fault], " ")
@@ -161,7 +161,7 @@ def _side_by_side(lanes: range, dataset_of: Callable[[Any], Any]) -> Any:
             as_is(dataset_of), count, num_parallel_calls=tf.data.experimental.AUTOTUNE, **in_order()
         )
     # TensorFlow 1.15's newer op can crash the process when a session closes before the data has ended.
-    interleave = inspect.unwrap(tf.data.experimental.parallel_interleave)  # No notice of deprecation.
+    interleave = inspect.unwrap(tf.data.experimental.parallel_interleave)  # No deprecation warning.
     return numbers.apply(interleave(as_is(dataset_of), count, buffer_output_elements=1, prefetch_input_elements=0))
 
 

@@ -1,4 +1,4 @@
-"""Which record goes where. This is fixed for good: resumed jobs depend on it.
+"""Which record goes where. This is fixed permanently: resumed jobs depend on it.
 
 An epoch permutes the shards, joins them into a ring, and begins at a random record. The ring is cut into lanes, and
 each lane gives the same number of rows to every global batch. If the batch size allows too few lanes, a lane reads

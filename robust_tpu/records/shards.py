@@ -16,7 +16,7 @@ from ..base.extras import tensorflow
 from ..base.progress import Reporter
 from ..data import files, indexing, parallel, tfrecord
 from ..data.budget import Progress
-from ..data.cache import Cache, Entry, Header, Index
+from ..data.cache import Cache, CacheEntry, Header, Index
 from ..data.files import File
 from ..errors import Problem
 
@@ -28,7 +28,7 @@ class Shard(NamedTuple):
 
     path: str
     records: int
-    checksum: int  # Stands for the content.
+    checksum: int  # A digest of the content.
     compression: str = ""
     first: int = 0
     stride: int = 1
@@ -70,7 +70,7 @@ def _shard(path: str, index: Index) -> Shard:
     return Shard(path, **known, marks=np.frombuffer(index.body, "<i8"))
 
 
-def _scan(file: File, _entry: Entry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
+def _scan(file: File, _entry: CacheEntry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
     deadline = Deadline(files.REMOTE_TIMEOUT)
 
     def advance(read: int) -> None:

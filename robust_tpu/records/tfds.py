@@ -23,9 +23,9 @@ def builder_of(dataset: Any, data_dir: storage.PathLike | None) -> Any:
         if not hasattr(tfds, "builder_from_directory"):
             arguments.refuse("dataset", dataset, "this TFDS is too old for a name", "Pass tfds.builder(name).")
         from ..prepare import target
-        from ..prepare.options import Options
+        from ..prepare.options import PrepareOptions
 
-        found, _ = target.resolve(dataset, Options(data_dir=data_dir))
+        found, _ = target.resolve(dataset, PrepareOptions(data_dir=data_dir))
         _require_prepared(found.folder)
         dataset = target.load(dataset, found)
     elif data_dir is not None:

@@ -24,7 +24,7 @@ from . import policy
 from .channel import Channel, is_connected
 from .cloud import CloudTpu
 from .deadlines import Deadlines, Fault
-from .endings import Accounts, Ending, shell_code, signal_name
+from .endings import Ending, ExitEvidence, shell_code, signal_name
 from .lingering import Lingering
 from .link import output_pipe
 from .peers import Peers
@@ -38,14 +38,14 @@ from .timeline import Timeline
 STORAGE_SECONDS = 120.0
 _TICK_SECONDS = 0.1
 _LOCAL_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.25, 10.0
-_CONNECT_SECONDS = 10.0  # A Python connects before its first line, so by now a command that has not is none.
+_CONNECT_SECONDS = 10.0  # A Python connects before its first line, so a command that has not by now is unguarded.
 _LEFTOVER_SECONDS = 1.0  # For helpers that end by themselves with the command, such as `tee`.
 _FROZEN_SECONDS = 3.0  # Without a heartbeat, when the pod ends.
 _SAMPLED_SECONDS = 6.0  # A heartbeat's share of waiting covers less than this.
 _EXIT_SECONDS = 3.0  # For the exit handlers of a script that has ended on a pod.
 
 
-class Watch:
+class AttemptRunner:
     """Runs the command once, and ends it if it stalls. `timeline` then tells how far it got."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Watch:
         self._vitals = self._reporter.vitals
         self._is_pod, self._next_look_at_peers = settings.host.total > 1, 0.0
         self.timeline = timeline
-        self.accounts = Accounts(settings.exit_timeout, self._clock, output_pipe())
+        self.exit_evidence = ExitEvidence(settings.exit_timeout, self._clock, output_pipe())
         self.is_evaluator = False
         self.found_stall = False  # No watchdog could report it.
         self.report: StallReport | None = None  # Of a stall that the supervisor found.
@@ -102,9 +102,9 @@ class Watch:
         self._reporter.end(ending)
 
     def take_changes(self) -> None:
-        """Take in what the looks at the model folder have found."""
+        """Process the changes that polling the model folder has found."""
         while self._folder.changes:
-            self._see(self._folder.changes.popleft())
+            self._on_change(self._folder.changes.popleft())
 
     def _poll_folder(self) -> Poller[HostStatus | None]:
         settings = self._settings
@@ -113,19 +113,19 @@ class Watch:
         return Poller(f"the files in {settings.model_dir}", self._look, None, interval)
 
     def _look(self) -> HostStatus | None:
-        self._folder.look()
+        self._folder.refresh()
         is_local = self._deadlines.has_heartbeats or self._is_pod or self.is_evaluator
         return None if is_local else self._remote.read()
 
-    def _hear_remote(self, remote: HostStatus) -> None:
+    def _on_remote_status(self, remote: HostStatus) -> None:
         beat = Heartbeat(-1, remote.phase, step=remote.step, first_step=remote.first_step, idle=remote.idle, activity=1)
-        self._deadlines.hear_remote(remote, has_stepped=beat.step != self.timeline.last_step)
-        self.timeline.hear(beat, self._clock())
-        self._vitals.hear(beat)
-        self._peers.tell(relays=remote.run)
+        self._deadlines.on_remote_status(remote, has_stepped=beat.step != self.timeline.last_step)
+        self.timeline.on_heartbeat(beat, self._clock())
+        self._vitals.on_heartbeat(beat)
+        self._peers.update_status(relays=remote.run)
 
     def _look_now(self) -> None:
-        """A large folder is polled rarely, so no verdict rests on the last poll."""
+        """A large folder is polled rarely, so it is listed again before a verdict."""
         with contextlib.suppress(Exception):  # The poller reports such errors.
             self._looks.value = (
                 call_with_deadline(self._look, STORAGE_SECONDS, phase="model folder") or self._looks.value
@@ -134,20 +134,20 @@ class Watch:
 
     def _listen(self) -> None:
         for beat in self._channel.read():
-            self._hear(beat)
+            self._on_heartbeat(beat)
         remote, self._looks.value = self._looks.value, None
         if remote is not None:
-            self._hear_remote(remote)
+            self._on_remote_status(remote)
         self._deadlines.forget(is_connected)
-        self.accounts.follow(self._deadlines.heard)
+        self.exit_evidence.follow(self._deadlines.latest)
         self.take_changes()
 
-    def _hear(self, beat: Heartbeat) -> None:
+    def _on_heartbeat(self, beat: Heartbeat) -> None:
         progress = self._deadlines.progress
-        self._deadlines.hear(beat)
-        self.accounts.hear(beat, self.timeline.saves)
-        self.timeline.hear(beat, self._clock())
-        self._vitals.hear(beat)
+        self._deadlines.on_heartbeat(beat)
+        self.exit_evidence.on_heartbeat(beat, self.timeline.saves)
+        self.timeline.on_heartbeat(beat, self._clock())
+        self._vitals.on_heartbeat(beat)
         self._follow_role(beat)
         if progress is not self._deadlines.progress:
             self._tell_lingering()
@@ -157,19 +157,19 @@ class Watch:
 
     def _follow_role(self, beat: Heartbeat) -> None:
         """A command is an evaluator from its first wait, unless another Python runs beside that one."""
-        self._has_trainer |= len({other.evaluator for other, _ in self._deadlines.heard.values()}) > 1
+        self._has_trainer |= len({other.evaluator for other, _ in self._deadlines.latest.values()}) > 1
         self.is_evaluator = beat.evaluator and not self._has_trainer
 
-    def _see(self, change: Change) -> None:
+    def _on_change(self, change: Change) -> None:
         if self.is_evaluator:  # The checkpoints are the trainer's.
             if change.active is not None and not change.saved:
-                self._deadlines.see_file(is_training=False)
+                self._deadlines.on_file_change(is_training=False)
             return
-        self.timeline.see(change, self._clock())
+        self.timeline.on_change(change, self._clock())
         has_step = any(saved.number for saved in change.saved.values() if saved.step is not None)
         if change.active is not None:
-            self._deadlines.see_file(has_step or self.timeline.saves_regularly)
-            self._vitals.see_file(has_step or self.timeline.saves_regularly)
+            self._deadlines.on_file_change(has_step or self.timeline.saves_regularly)
+            self._vitals.on_file_change(has_step or self.timeline.saves_regularly)
             self._tell_lingering()
         if has_step:
             self._warn_if_unchecked()
@@ -177,7 +177,7 @@ class Watch:
 
     def _tell_lingering(self) -> None:
         for lingering in self._lingering.values():
-            lingering.see_progress(self.timeline.saves, self._deadlines.is_watched)
+            lingering.on_progress(self.timeline.saves, self._deadlines.is_watched)
 
     def _warn_if_not_resumed(self) -> None:
         evidence, self.timeline.went_back = self.timeline.went_back, None
@@ -214,7 +214,7 @@ class Watch:
         if self._is_pod and beat.pid == self._tree.pid and beat.held_by and beat.status:
             return self._exited(beat.status)
         if self._peers.have_ended:
-            return self._stand_down()
+            return self._end_with_pod()
         if self._peers.one_has_finished and self._awaits_a_peer():
             self._reporter.blocked = causes.PEER
             return Ending(policy.STALLED, f"{causes.PEER.text}, and one has finished", EXIT_STALLED)
@@ -222,31 +222,31 @@ class Watch:
 
     def _awaits_a_peer(self) -> bool:
         """Whether a step has been in a collective for --grace, and for longer than steps take."""
-        vitals, grace = self._vitals, self._settings.exit_timeout
-        is_late = vitals.beat.phase == STEP and vitals.idle > max(grace, GROWTH / (vitals.rate or math.inf))
+        vitals, exit_timeout = self._vitals, self._settings.exit_timeout
+        is_late = vitals.beat.phase == STEP and vitals.idle > max(exit_timeout, GROWTH / (vitals.rate or math.inf))
         if not is_late or self._peers.are_busy or self._clock() < self._next_look_at_peers:
             return False
         if vitals.beat.wait_share == 1 and vitals.idle > _SAMPLED_SECONDS:
             return True
-        self._next_look_at_peers = self._clock() + grace
+        self._next_look_at_peers = self._clock() + exit_timeout
         dump = self._channel.read_stacks(vitals.beat.pid)
         return not diagnosis.awaits_input(dump) and diagnosis.awaits_devices(next(iter(dump.values()), []))
 
-    def _stand_down(self) -> Ending:
-        """Note where the command is, as it may be the culprit whose deadline had yet to pass."""
+    def _end_with_pod(self) -> Ending:
+        """Another host has ended. Record where this one is, since it may be the culprit although still in time."""
         beat = self._vitals.beat
-        is_running = beat.pid in self._deadlines.heard
+        is_running = beat.pid in self._deadlines.latest
         if is_running and beat.status == 0 and not beat.notice:
             return Ending(policy.FINISHED, "", 0)
         if beat.phase is not None and self._vitals.silence > _FROZEN_SECONDS:
             self._reporter.blocked = causes.FROZEN
         if is_running and self._vitals.idle > STUCK_SECONDS:
             self._reporter.note_stacks(self._channel.read_stacks(beat.pid))
-        own = self.accounts.failure(self.timeline.last_step is not None)
+        own = self.exit_evidence.failure(self.timeline.last_step is not None)
         return own or Ending(policy.STALLED, beat.stall or "ended with the pod", EXIT_STALLED, bystander=not beat.stall)
 
     def _check_lingering(self) -> Ending | None:
-        ended = [beat for beat, _ in self._deadlines.heard.values() if beat.held_by or beat.error]
+        ended = [beat for beat, _ in self._deadlines.latest.values() if beat.held_by or beat.error]
         over = [beat for beat in ended if self._follow_lingering(beat).is_over(beat)]
         if over and not self._deadlines.is_watched:
             return next(filter(None, map(self._end_lingering, over)), None)
@@ -278,7 +278,7 @@ class Watch:
             self._look_now()
         if lingering.is_due(beat):
             is_computing = lingering.is_computing(beat, self._tree.cpu_seconds())
-            if is_computing and (self._deadlines.patience_used() < 1 or not lingering.is_over(beat)):
+            if is_computing and (self._deadlines.share_of_deadline_used() < 1 or not lingering.is_over(beat)):
                 return None
             self._lingered = f"the script ended, but {beat.held_by or 'something'} kept the process alive"
             log.warning("Ending process %d: %s.", beat.pid, self._lingered)
@@ -293,10 +293,10 @@ class Watch:
         return None
 
     def _interrupted(self) -> Ending:
-        """The signal has been forwarded. Wait for the whole group: a shell dies at once, while its trainer saves."""
-        number, grace = self._signals.received[0], self._settings.exit_timeout
-        if self._tree.wait_for_all(grace, self._is_hurried, only_group=True):
-            self._tree.end(grace, self._is_hurried)
+        """The signal has been forwarded. Wait for the entire group: a shell dies at once, while its trainer saves."""
+        number, exit_timeout = self._signals.received[0], self._settings.exit_timeout
+        if self._tree.wait_for_all(exit_timeout, self._is_hurried, only_group=True):
+            self._tree.end(exit_timeout, self._is_hurried)
         else:
             log.warning("Killing the command, which %s did not end.", signal_name(number))
             self._tree.signal_all(signal.SIGKILL)
@@ -308,7 +308,7 @@ class Watch:
 
     def _check_guarded(self, ended: bool) -> Ending | None:
         """Say so if the command has no guard. If the user asked its Python for checks, that is an error."""
-        if self.accounts.has_heard:
+        if self.exit_evidence.has_reports:
             return None
         reason = self._channel.why_unguarded(self._tree.pid)
         if reason is not None:
@@ -317,14 +317,14 @@ class Watch:
                 log.error("%s not checked, because %s.", self._settings.checks, reason)
                 return Ending(policy.BAD_CONFIG, "the command's Python has no robust_tpu", EXIT_BAD_CONFIG)
         elif ended or self._clock() > _CONNECT_SECONDS:
-            reason = "it has started no Python that has robust_tpu and heeds PYTHONPATH (-E, -I and -S do not)"
+            reason = "it has started no Python that has robust_tpu and reads PYTHONPATH (-E, -I and -S do not)"
         else:
             return None
-        self._warn_once(f"The command is not guarded, and only its files are followed, because {reason}.")
+        self._warn_once(f"The command is not guarded, and only its files are watched, because {reason}.")
         return None
 
     def _warn_if_quiet(self) -> None:
-        halfway = self._deadlines.patience_used() > 0.5
+        halfway = self._deadlines.share_of_deadline_used() > 0.5
         if halfway and not self._said_overdue:
             log.warning("Half of the time allowed for a heartbeat or a new file in --model-dir has passed.")
         self._said_overdue = halfway
@@ -337,7 +337,7 @@ class Watch:
     def _stalled(self, fault: Fault) -> Ending:
         text = fault.text + (f" (the files could not be read: {self._looks.error})" if self._looks.error else "")
         log.error("Ending the command: %s.", text)
-        dump = {name: stack for pid in self._deadlines.heard for name, stack in self._show_stacks(pid).items()}
+        dump = {name: stack for pid in self._deadlines.latest for name, stack in self._show_stacks(pid).items()}
         seen = diagnosis.cause_of_freeze(dump) if fault.cause is causes.FROZEN else None
         seen = diagnosis.cause_in(next(iter(dump.values()), [])) if fault.cause is causes.NO_PROGRESS else seen
         self.found_stall = fault.cause in (causes.FROZEN, causes.NO_PROGRESS)
@@ -345,10 +345,12 @@ class Watch:
         self._reporter.note_stacks(dump)
         text = f"{seen.text}: {text}" if seen else text
         self.report = (seen or fault.cause).report(fault.phase, fault.deadline.idle, fault.deadline.timeout, dump)
-        return self.accounts.failure(self.timeline.last_step is not None) or Ending(policy.STALLED, text, EXIT_STALLED)
+        return self.exit_evidence.failure(self.timeline.last_step is not None) or Ending(
+            policy.STALLED, text, EXIT_STALLED
+        )
 
     def _exited(self, code: int) -> Ending:
-        ending = self.accounts.exited(code, self.timeline.saves, self.timeline.last_step is not None)
+        ending = self.exit_evidence.exited(code, self.timeline.saves, self.timeline.last_step is not None)
         if ending.outcome == policy.FINISHED:
             self._warn_if_unchecked()
         return ending._replace(cause="; ".join(filter(None, [ending.cause, self._lingered])))

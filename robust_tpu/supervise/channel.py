@@ -78,7 +78,7 @@ class Channel:
 
 def is_connected(beat: Heartbeat) -> bool:
     """Whether the sender still runs. After `exec` its process lives on, but no longer catches our signal."""
-    with contextlib.suppress(OSError):  # Only Linux tells.
+    with contextlib.suppress(OSError):  # Linux only.
         caught = re.findall(r"SigCgt:\s*(\w+)", Path(f"/proc/{beat.pid}/status").read_text("latin-1"))
         if caught and not beat.held_by and not int(caught[0], 16) >> (stacks.PARENT_SIGNAL - 1) & 1:
             return False

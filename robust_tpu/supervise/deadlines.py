@@ -29,7 +29,7 @@ class Deadlines:
 
     def __init__(self, settings: RunSettings, clock: Clock) -> None:
         self._settings, self._clock = settings, clock
-        self.heard: dict[int, tuple[Heartbeat, Deadline]] = {}  # By process: its last word, and its silence since.
+        self.latest: dict[int, tuple[Heartbeat, Deadline]] = {}  # By process: its latest heartbeat, and the time since.
         self.has_heartbeats = False
         self.progress = Deadline(settings.options.startup_timeout, clock)
         self._since_file: Deadline | None = None
@@ -38,18 +38,18 @@ class Deadlines:
     @property
     def is_watched(self) -> bool:
         """Whether a watchdog keeps the deadline, or the command waits for another job and so has none."""
-        beats = [beat for beat, _ in self.heard.values()]
+        beats = [beat for beat, _ in self.latest.values()]
         return any(beat.phase is not None for beat in beats) or {beat.waiting for beat in beats} == {True}
 
-    def hear(self, beat: Heartbeat) -> None:
+    def on_heartbeat(self, beat: Heartbeat) -> None:
         options = self._settings.options
-        if beat.activity != (self.heard[beat.pid][0].activity if beat.pid in self.heard else 0):
+        if beat.activity != (self.latest[beat.pid][0].activity if beat.pid in self.latest else 0):
             self.progress = Deadline(options.startup_timeout, self._clock)
         self.has_heartbeats |= beat.phase is not None
         left = options.slow_timeout if math.isinf(beat.seconds_left) else beat.seconds_left
-        self.heard[beat.pid] = beat, Deadline(max(left, SILENCE_SECONDS), self._clock)
+        self.latest[beat.pid] = beat, Deadline(max(left, SILENCE_SECONDS), self._clock)
 
-    def see_file(self, is_training: bool) -> None:
+    def on_file_change(self, is_training: bool) -> None:
         """Unless the file shows that training is under way, it takes no time from start-up."""
         if self._since_file is not None and is_training:
             self._longest_interval = max(self._longest_interval, self._since_file.idle)
@@ -61,7 +61,7 @@ class Deadlines:
         self.progress = Deadline(timeout, self._clock)
         self._since_file = self.progress if is_training else self._since_file
 
-    def hear_remote(self, remote: HostStatus, has_stepped: bool) -> None:
+    def on_remote_status(self, remote: HostStatus, has_stepped: bool) -> None:
         """A supervisor or an armed watchdog on the command's own machine keeps the deadline while it writes."""
         options = self._settings.options
         if has_stepped or remote.supervised or (remote.phase is not None and not remote.is_stepping):
@@ -72,17 +72,17 @@ class Deadlines:
 
     def forget(self, is_connected: Callable[[Heartbeat], bool]) -> None:
         """A process that has ended is not frozen: the shell script that started it may go on."""
-        self.heard = {pid: heard for pid, heard in self.heard.items() if is_connected(heard[0])}
+        self.latest = {pid: entry for pid, entry in self.latest.items() if is_connected(entry[0])}
 
     def overdue(self) -> Fault | None:
         """What is wrong, if the attempt must be ended now."""
-        fault = next(filter(None, (self._fault(*heard) for heard in self.heard.values())), None)
-        if fault is None and self.patience_used() > 1:
+        fault = next(filter(None, (self._fault(*entry) for entry in self.latest.values())), None)
+        if fault is None and self.share_of_deadline_used() > 1:
             text = f"{causes.NO_PROGRESS.text} for {format_seconds(self.progress.idle)}"
             return Fault(causes.NO_PROGRESS, text, "unwatched", self.progress)
         return fault
 
-    def patience_used(self) -> float:
+    def share_of_deadline_used(self) -> float:
         """The share of the time allowed without a watchdog that has passed."""
         return 0.0 if self.is_watched else self.progress.idle / self.progress.timeout
 

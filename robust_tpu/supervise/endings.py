@@ -1,4 +1,4 @@
-"""How an attempt ended, from its exit code and what its Pythons said. No I/O."""
+"""How an attempt ended, from its exit code and the heartbeats of its Python processes. No I/O."""
 
 from __future__ import annotations
 
@@ -21,25 +21,25 @@ class Ending(NamedTuple):
     bystander: bool = False  # Another host's attempt ended first.
 
 
-class Accounts:
-    """Keeps the failure and the notice of preemption that may explain the command's end."""
+class ExitEvidence:
+    """Keeps the failure and the preemption notice that may explain the command's end."""
 
-    def __init__(self, grace: float, clock: Clock, own_pipe: int | None) -> None:
+    def __init__(self, exit_timeout: float, clock: Clock, own_pipe: int | None) -> None:
         self._own_pipe = own_pipe
         self._latest: dict[int, Heartbeat] = {}
         self._failure: Heartbeat | None = None
-        self._outlived = Deadline(grace, clock)
+        self._outlived = Deadline(exit_timeout, clock)
         self._notice: tuple[str, int] | None = None  # With the number of saves at the time.
-        self._overlapped: set[int] = set()  # Those that were running when another Python ended well.
+        self._overlapped: set[int] = set()  # Processes that were running when another one succeeded.
         self.trained = self.relative_steps = False
 
     @property
-    def has_heard(self) -> bool:
+    def has_reports(self) -> bool:
         return bool(self._latest)
 
-    def hear(self, beat: Heartbeat, saves: int) -> None:
+    def on_heartbeat(self, beat: Heartbeat, saves: int) -> None:
         before = self._latest.get(beat.pid)
-        if beat.error or beat.status or before is None:  # A new Python means that a shell went on.
+        if beat.error or beat.status or before is None:  # A new process means that a shell script continued.
             self._failure = beat if beat.error or beat.status else None
             self._outlived.restart()
         self._latest[beat.pid] = beat
@@ -53,7 +53,7 @@ class Accounts:
             self._notice = beat.notice, saves
 
     def follow(self, running: Container[int]) -> None:
-        """A command that outlives a failed Python for long has gone on too."""
+        """Forget a failure once the command has long outlived the process that failed."""
         if self._failure is not None and self._failure.pid in running:
             self._outlived.restart()
         elif self._outlived.expired:

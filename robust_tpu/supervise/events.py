@@ -1,4 +1,4 @@
-"""`--on-event`: telling the user's command of a stall, a restart, a give-up or the finish."""
+"""`--on-event`: notifies the user's command of a stall, a restart, a give-up or the finish."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Events:
             self._outbox.put(self._run, json.dumps(record))
 
     def close(self) -> None:
-        """The last attempt has two events at most. Earlier ones that still wait get no longer."""
+        """The last attempt has two events at most. Earlier ones in the queue get no extra time."""
         self._outbox.flush(3 * self._timeout + 1)
 
     def _run(self, record: str) -> None:

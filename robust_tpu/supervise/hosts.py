@@ -24,7 +24,9 @@ def find(flag: str | None, env: Mapping[str, str]) -> Host:
     if flag is not None:
         match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", flag)
         if match is None:
-            arguments.refuse("--host", flag, "is not this host's number and the count of hosts", "Write, say, 0/4.")
+            arguments.refuse(
+                "--host", flag, "is not this host's number and the count of hosts", "For example, write 0/4."
+            )
         return _checked(Host(int(match[1]), int(match[2]), "--host"))
     for read in (_tpu_vm, _tf_config, _slurm, _indexed_job):
         host = Host()
@@ -51,7 +53,7 @@ def _tpu_vm(env: Mapping[str, str]) -> Host:
 
 
 def _tf_config(env: Mapping[str, str]) -> Host:
-    """Workers of parameter servers come and go on their own, and so does an evaluator."""
+    """Workers of parameter servers restart independently, and so does an evaluator."""
     config = json.loads(env["TF_CONFIG"])
     cluster, task = config["cluster"], config["task"]
     tasks = [(job, index) for job in ("chief", "master", "worker") for index in range(len(cluster.get(job, ())))]

@@ -59,14 +59,13 @@ class _Link:
 
     def on_uncaught(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         self._excepthook(kind, error, traceback)
-        self._end.tell_error()
+        self._end.send_error()
 
     def send(self, beat: heartbeat.Heartbeat) -> None:
-        if beat.pid != self._first_pid and not beat.activity:  # A forked copy speaks only if it trains.
+        if beat.pid != self._first_pid and not beat.activity:  # A forked copy reports only if it trains.
             return
-        with contextlib.suppress(
-            OSError
-        ):  # Opened each time, since a script may close descriptors that it doesn't know.
+        # Opened each time, since a script may close descriptors that it doesn't know.
+        with contextlib.suppress(OSError):
             pipe = os.open(self._pipe, os.O_WRONLY | os.O_NONBLOCK)
             try:
                 os.write(pipe, beat.encode())

@@ -1,4 +1,4 @@
-"""What an attempt tells the world, and what it needs to know of other hosts."""
+"""An attempt's own status, and what it needs to know about the other hosts."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from ..model_dir.status import HostStatus, StatusWriter
 
 
 class Peers:
-    """A single host has none. A pod's `Member` overrides the questions."""
+    """The single-host case, with no peers. A pod's `Member` overrides the properties."""
 
     def __init__(self, writer: StatusWriter) -> None:
         self._writer = writer
@@ -40,7 +40,7 @@ class Peers:
     def start_writing(self) -> None:
         self._writer.start()
 
-    def tell(self, **fields: object) -> None:
+    def update_status(self, **fields: object) -> None:
         self._writer.update(**fields)
 
     def close(self, **fields: object) -> None:

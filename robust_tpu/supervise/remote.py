@@ -1,4 +1,4 @@
-"""Hearing a command that runs on another machine, through the status that it writes in the model folder."""
+"""Follows a command that runs on another machine, through the status that it writes in the model folder."""
 
 from __future__ import annotations
 

@@ -32,13 +32,13 @@ class StatusReporter:
 
     def begin(self) -> None:
         no_ending = {"outcome": None, "cause": "", "exit_code": None, "bystander": False}
-        self._peers.tell(state=status.RUNNING, started_at=time.time(), **no_ending, **self.vitals.fields())
+        self._peers.update_status(state=status.RUNNING, started_at=time.time(), **no_ending, **self.vitals.fields())
 
     def update(self, **fields: object) -> None:
         beat = self.vitals.beat
         is_ending = beat.error or beat.held_by or self.vitals.has_stalled or self.vitals.idle < STUCK_SECONDS
         self._last_phase = beat.phase or (self._last_phase if is_ending else None)
-        self._peers.tell(**self.vitals.fields(), **fields)
+        self._peers.update_status(**self.vitals.fields(), **fields)
         if self._may_write():
             self._peers.start_writing()
 
@@ -59,7 +59,7 @@ class StatusReporter:
         """The other hosts need not wait until this one's processes are gone."""
         failure, said = ending.failure or Heartbeat(0), self._peers.status.stall_code
         seen = self.blocked.code if self.blocked else None
-        self._peers.tell(
+        self._peers.update_status(
             state=status.ENDING,
             phase=self._last_phase,
             outcome=ending.outcome,
@@ -77,7 +77,7 @@ class StatusReporter:
         if (has_waited or ending.outcome in (policy.STALLED, policy.PREEMPTED)) and self.vitals.idle > STUCK_SECONDS:
             self.vitals.end_in_stall()
         fields = self.vitals.fields()
-        self._peers.tell(state=status.ENDED, split=fields["split"], spans=fields["spans"])
+        self._peers.update_status(state=status.ENDED, split=fields["split"], spans=fields["spans"])
 
     def _may_write(self) -> bool:
         """A script may insist on making the model folder itself, or on finding it empty."""

@@ -27,25 +27,25 @@ class ScriptEnd:
         self._pid = os.getpid()
         self._exit = ExitStatus()
         self._status: int | None = None
-        self._told_error = False
-        at_script_end(self._tell_end)
+        self._sent_error = False
+        at_script_end(self._send_end)
 
-    def tell_error(self) -> None:
+    def send_error(self) -> None:
         """Send the uncaught error, if there is one."""
         error = getattr(sys, "last_value", None)
-        if error is None or hasattr(sys, "ps1") or self._told_error:
+        if error is None or hasattr(sys, "ps1") or self._sent_error:
             return
-        self._told_error = True
+        self._sent_error = True
         kind, cause, code = uncaught.classify(error)
         place, stall = uncaught.place(error)[:100], cause.report.code if isinstance(cause, StallError) else None
         heartbeat.update(error=_describe(cause), exit_code=code, cause=stall, kind=kind, place=place)
 
-    def _tell_end(self) -> None:
+    def _send_end(self) -> None:
         self._status = self._exit.read()
         if os.getpid() != self._pid:
             return
         if self._status:
-            self.tell_error()
+            self.send_error()
         if self._exit.usage_error is not None:
             heartbeat.update(error=self._exit.usage_error, kind=heartbeat.BAD_CONFIG)
         threads = [thread.name for thread in threading.enumerate() if not thread.daemon]
@@ -82,5 +82,5 @@ def _describe(error: BaseException) -> str:
         damage = find_damage(error)
         if damage is not None:
             return failures.shorten(f"DataLossError: {damage}", failures.LINE_LIMIT)
-    line = failures.telling_line(error)
+    line = failures.summary_line(error)
     return line[max(line.find("CorpusError: "), 0) :]

@@ -72,7 +72,7 @@ class Signals:
 
     def _suspend(self) -> None:
         if self._tree is not None:
-            self._tree.signal_group(signal.SIGSTOP)  # A group without a terminal is deaf to TSTP.
+            self._tree.signal_group(signal.SIGSTOP)  # A group without a terminal ignores TSTP.
         os.kill(os.getpid(), signal.SIGSTOP)
         if self._tree is not None:
             self._tree.signal_group(signal.SIGCONT)

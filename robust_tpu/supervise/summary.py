@@ -22,12 +22,12 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 RUNNING, FINISHED, FAILED = "running", "finished", "failed"
 _MOST_RUNS = 20  # The statuses of a single host's older runs are not read.
-_LOST = "its supervisor or script stopped without a last word"
+_LOST = "its supervisor or script stopped without writing a final status"
 
 
 def summarize(model_dir: str) -> dict[str, Any]:
     folder = ModelFolder(model_dir)
-    folder.look()
+    folder.refresh()
     logs = _read_all(lambda name: attempts.read(storage.join(model_dir, name)), _matching(folder.listing))
     history = sorted((record for log in logs for record in log), key=lambda record: record.get("started_at", 0))
     runs = {one.get("run") for one in history}
@@ -116,14 +116,14 @@ def _state(hosts: list[HostStatus], lost: set[str], joint: list[Any], pod: PodSt
 
 
 def _culprit(pod: PodStatus | None, state: str) -> dict[str, Any] | None:
-    """That of the latest attempt that has ended, unless the job has finished since."""
+    """The culprit of the latest ended attempt, unless the job has finished since."""
     if pod is None or not pod.verdict or pod.verdict["host"] is None or state == FINISHED:
         return None
     return {"host": pod.verdict["host"], "cause": Verdict.of(pod.verdict).cause()}
 
 
 def _is_unlogged(host: HostStatus, history: list[dict[str, Any]]) -> bool:
-    """Whether the host's status tells of an attempt that the log does not have yet."""
+    """Whether the host's status describes an attempt that the log does not have yet."""
     logged = [one for one in history if (one.get("run"), one.get("host", 0)) == (host.run, host.host)]
     if any(one.get("relays") == host.run for one in history):
         return False
@@ -144,7 +144,7 @@ def _host_row(host: HostStatus, history: list[dict[str, Any]], is_lost: bool) ->
 
 
 def _missing_rows(hosts: list[HostStatus], history: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For the hosts that have written no status."""
+    """Rows for the hosts that have written no status."""
     if not hosts:
         last = history[-1]
         host = HostStatus(hostname=last.get("hostname", ""), state=last["outcome"], step=last.get("last_step"))

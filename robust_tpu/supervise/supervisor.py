@@ -9,9 +9,9 @@ from typing import Callable, Sequence, TypeVar
 from ..base import arguments, causes
 from ..base.blocking import call_with_deadline
 from ..base.deadline import Deadline
-from ..base.failures import telling_line, why_it_failed
+from ..base.failures import summary_line, why_it_failed
 from ..base.heartbeat import TRANSIENT
-from ..base.output import log
+from ..base.output import WarnOnce, log
 from ..base.process_tree import ProcessTree
 from ..errors import RobustTPUError
 from ..model_dir import attempts, repair, reports
@@ -20,7 +20,7 @@ from ..model_dir.folder import ModelFolder
 from ..model_dir.status import HostStatus, StatusWriter
 from ..units import format_seconds
 from . import events, policy
-from .attempt import STORAGE_SECONDS, Watch
+from .attempt import STORAGE_SECONDS, AttemptRunner
 from .cloud import CloudTpu
 from .endings import Ending, interrupted_by
 from .peers import Peers
@@ -50,7 +50,7 @@ class Supervisor:
         self._attempts: list[Attempt] = []
         self._helpers: list[ProcessTree] = []  # What --before-restart left running, such as a tunnel.
         self._folder = ModelFolder(settings.model_dir)
-        self._said: set[str] = set()
+        self._warn_once = WarnOnce()
         self._is_evaluator = False
         self._started = self._last_ended = time.monotonic()
 
@@ -66,7 +66,7 @@ class Supervisor:
                 ending = end.ending
                 log.error("Giving up: %s.", ending.cause)
             except RobustTPUError as error:
-                ending = Ending(policy.outcome_of(error.exit_code), telling_line(error), error.exit_code)
+                ending = Ending(policy.outcome_of(error.exit_code), summary_line(error), error.exit_code)
                 raise
             finally:
                 self._finish(ending)
@@ -81,10 +81,10 @@ class Supervisor:
         if self._attempts:
             log.info("Summary\n%s", attempts.table(self._attempts, time.monotonic() - self._started))
             self._peers.start_writing()
-        self._peers.close(**self._last_word(ending))
+        self._peers.close(**self._final_status(ending))
         self._events.close()
 
-    def _last_word(self, ending: Ending) -> dict[str, object]:
+    def _final_status(self, ending: Ending) -> dict[str, object]:
         return {"outcome": ending.outcome, "cause": ending.cause, "exit_code": ending.exit_code}
 
     def _loop(self) -> Ending:
@@ -114,7 +114,7 @@ class Supervisor:
             last = self._attempts[-1] if self._attempts else None
             facts = {name: getattr(last, name, None) for name in ("last_step", "culprit")}
             facts.update(model_dir=self._settings.model_dir, run=self._peers.status.run, attempt=len(self._attempts))
-            self._events.send(event, **facts, **self._last_word(ending))
+            self._events.send(event, **facts, **self._final_status(ending))
 
     def _begin(self) -> None:
         self._open_model_dir()
@@ -125,20 +125,22 @@ class Supervisor:
         started_at, started, old_reports = time.time(), time.monotonic(), reports.names(self._folder.listing)
         reached = max((attempt.last_step or 0 for attempt in self._attempts), default=None)
         timeline = Timeline(self._folder.newest, reached)
-        watch = Watch(self._settings, self._folder, timeline, self._signals, self._warn_once, self._peers, reached)
+        runner = AttemptRunner(
+            self._settings, self._folder, timeline, self._signals, self._warn_once, self._peers, reached
+        )
         self._folder.changes.clear()
-        ending = watch.run(self._tpu)
+        ending = runner.run(self._tpu)
         ended = time.monotonic()
-        self._try("read the model folder", self._folder.look)
-        watch.take_changes()
+        self._try("read the model folder", self._folder.refresh)
+        runner.take_changes()
         # An evaluator may fail before its first wait.
-        self._is_evaluator = watch.is_evaluator or (self._is_evaluator and watch.timeline.last_step is None)
+        self._is_evaluator = runner.is_evaluator or (self._is_evaluator and runner.timeline.last_step is None)
         if not ending.bystander and (ending.outcome == policy.STALLED or (ending.failure and ending.failure.cause)):
-            self._try("save the stall report", lambda: self._save_report(watch, ending, old_reports))
+            self._try("save the stall report", lambda: self._save_report(runner, ending, old_reports))
 
         def record(ending: Ending) -> Attempt:
-            watch.take_changes()
-            return self._record(watch, ending, started_at, started - self._last_ended, ended - started)
+            runner.take_changes()
+            return self._record(runner, ending, started_at, started - self._last_ended, ended - started)
 
         attempt, decision = self._conclude(ending, record)
         self._last_ended = ended
@@ -167,8 +169,10 @@ class Supervisor:
             loss = self._tpu.why_unavailable()
         return Ending(policy.PREEMPTED, loss, ending.exit_code) if loss else ending
 
-    def _record(self, watch: Watch, ending: Ending, started_at: float, waited: float, seconds: float) -> Attempt:
-        timeline, first, last = watch.timeline, watch.timeline.first_step, watch.timeline.last_step
+    def _record(
+        self, runner: AttemptRunner, ending: Ending, started_at: float, waited: float, seconds: float
+    ) -> Attempt:
+        timeline, first, last = runner.timeline, runner.timeline.first_step, runner.timeline.last_step
         gain = Gain() if self._is_evaluator else timeline.gain(self._folder.newest)
         return Attempt(
             number=len(self._attempts) + 1,
@@ -182,8 +186,8 @@ class Supervisor:
             error_kind=ending.failure.kind if ending.failure else None,
             error_place=ending.failure.place if ending.failure else None,
             steps_made=None if first is None or last is None else last - first,
-            trained=watch.accounts.trained,
-            relative_steps=watch.accounts.relative_steps,
+            trained=runner.exit_evidence.trained,
+            relative_steps=runner.exit_evidence.relative_steps,
             host=self._settings.host.number,
             host_count=self._settings.host.total,
             relays=self._peers.status.relays,
@@ -192,17 +196,17 @@ class Supervisor:
             **gain._replace(kept_seconds=min(gain.kept_seconds, seconds))._asdict(),
         )
 
-    def _save_report(self, watch: Watch, ending: Ending, old_reports: set[str]) -> None:
-        """Unless a watchdog has reported this stall."""
-        report = watch.report or causes.UNKNOWN.report("unknown", 0, 0, {})
-        if watch.found_stall or reports.names(self._folder.listing) <= old_reports:
-            report.last_step, report.details["supervisor"] = watch.timeline.last_step, ending.cause
+    def _save_report(self, runner: AttemptRunner, ending: Ending, old_reports: set[str]) -> None:
+        """Save a stall report, unless a watchdog already has."""
+        report = runner.report or causes.UNKNOWN.report("unknown", 0, 0, {})
+        if runner.found_stall or reports.names(self._folder.listing) <= old_reports:
+            report.last_step, report.details["supervisor"] = runner.timeline.last_step, ending.cause
             reports.save(report, self._folder.path)
 
     def _open_model_dir(self, also: Callable[[], object] = bool) -> None:
-        """Later faults of the storage may pass, but one at the start is most likely a wrong path or missing rights."""
+        """Later storage errors may be transient, but one at the start is most likely a wrong path or missing rights."""
         try:
-            _bounded(self._folder.look)
+            _bounded(self._folder.refresh)
             _bounded(also)
         except RobustTPUError:
             raise
@@ -216,22 +220,17 @@ class Supervisor:
             "check the checkpoints", lambda: repair.repair(self._folder, self._warn_once)
         ):
             return False
-        self._try("read the model folder", self._folder.look)
+        self._try("read the model folder", self._folder.refresh)
         return True
 
     def _try(self, what: str, function: Callable[[], T]) -> T | None:
-        """Trouble with the supervisor's own reading and writing is no reason to stop the training."""
+        """Trouble with the supervisor's own reading and writing is not a reason to stop the training."""
         try:
             with self._signals.interrupting():
                 return _bounded(function)
         except Exception as error:
             log.warning("Could not %s: %s", what, why_it_failed(error))
             return None
-
-    def _warn_once(self, warning: str) -> None:
-        if warning not in self._said:
-            self._said.add(warning)
-            log.warning("%s", warning)
 
     def _prepare_restart(self, attempt: Attempt, delay: float) -> None:
         """The user's command may set up a TPU that we recreate, or else recreate the one that we wait for."""
@@ -246,7 +245,7 @@ class Supervisor:
 
     def _make_ready(self) -> None:
         self._wait_for_tpu()
-        self._try("read the model folder", self._folder.look)
+        self._try("read the model folder", self._folder.refresh)
         self._repair()
 
     def _wait_for_tpu(self) -> None:
@@ -272,7 +271,7 @@ class Supervisor:
             log.warning("Ending --before-restart, which has run for %s.", format_seconds(deadline.idle))
             helper.end(self._settings.exit_timeout)
         elif code:
-            log.warning("--before-restart failed with exit code %d. Restarting all the same.", code)
+            log.warning("--before-restart failed with exit code %d. Restarting anyway.", code)
 
 
 def _bounded(function: Callable[[], T]) -> T:

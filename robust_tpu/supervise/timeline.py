@@ -36,7 +36,7 @@ class Timeline:
         self._before, self._latest = before, dict(before)
         self._resumed_at = max((saved.step or 0 for saved in before.values()), default=0)
         self._reached = max(self._resumed_at, (reached or 0) if self._resumed_at else 0)
-        self._stepping: tuple[float, float] | None = None  # When the first and the last new step were heard of.
+        self._stepping: tuple[float, float] | None = None  # When the first and the last new step were reported.
         self._seen_at: dict[str, dict[str, float]] = {}  # By series and name, when it was last written.
         self._first_seen_at: dict[str, float] = {}
         self._not_steps: set[str] = set()  # The series whose numbers the heartbeats contradict.
@@ -47,7 +47,7 @@ class Timeline:
     def saves_regularly(self) -> bool:
         return any(count >= REPEATS for count in self._writes.values())
 
-    def hear(self, beat: Heartbeat, now: float) -> None:
+    def on_heartbeat(self, beat: Heartbeat, now: float) -> None:
         if self.first_step is None and beat.first_step is not None:
             self.first_step = beat.first_step
             if self.first_step <= 1 < self._resumed_at and not beat.evaluator:
@@ -57,7 +57,7 @@ class Timeline:
             if beat.step > self._reached:
                 self._stepping = (self._stepping[0] if self._stepping else now, now)
 
-    def see(self, change: Change, now: float) -> None:
+    def on_change(self, change: Change, now: float) -> None:
         if change.active is not None and not layouts.is_document(change.active):
             self._writes[layouts.series_of(change.active)] += 1
         for key, saved in change.saved.items():
@@ -72,12 +72,11 @@ class Timeline:
                 self._first_seen_at.setdefault(key, now)
 
     def gain(self, after: dict[str, Saved]) -> Gain:
-        """`after` is like `before`, once truncated checkpoints have been passed over."""
+        """`after` is like `before`, after truncated checkpoints were skipped."""
         written = [key for key in after if key in self._seen_at and key not in self._restarted]
         higher = [key for key in written if self._number(after.get(key)) > self._number(self._before.get(key))]
-        has_steps = any(
-            after[key].step is not None for key in self._seen_at if key in after
-        )  # Then an export beside them is no advance.
+        # Beside checkpoints with step numbers, a rewritten export is not progress.
+        has_steps = any(after[key].step is not None for key in self._seen_at if key in after)
         advanced = higher or [key for key in written if not has_steps and self._is_rewritten(key, after[key])]
         stepped = [key for key in advanced or after if after[key].step is not None and key not in self._not_steps]
         main = max(stepped, key=lambda key: self._number(after[key]), default=None)
@@ -104,7 +103,7 @@ class Timeline:
             self._not_steps.discard(key)
 
     def _is_rewritten(self, key: str, saved: Saved) -> bool:
-        """Saving step 0, or the same step or epoch again, is no advance."""
+        """Saving step 0, or the same step or epoch again, is not progress."""
         return saved.meaning == layouts.OTHER and saved != self._before.get(key)
 
     def _kept_seconds(self, key: str, kept: Saved) -> float:

@@ -6,9 +6,9 @@ import re
 from typing import Any, Iterator
 
 from ..errors import Problem
-from .devices import NAME, NAME_RULE, mended_name
+from .devices import NAME, NAME_RULE, nearest_valid_name
 from .problems import either, error, warning
-from .settings import UNKNOWN, Settings
+from .settings import UNKNOWN, TpuSettings
 
 _TPU_PORT = 8470
 _ADDRESS = re.compile(r"(?P<host>\[[0-9A-Fa-f:.]+\]|[^\s/:,]+):(?P<port>[0-9]{1,5})")
@@ -20,20 +20,20 @@ def address(master: Any) -> tuple[str, int] | None:
     return (match["host"], int(match["port"])) if match and 0 < int(match["port"]) < 2**16 else None
 
 
-def worker_job(settings: Settings) -> str | None:
+def worker_job(settings: TpuSettings) -> str | None:
     """The job of the cluster that holds the TPUs, if that is clear."""
     if isinstance(settings.tpu_job_name, str) and settings.tpu_job_name in settings.cluster:
         return settings.tpu_job_name
     return _inferred_job(settings)
 
 
-def master_form(settings: Settings, mode: str) -> Iterator[Problem]:
+def master_form(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     field, master = settings.master_for(mode)
     if master and master is not UNKNOWN and not address(master):
         yield error("bad-master", field, master, "a master is empty or 'grpc://HOST:PORT'", _master_fix(str(master)))
 
 
-def target(settings: Settings, mode: str) -> Iterator[Problem]:
+def target(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     field, master = settings.master_for(mode)
     if not master and not settings.tpu_vm:
         rule = "with no master and no cluster TensorFlow looks for TPUs on this machine, which has none"
@@ -44,14 +44,14 @@ def target(settings: Settings, mode: str) -> Iterator[Problem]:
         yield warning("bad-setting", "use_tpu", settings.use_tpu, rule, "Pass the bool False.")
 
 
-def unused_tpu(settings: Settings, mode: str) -> Iterator[Problem]:
+def unused_tpu(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     _, port = address(settings.master_for(mode)[1]) or (None, None)
     if settings.use_tpu is False and (settings.tpu_type or settings.tpu_name or port == _TPU_PORT):
         rule = "a TPU is named, but the model will run on the CPU or GPU"
         yield warning("tpu-unused", "use_tpu", settings.use_tpu, rule, "Pass use_tpu=True. In T5, pass --tpu.")
 
 
-def job_name(settings: Settings, mode: str) -> Iterator[Problem]:
+def job_name(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     name, master = settings.tpu_job_name, settings.master_for(mode)[1]
     if name and not (isinstance(name, str) and NAME.fullmatch(name)):
         yield error("bad-job-name", "tpu_job_name", name, f"a job name {NAME_RULE}", _job_fix(settings, master))
@@ -64,7 +64,7 @@ def job_name(settings: Settings, mode: str) -> Iterator[Problem]:
         yield error("ambiguous-job", "tpu_job_name", name, rule, _job_fix(settings, master))
 
 
-def resolver_arguments(settings: Settings) -> Iterator[Problem]:
+def resolver_arguments(settings: TpuSettings) -> Iterator[Problem]:
     name, zone, project = settings.tpu_name, settings.zone, settings.project
     if name and not re.fullmatch(r"[\w-]+", name) and not all(address(part) for part in name.split(",")):
         rule = "the resolver takes the name of a TPU, 'local' or 'grpc://HOST:PORT'"
@@ -78,7 +78,7 @@ def resolver_arguments(settings: Settings) -> Iterator[Problem]:
         yield error("bad-tpu-name", "project", project, rule, "Use the project's ID or number, not its display name.")
 
 
-def versions(settings: Settings) -> Iterator[Problem]:
+def versions(settings: TpuSettings) -> Iterator[Problem]:
     client, runtime = (_release(version) for version in (settings.tf_version, settings.runtime_version))
     if client and runtime and client != runtime:
         rule = (
@@ -94,12 +94,12 @@ def _release(version: str | None) -> str | None:
     return match[0] if match else None
 
 
-def _inferred_job(settings: Settings) -> str | None:
+def _inferred_job(settings: TpuSettings) -> str | None:
     jobs = set(settings.cluster) - ({"coordinator"} if len(settings.cluster) == 2 else set())
     return jobs.pop() if len(jobs) == 1 and "tpu_worker" not in jobs else None
 
 
-def _job_presence(settings: Settings, master: Any) -> Iterator[Problem]:
+def _job_presence(settings: TpuSettings, master: Any) -> Iterator[Problem]:
     name, fix = settings.tpu_job_name, _job_fix(settings, master)
     if not master:
         if name != "localhost":
@@ -115,9 +115,9 @@ def _job_presence(settings: Settings, master: Any) -> Iterator[Problem]:
         yield warning("unknown-job", "tpu_job_name", name, "the coordinator usually holds no TPU", fix)
 
 
-def _job_fix(settings: Settings, master: Any) -> str:
+def _job_fix(settings: TpuSettings, master: Any) -> str:
     if master is UNKNOWN and not settings.cluster:
-        example = mended_name(str(settings.tpu_job_name))
+        example = nearest_valid_name(str(settings.tpu_job_name))
         return f"Pass None to let TensorFlow find the job, or its real name if it has one like {example!r}."
     if not master or not settings.cluster:
         return "Pass None to let TensorFlow find the job."
@@ -131,7 +131,7 @@ def _master_fix(master: str) -> str:
     if master == "local":
         return "On a TPU VM leave it empty: 'local' is for TPUClusterResolver."
     bare = re.sub(r"^\w+:/+", "", master.strip()).rstrip("/")
-    mended = f"grpc://{bare}" if ":" in bare else f"grpc://{bare}:{_TPU_PORT}"
-    if address(mended) and re.search("[:.]", master):
-        return f"Use {mended!r}."
+    fixed = f"grpc://{bare}" if ":" in bare else f"grpc://{bare}:{_TPU_PORT}"
+    if address(fixed) and re.search("[:.]", master):
+        return f"Use {fixed!r}."
     return "The name of a TPU goes to a resolver: RunConfig(cluster=TPUClusterResolver(NAME))."

@@ -8,8 +8,8 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence
 from ..base import arguments
 from ..errors import Problem
 from . import cluster_rules, hardware, loop_rules, replica_rules, storage_rules, tf_internals
-from .problems import conclude, has_error, remaining, silenced_codes, softened
-from .settings import MODES, UNKNOWN, Settings, mode_name
+from .problems import as_warning, conclude, has_error, remaining, silenced_codes
+from .settings import MODES, UNKNOWN, TpuSettings, mode_name
 
 ANY_MODE = "any"
 
@@ -33,29 +33,48 @@ def validate_tpu_config(
     runtime_version: str | None = None,
     ignore: Iterable[str] = (),
 ) -> list[Problem]:
-    """Check a TPUConfig, a RunConfig or an estimator without opening a socket or a user's file.
-
-    Raises one ConfigError with every error. Otherwise returns the warnings, each of which is logged once a process.
+    """Check a TPUEstimator's configuration, without opening a socket or any of your files.
 
     Args:
-        tpu_type: such as "v3-8". Without it, a warning says what could not be checked.
-        mode: "train", "eval", "predict" or a list of them: what will run. By default that is each mode with a batch
-            size. With "any", the config is refused only if no mode can run, and other faults are warnings.
-        train_batch_size, eval_batch_size, predict_batch_size, use_tpu: what TPUEstimator will be given. They
-            override an estimator's own.
-        steps, max_steps: what the call for `mode` will be given, None included. Left out, they are not checked.
-        paths: by name, the paths besides model_dir that the TPU's hosts open, such as inputs and checkpoints.
-        tpu_vm: whether the job runs on a TPU VM. By default, whether this machine is one.
-        tpu_name, zone, project: what TPUClusterResolver will be given.
-        runtime_version: the TensorFlow version on the TPU, to compare with this one.
-        ignore: the codes to silence.
+        config: A TPUConfig, a RunConfig or an estimator.
+        tpu_type: Such as "v3-8". Without it, `num_shards` and the cluster give the size, and a warning lists what was
+            not checked.
+        mode: What will run: "train", "eval", "predict" or a list of them. By default each mode that has a batch size.
+            With "any", the config is refused only if no mode can run.
+        train_batch_size: What TPUEstimator will be given. This and the next three override an estimator's own.
+        eval_batch_size: What TPUEstimator will be given.
+        predict_batch_size: What TPUEstimator will be given.
+        use_tpu: What TPUEstimator will be given.
+        steps: What the call for `mode` will be given, which may be None. If omitted, it is not checked.
+        max_steps: The same, for `train`.
+        paths: By name, the inputs and checkpoints that the TPU's hosts open. Leave out `model_dir`, and files that only
+            the client reads, such as a vocabulary.
+        tpu_vm: Whether the job runs on a TPU VM, where an empty master and local paths are correct. By default, whether
+            this machine has a TPU chip.
+        tpu_name: What TPUClusterResolver will be given. `RunConfig(cluster=...)` uses the network, so check this with
+            the TPUConfig first.
+        zone: What TPUClusterResolver will be given.
+        project: What TPUClusterResolver will be given.
+        runtime_version: The TPU's TensorFlow version, to compare with the client's.
+        ignore: Problem codes to silence.
+
+    Returns:
+        The warnings. Each is also logged, once per process.
+
+    Raises:
+        ConfigError: With every error that was found.
+
+    Examples:
+        >>> config = tf.compat.v1.estimator.tpu.TPUConfig(iterations_per_loop=100)
+        >>> robust_tpu.validate_tpu_config(config, tpu_type="v3-8", train_batch_size=128)
+        []
     """
     silenced, modes = silenced_codes(ignore), parse_modes(mode)
     one_call = len(modes) == 1 and modes != [ANY_MODE]
     if not one_call and any(limit is not None and limit is not UNKNOWN for limit in (steps, max_steps)):
         arguments.refuse("mode", mode, "steps and max_steps belong to one call", "Pass mode='train' or mode='eval'.")
     if paths is not None and not isinstance(paths, Mapping):
-        arguments.refuse("paths", paths, "must map names to paths", "Pass, say, {'init_checkpoint': path}.")
+        arguments.refuse("paths", paths, "must map names to paths", "For example, pass {'init_checkpoint': path}.")
     texts = {"tpu_type": tpu_type, "tpu_name": tpu_name, "zone": zone, "project": project}
     texts.update(runtime_version=runtime_version)
     for name, text in texts.items():
@@ -76,7 +95,7 @@ def validate_tpu_config(
         found.update(use_tpu=use_tpu)
     if one_call:
         found.update(steps=steps, max_steps=max_steps)
-    return conclude(config_problems(Settings(**found), modes, silenced), silenced)
+    return conclude(config_problems(TpuSettings(**found), modes, silenced), silenced)
 
 
 def parse_modes(mode: str | Sequence[str] | None) -> list[str]:
@@ -84,18 +103,18 @@ def parse_modes(mode: str | Sequence[str] | None) -> list[str]:
     return [ANY_MODE] if given == [ANY_MODE] else [mode_name(name) for name in given]
 
 
-def config_problems(settings: Settings, modes: Sequence[str], silenced: frozenset[str]) -> list[Problem]:
+def config_problems(settings: TpuSettings, modes: Sequence[str], silenced: frozenset[str]) -> list[Problem]:
     named = [mode for mode in modes if mode != ANY_MODE]
     chosen = named or [mode for mode in MODES if mode in settings.batch_sizes] or ["train"]
     problems = [problem for mode in chosen for problem in _mode_problems(settings, mode)]
     if ANY_MODE in modes:
         usable = [mode for mode in MODES if not has_error(remaining(_mode_problems(settings, mode), silenced))]
         if usable:
-            return [softened(problem, f"no fault if only {' or '.join(usable)} runs") for problem in problems]
+            return [as_warning(problem, f"not a problem if only {' or '.join(usable)} runs") for problem in problems]
     return problems
 
 
-def _mode_problems(settings: Settings, mode: str) -> Iterator[Problem]:
+def _mode_problems(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     yield from cluster_rules.resolver_arguments(settings)
     yield from cluster_rules.master_form(settings, mode)
     yield from storage_rules.spelling(settings)
@@ -104,7 +123,7 @@ def _mode_problems(settings: Settings, mode: str) -> Iterator[Problem]:
     yield from _on_tpu(settings, mode) if settings.on_tpu(mode) else _off_tpu(settings, mode)
 
 
-def _on_tpu(settings: Settings, mode: str) -> Iterator[Problem]:
+def _on_tpu(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     yield from hardware.type_problems(settings.tpu_type)
     yield from cluster_rules.target(settings, mode)
     yield from cluster_rules.job_name(settings, mode)
@@ -121,9 +140,9 @@ def _on_tpu(settings: Settings, mode: str) -> Iterator[Problem]:
     yield from loop_rules.checkpoints(settings, mode)
 
 
-def _off_tpu(settings: Settings, mode: str) -> Iterator[Problem]:
+def _off_tpu(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     yield from cluster_rules.unused_tpu(settings, mode)
     yield from replica_rules.sliced_off_tpu(settings, mode)
     for problem in cluster_rules.job_name(settings, mode):
         if problem.code == "bad-job-name" and not settings.use_tpu:
-            yield softened(problem, "no fault until use_tpu is true")
+            yield as_warning(problem, "not a problem until use_tpu is true")

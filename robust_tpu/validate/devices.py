@@ -21,13 +21,23 @@ _FORM = "/job:NAME/replica:N/task:N/device:TYPE:N"
 
 
 def validate_device_spec(spec: str) -> str:
-    """Return the canonical form of `spec`, or raise a ConfigError that points at each bad part.
+    """Check a device name, without importing TensorFlow.
 
-    A name passes exactly if `tf.device(spec)` followed by a run takes it as well formed in TensorFlow 2. Whether such
-    a device exists is another matter. TensorFlow is not imported.
+    It accepts exactly the names that TensorFlow 2 accepts in `tf.device` and then in a run. It does not check that the
+    device exists.
 
-    >>> validate_device_spec("task:0/job:worker/tpu:1")
-    '/job:worker/task:0/device:TPU:1'
+    Args:
+        spec: The name.
+
+    Returns:
+        Its canonical form.
+
+    Raises:
+        ConfigError: The name is malformed. The error gives each bad part and its column.
+
+    Examples:
+        >>> robust_tpu.validate_device_spec("task:0/job:worker/tpu:1")
+        '/job:worker/task:0/device:TPU:1'
     """
     if not isinstance(spec, str):
         arguments.refuse("spec", spec, "must be a string", "For a tf.DeviceSpec, pass its to_string().")
@@ -51,13 +61,13 @@ def validate_device_spec(spec: str) -> str:
     return "".join(parts.get(kind, "") for kind in _READERS)
 
 
-def mended_name(name: str) -> str:
+def nearest_valid_name(name: str) -> str:
     """The valid job or device type name that is nearest to `name`."""
     return re.sub("[^A-Za-z0-9_]+", "_", name).lstrip("0123456789_").rstrip("_") or "worker"
 
 
 class _BadPart(Exception):
-    """Holds a rule and a fix."""
+    """A malformed part of a device name. Its arguments are a rule and a fix."""
 
 
 def _components(spec: str) -> Iterator[tuple[int, str]]:
@@ -89,7 +99,7 @@ def _device(words: list[str]) -> str:
 
 def _name(text: str, what: str) -> str:
     if text != "*" and not NAME.fullmatch(text):
-        raise _BadPart(f"a {what} {NAME_RULE}", f"Use a name such as {mended_name(text)!r}.")
+        raise _BadPart(f"a {what} {NAME_RULE}", f"Use a name such as {nearest_valid_name(text)!r}.")
     return text
 
 
@@ -99,7 +109,7 @@ def _number(text: str) -> int:
     except ValueError:
         number = -1
     if not 0 <= number <= _LARGEST_NUMBER:
-        raise _BadPart(f"{text!r} is no whole number from 0 to 2**64 - 1", "Use an index such as 0.")
+        raise _BadPart(f"{text!r} is not an integer from 0 to 2**64 - 1", "Use an index such as 0.")
     return number
 
 

@@ -71,7 +71,7 @@ def runs_tensorflow(tpu_type: str | None) -> bool:
 
 def type_problems(tpu_type: str | None, field: str = "tpu_type", tensorflow: bool = True) -> list[Problem]:
     if tpu_type is not None and not isinstance(tpu_type, str):
-        arguments.refuse(field, tpu_type, "must be the name of a TPU type", "Pass, say, 'v3-8'.")
+        arguments.refuse(field, tpu_type, "must be the name of a TPU type", "For example, pass 'v3-8'.")
     if tensorflow and not runs_tensorflow(tpu_type):
         fix = "Use a TPU from v2 to v6e. To check a JAX or Keras mesh, name that framework."
         return [error("unsupported-tpu-type", field, tpu_type, "TPU7x does not run TensorFlow", fix)]

@@ -29,7 +29,7 @@ def axes(mesh: Mesh, layout: Layout, used: set[str]) -> Iterator[Problem]:
     text = ",".join(map(":".join, layout))
     for dimension, axis in layout:
         if axis not in mesh and axis not in _OPTIONAL_AXES:
-            rule = f"the mesh {format_mesh(mesh)!r} has no axis {axis!r}, so {dimension!r} is silently left whole"
+            rule = f"the mesh {format_mesh(mesh)!r} has no axis {axis!r}, so {dimension!r} is silently left unsharded"
             yield warning("unused-layout", "layout", text, rule, "Name an axis of the mesh, or drop the rule.")
     for axis, size in mesh.items():
         if size > 1 and axis not in [axis for _, axis in layout]:
@@ -63,7 +63,7 @@ def batch(mesh: Mesh, layout: Layout, given: Any, length: int | None, outer: int
     method, value = given if isinstance(given, (list, tuple)) and len(given) == 2 else (BATCH_METHODS[0], given)
     if method not in BATCH_METHODS or not is_count(value):
         rule = f"must be an integer above 0, or a pair of that and a method: {either(BATCH_METHODS)}"
-        yield error("bad-setting", "batch_size", given, rule, "Use, say, ('tokens_per_batch', 65536).")
+        yield error("bad-setting", "batch_size", given, rule, "For example, use ('tokens_per_batch', 65536).")
         return
     tokens = length if method.startswith("tokens") else 1
     if tokens is None:

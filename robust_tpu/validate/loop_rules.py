@@ -7,30 +7,32 @@ from typing import Iterator
 
 from ..errors import Problem
 from .problems import either, error, is_count, nearest_multiples, warning
-from .settings import UNKNOWN, Settings
+from .settings import UNKNOWN, TpuSettings
 
 _ITERATIONS = re.compile(r"(?P<count>[1-9][0-9]*)(?P<unit>[smh]?)(?P<stray>\|?\n?)")
 _SHUTDOWN_VARIABLE = "TF_TPU_GRACEFUL_SHUTDOWN_MODE"
 _SHUTDOWN_MODES = ("", "shutdown_worker", "shutdown_all_workers", "reset_computation")
 
 
-def tpu_config(settings: Settings) -> Iterator[Problem]:
+def tpu_config(settings: TpuSettings) -> Iterator[Problem]:
     if settings.stray_tpu_config is not None:
         fix = "Pass tf.estimator.tpu.TPUConfig(...)."
         yield error("bad-setting", "tpu_config", settings.stray_tpu_config, "not a TPUConfig", fix)
 
 
-def iterations(settings: Settings) -> Iterator[Problem]:
+def iterations(settings: TpuSettings) -> Iterator[Problem]:
     field, value = "iterations_per_loop", settings.iterations_per_loop
     match = _ITERATIONS.fullmatch(str(value))
     if value is not UNKNOWN and (not match or match["stray"]):
         rule = "must be a number of steps, or a time such as '60s', '5m' or '1h'"
-        yield (warning if match else error)("bad-setting", field, value, rule, "Use, say, 1000.")
+        yield (warning if match else error)("bad-setting", field, value, rule, "For example, use 1000.")
     elif match and not match["unit"] and int(match["count"]) >= 2**31:
-        yield warning("bad-setting", field, value, "does not fit the int32 that counts the loop", "Use, say, 1000.")
+        yield warning(
+            "bad-setting", field, value, "does not fit the int32 that counts the loop", "For example, use 1000."
+        )
 
 
-def feeding(settings: Settings, mode: str) -> Iterator[Problem]:
+def feeding(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     sleep, hook = settings.initial_infeed_sleep_secs, settings.experimental_feed_hook
     if sleep and not is_count(sleep):
         yield error("bad-setting", "initial_infeed_sleep_secs", sleep, "must be an integer above 0", "Pass None.")
@@ -47,14 +49,14 @@ def feeding(settings: Settings, mode: str) -> Iterator[Problem]:
         yield error("bad-setting", _SHUTDOWN_VARIABLE, shutdown, "not a shutdown mode", fix)
 
 
-def model_fn(settings: Settings) -> Iterator[Problem]:
+def model_fn(settings: TpuSettings) -> Iterator[Problem]:
     names = settings.model_fn_arguments
     if names is not None and "params" not in names:
         rule = "TPUEstimator passes the batch size in an argument called params"
         yield error("missing-params", "model_fn", f"({', '.join(names)})", rule, "Add that argument.")
 
 
-def steps(settings: Settings, mode: str) -> Iterator[Problem]:
+def steps(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     limits = {"steps": settings.steps, "max_steps": settings.max_steps}
     if mode == "predict" or all(value is UNKNOWN for value in limits.values()):
         return
@@ -70,13 +72,13 @@ def steps(settings: Settings, mode: str) -> Iterator[Problem]:
             yield error("bad-steps", name, value, "must be an integer above 0", "Pass an int of 1 or more.")
 
 
-def checkpoints(settings: Settings, mode: str) -> Iterator[Problem]:
+def checkpoints(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     field, every = "save_checkpoints_steps", settings.save_checkpoints_steps
     loop = _ITERATIONS.fullmatch(str(settings.iterations_per_loop))
     if mode != "train":
         return
     if isinstance(every, int) and every < 0:
-        yield error("bad-setting", field, every, "must not be negative", "Use, say, 1000.")
+        yield error("bad-setting", field, every, "must not be negative", "For example, use 1000.")
     elif not every and not settings.save_checkpoints_secs:
         rule = "with save_checkpoints_secs off as well, nothing is saved unless the model has a saver hook of its own"
         yield warning("no-checkpoints", field, every, rule, "Set one of the two.")

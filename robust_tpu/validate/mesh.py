@@ -10,6 +10,7 @@ from . import hardware, layout_rules, named_mesh
 from .hardware import System
 from .mesh_syntax import Mesh, format_mesh, read_layout, read_mesh, read_tiling, read_topology, tiles_fill
 from .problems import (
+    as_warning,
     conclude,
     divisors,
     either,
@@ -17,8 +18,7 @@ from .problems import (
     is_count,
     product,
     silenced_codes,
-    softened,
-    under_doubt,
+    under_assumptions,
     warning,
 )
 from .settings import MeshSettings
@@ -46,24 +46,39 @@ def validate_mesh(
     dcn_mesh_shape: Any = None,
     ignore: Iterable[str] = (),
 ) -> list[Problem]:
-    """Check a mesh of JAX, Keras or Mesh TensorFlow, and what is split over it.
-
-    Raises one ConfigError with every error. Otherwise returns the warnings, each of which is logged once a process.
+    """Check a device mesh of JAX, Keras or Mesh TensorFlow, and what is sharded over it.
 
     Args:
-        mesh_shape: "data:4,model:2", a dict, a list of pairs, or the framework's own mesh. For JAX and Keras, one size
-            may be -1. For Mesh TensorFlow, the default is what `tpu_mesh_shape` makes of `topology` (by default
-            `tpu_type`) and the two parallelisms.
-        tpu_type: the TPU that will really run it, such as "v3-8".
-        logical_cores_per_chip: Mesh TensorFlow's flag of that name, by which it multiplies a topology like "2x2".
-        layout: the axes that split each dimension: "batch:data+fsdp,heads:model", a dict, a list of pairs or an
-            mtf.LayoutRules. The default is T5's for Mesh TensorFlow, and follows the axes' names for the others.
-        batch_size: a number of sequences, or a pair such as ("tokens_per_batch", 65536) with `sequence_length`.
-        dimensions: the sizes of the model's dimensions by name, such as {"heads": 12, "d_ff": 3072}.
+        mesh_shape: Text such as "data:4,model:2", a dict, pairs, or the framework's own mesh or distribution. For JAX
+            and Keras, one size may be -1 to take the remaining devices, and the default is one axis, `data`. For Mesh
+            TensorFlow, the default is what `tpu_mesh_shape` makes of `topology`.
+        tpu_type: The TPU that will run it, such as "v3-8".
+        topology: For Mesh TensorFlow's `tpu_mesh_shape`, such as "2x2". By default `tpu_type`.
+        model_parallelism: For `tpu_mesh_shape`: the cores of a replica, or a tiling.
+        ensemble_parallelism: For `tpu_mesh_shape`: the models in the ensemble.
+        logical_cores_per_chip: Mesh TensorFlow's flag of that name, by which it multiplies a topology such as "2x2".
+        layout: The axes that shard each dimension: text such as "batch:data+fsdp,heads:model", a dict, pairs or an
+            mtf.LayoutRules. Among pairs, a dimension's first rule counts, as in Flax. The default is T5's for Mesh
+            TensorFlow. For the others, an axis called `model` shards `heads`, `d_ff` and `vocab`.
+        batch_size: The global batch in sequences, or a pair such as `("tokens_per_batch", 65536)`.
+        outer_batch_size: Mesh TensorFlow's setting of that name.
+        sequence_length: The length of the sequences, or their lengths by feature, for a batch size in tokens.
+        dimensions: The sizes of the model's dimensions, such as `{"heads": 12, "d_ff": 3072}`.
         framework: "jax", "keras" or "mtf". By default "mtf", unless the mesh or the layout shows another.
-        num_slices: how many TPUs of this type the mesh spans, in multislice.
-        dcn_mesh_shape: the axes' sizes across slices. With it, `mesh_shape` gives their sizes within one slice.
-        ignore: the codes to silence.
+        num_slices: For multislice, how many TPUs of this type the mesh spans.
+        dcn_mesh_shape: The axes' sizes across slices, as for JAX's `create_hybrid_device_mesh`. `mesh_shape` then
+            covers one slice.
+        ignore: Problem codes to silence.
+
+    Returns:
+        The warnings. Each is also logged, once per process.
+
+    Raises:
+        ConfigError: With every error that was found.
+
+    Examples:
+        >>> robust_tpu.validate_mesh("data:-1,model:4", tpu_type="v6e-16", batch_size=64, dimensions={"heads": 16})
+        []
     """
     silenced = silenced_codes(ignore)
     return conclude(mesh_problems(arguments.collect(MeshSettings, locals())), silenced)
@@ -116,7 +131,7 @@ def _checked_mesh(settings: MeshSettings, problems: list[Problem]) -> Mesh | Non
     if settings.mesh_shape is None or (mesh is not None and mesh == derived):
         problems += _derived_problems(settings, mesh, faults)
     elif mesh is not None:
-        problems += [softened(fault, "no fault while mesh_shape is given") for fault in faults]
+        problems += [as_warning(fault, "not a problem while mesh_shape is given") for fault in faults]
         problems += _given_problems(settings, mesh, derived)
     return mesh
 
@@ -143,7 +158,7 @@ def _derived_problems(settings: MeshSettings, mesh: Mesh | None, faults: list[Pr
     if not faults:
         yield from _against_type(settings, mesh, tpu_type, settings.topology)
     elif any(system.devices == product(mesh.values()) for system in hardware.systems(tpu_type)):
-        yield from (softened(fault, "the mesh fits the TPU all the same") for fault in faults)
+        yield from (as_warning(fault, "the mesh fits the TPU anyway") for fault in faults)
     else:
         yield from faults
 
@@ -154,7 +169,7 @@ def _against_type(settings: MeshSettings, mesh: Mesh, tpu_type: str | None, topo
         rule = "the mesh was not checked against the size of the TPU"
         yield warning("not-checked", "tpu_type", None, rule, "Pass the type, such as 'v3-8'.")
     elif systems:
-        yield from under_doubt({str(system): list(_size(mesh, system, topology)) for system in systems})
+        yield from under_assumptions({str(system): list(_size(mesh, system, topology)) for system in systems})
         yield from _physical(settings, [system for system in systems if system.devices == product(mesh.values())])
 
 
@@ -172,7 +187,7 @@ def _physical(settings: MeshSettings, systems: list[System]) -> Iterator[Problem
 
 
 def _derived_mesh(settings: MeshSettings, faults: list[Problem]) -> Mesh | None:
-    """The mesh that `tpu_mesh_shape` makes, which rounds down without a word."""
+    """The mesh that `tpu_mesh_shape` makes, which silently rounds down."""
     cores = _cores(settings, faults)
     if cores is None:
         return None

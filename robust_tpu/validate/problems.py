@@ -1,4 +1,4 @@
-"""Making problems, weighing them, and the one way that a check ends."""
+"""Creates problems, downgrades them to warnings, and ends a check."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def warning(code: str, field: str, value: Any, rule: str, fix: str) -> Problem:
     return Problem(code, field, value, rule, fix, "warning")
 
 
-def softened(problem: Problem, reason: str) -> Problem:
+def as_warning(problem: Problem, reason: str) -> Problem:
     """An error as a warning, with the reason why it may do no harm."""
     if problem.severity == "warning":
         return problem
@@ -37,18 +37,18 @@ def has_error(problems: Iterable[Problem]) -> bool:
     return any(problem.severity == "error" for problem in problems)
 
 
-def under_doubt(outcomes: Mapping[str, list[Problem]]) -> list[Problem]:
+def under_assumptions(outcomes: Mapping[str, list[Problem]]) -> list[Problem]:
     """The problems under the first, likeliest assumption. They are only warnings if another assumption has no error."""
     likeliest = next(iter(outcomes.values()))
     for assumption, problems in outcomes.items():
         if not has_error(problems):
-            return [softened(problem, f"no fault if {assumption}") for problem in likeliest]
+            return [as_warning(problem, f"not a problem if {assumption}") for problem in likeliest]
     return likeliest
 
 
 def silenced_codes(ignore: Iterable[str] | None) -> frozenset[str]:
     if ignore is not None and not isinstance(ignore, Iterable):
-        arguments.refuse("ignore", ignore, "must be a list of codes", "Pass, say, ['local-path'].")
+        arguments.refuse("ignore", ignore, "must be a list of codes", "For example, pass ['local-path'].")
     codes = [ignore] if isinstance(ignore, str) else list(ignore or ())
     for code in codes:
         if not isinstance(code, str) or code not in CODES:

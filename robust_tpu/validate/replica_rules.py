@@ -1,4 +1,4 @@
-"""Rules for sharing the work out: replicas, hosts, batches and partitions."""
+"""Rules for dividing the work: replicas, hosts, batches and partitions."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from ..errors import Problem
 from . import hardware
 from .cluster_rules import worker_job
 from .hardware import System
-from .problems import either, error, is_count, nearest_multiples, product, under_doubt, warning
-from .settings import BROADCAST, INPUT_MODES, PER_HOST_V1, PER_HOST_V2, PER_SHARD_V1, SLICED, UNKNOWN, Settings
+from .problems import either, error, is_count, nearest_multiples, product, under_assumptions, warning
+from .settings import BROADCAST, INPUT_MODES, PER_HOST_V1, PER_HOST_V2, PER_SHARD_V1, SLICED, UNKNOWN, TpuSettings
 
 # The rows and columns of chips that a replica takes, by its cores. From 2 cores on it takes both devices of each chip.
 _REPLICA_GRIDS = {1: (1, 1), 2: (1, 1), 4: (1, 2), 8: (2, 2), 16: (4, 2), 32: (4, 4), 64: (8, 4), 128: (8, 8)}
 _MOST_DEVICES_A_HOST = 8
 
 
-def against_hardware(settings: Settings, mode: str) -> list[Problem]:
+def against_hardware(settings: TpuSettings, mode: str) -> list[Problem]:
     """The rules that depend on the number of devices and hosts."""
     if settings.num_shards == 1 and settings.num_cores_per_replica is None:
         rule = "TensorFlow then skips looking for devices, and uses one core of the TPU"
@@ -25,10 +25,10 @@ def against_hardware(settings: Settings, mode: str) -> list[Problem]:
     systems = hardware.systems(settings.tpu_type)
     if not systems:
         return list(_on_unknown_system(settings, mode))
-    return under_doubt({str(system): list(_on_system(settings, mode, system)) for system in systems})
+    return under_assumptions({str(system): list(_on_system(settings, mode, system)) for system in systems})
 
 
-def counts(settings: Settings) -> Iterator[Problem]:
+def counts(settings: TpuSettings) -> Iterator[Problem]:
     shards, cores = settings.num_shards, settings.num_cores_per_replica
     if shards is not None and not is_count(shards):
         yield error("wrong-num-shards", "num_shards", shards, "must be an integer above 0", "Pass None.")
@@ -37,11 +37,11 @@ def counts(settings: Settings) -> Iterator[Problem]:
         yield error("cores-per-replica", "num_cores_per_replica", cores, "must be a power of 2 up to 128", fix)
 
 
-def input_mode(settings: Settings, mode: str) -> Iterator[Problem]:
+def input_mode(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     field, given = "per_host_input_for_training", settings.per_host_input_for_training
     if given is not settings.input_mode and given is not True:
         fix = f"Use a constant of tf.estimator.tpu.InputPipelineConfig: {', '.join(INPUT_MODES)}."
-        yield warning("input-mode", field, given, "no input mode, so TensorFlow silently uses PER_HOST_V1", fix)
+        yield warning("input-mode", field, given, "not an input mode, so TensorFlow silently uses PER_HOST_V1", fix)
     if settings.input_mode == PER_SHARD_V1 and settings.num_cores_per_replica:
         rule = "PER_SHARD_V1 cannot be combined with num_cores_per_replica"
         yield error("input-mode", field, given, rule, "Use PER_HOST_V2.")
@@ -55,17 +55,19 @@ def input_mode(settings: Settings, mode: str) -> Iterator[Problem]:
         yield error("input-mode", "batch_axis", settings.batch_axis, rule, "Pass None, or use PER_HOST_V2.")
 
 
-def sliced_off_tpu(settings: Settings, mode: str) -> Iterator[Problem]:
+def sliced_off_tpu(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     if settings.sliced and mode != "train":
         rule = f"SLICED works only on a TPU, and {mode} will run on the CPU"
         yield error("input-mode", "eval_training_input_configuration", SLICED, rule, "Use PER_HOST_V1.")
 
 
-def batch_presence(settings: Settings, mode: str) -> Iterator[Problem]:
+def batch_presence(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     sizes = settings.batch_sizes
     for name, size in sizes.items():
         if not is_count(size):
-            yield error("bad-setting", f"{name}_batch_size", size, "must be an integer above 0", "Pass, say, 128.")
+            yield error(
+                "bad-setting", f"{name}_batch_size", size, "must be an integer above 0", "For example, pass 128."
+            )
     if sizes and "train" not in sizes:
         rule = "TPUEstimator demands it on a TPU, even if it will never train"
         fix = f"Pass train_batch_size={next(filter(is_count, sizes.values()), 128)} as well."
@@ -75,7 +77,7 @@ def batch_presence(settings: Settings, mode: str) -> Iterator[Problem]:
         yield error("missing-batch-size", f"{mode}_batch_size", None, f"{mode} on a TPU needs it", fix)
 
 
-def partitions(settings: Settings, mode: str) -> Iterator[Problem]:
+def partitions(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     dims, cores = settings.input_partition_dims, settings.num_cores_per_replica
 
     def fault(rule: str, fix: str) -> Problem:
@@ -110,17 +112,17 @@ def _splits(nest: Any) -> Iterator[Any]:
         yield nest
 
 
-def _cores(settings: Settings) -> int | None:
+def _cores(settings: TpuSettings) -> int | None:
     """The cores of a replica, or None if the setting is invalid."""
     cores = 1 if settings.num_cores_per_replica is None else settings.num_cores_per_replica
     return int(cores) if is_count(cores) and cores in _REPLICA_GRIDS else None
 
 
-def _cluster_hosts(settings: Settings) -> int | None:
+def _cluster_hosts(settings: TpuSettings) -> int | None:
     return settings.cluster.get(worker_job(settings) or "")
 
 
-def _on_unknown_system(settings: Settings, mode: str) -> Iterator[Problem]:
+def _on_unknown_system(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     """TensorFlow demands that num_shards is the number of replicas, and a cluster lists the hosts."""
     replicas = settings.num_shards if is_count(settings.num_shards) else None
     hosts = _cluster_hosts(settings)
@@ -135,7 +137,7 @@ def _on_unknown_system(settings: Settings, mode: str) -> Iterator[Problem]:
         yield warning("not-checked", "tpu_type", None, rule, "Pass the type, such as 'v3-8'.")
 
 
-def _on_system(settings: Settings, mode: str, system: System) -> Iterator[Problem]:
+def _on_system(settings: TpuSettings, mode: str, system: System) -> Iterator[Problem]:
     yield from _cluster_size(settings, mode, system)
     cores = _cores(settings)
     if not cores:
@@ -154,7 +156,7 @@ def _on_system(settings: Settings, mode: str, system: System) -> Iterator[Proble
     yield from _multi_host(settings, mode, system.hosts, replicas)
 
 
-def _misfit(settings: Settings, mode: str, cores: int, system: System) -> str | None:
+def _misfit(settings: TpuSettings, mode: str, cores: int, system: System) -> str | None:
     """Why replicas of this many cores do not fit, if they don't."""
     per_host = system.devices // system.hosts
     if system.devices % cores:
@@ -170,7 +172,7 @@ def _misfit(settings: Settings, mode: str, cores: int, system: System) -> str | 
     return None
 
 
-def _batch(settings: Settings, mode: str, replicas: int, whose: str) -> Iterator[Problem]:
+def _batch(settings: TpuSettings, mode: str, replicas: int, whose: str) -> Iterator[Problem]:
     size = settings.batch_sizes.get(mode, 0)
     every_replica_gets_all = settings.input_mode == BROADCAST and not settings.sliced
     if is_count(size) and size % replicas and not every_replica_gets_all:
@@ -179,7 +181,7 @@ def _batch(settings: Settings, mode: str, replicas: int, whose: str) -> Iterator
         yield error("indivisible-batch", f"{mode}_batch_size", size, rule, fix)
 
 
-def _multi_host(settings: Settings, mode: str, hosts: int, replicas: int | None) -> Iterator[Problem]:
+def _multi_host(settings: TpuSettings, mode: str, hosts: int, replicas: int | None) -> Iterator[Problem]:
     if mode == "train" or hosts == 1 or settings.input_mode == BROADCAST or settings.sliced:
         return
     per_host_v2_works = replicas == 1 or (mode == "eval" and not (settings.tf_version or "").startswith("1."))
@@ -195,7 +197,7 @@ def _multi_host(settings: Settings, mode: str, hosts: int, replicas: int | None)
     yield error("multi-host-mode", "per_host_input_for_training", name, rule, fix)
 
 
-def _cluster_size(settings: Settings, mode: str, system: System) -> Iterator[Problem]:
+def _cluster_size(settings: TpuSettings, mode: str, system: System) -> Iterator[Problem]:
     (field, master), listed = settings.master_for(mode), _cluster_hosts(settings)
     fix = "Give TPUClusterResolver the name of the TPU, so that it lists every host; or correct tpu_type."
     if master and listed and listed != system.hosts:

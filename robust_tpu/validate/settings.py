@@ -33,7 +33,7 @@ def mode_name(mode: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Settings:
+class TpuSettings:
     """Fields have TensorFlow's names, and hold whatever the user gave it, however wrong."""
 
     # TPUConfig

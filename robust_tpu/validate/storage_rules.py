@@ -10,25 +10,25 @@ from ..base import arguments, storage
 from ..errors import Problem
 from . import hardware
 from .cluster_rules import address
-from .problems import error, softened, warning
-from .settings import UNKNOWN, Settings
+from .problems import as_warning, error, warning
+from .settings import UNKNOWN, TpuSettings
 
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]")
 _THIS_MACHINE = re.compile(r"localhost|127\.[0-9.]+|0\.0\.0\.0|\[::1?\]")
 _MOVE = "Use a gs:// path. If every host mounts this folder, ignore this code."
 
 
-def spelling(settings: Settings) -> Iterator[Problem]:
+def spelling(settings: TpuSettings) -> Iterator[Problem]:
     for field, path in _paths(settings):
         mistyped = storage.meant_bucket(path)
         if path.startswith("gs://"):
             yield from _bucket_name(field, path)
         elif mistyped:
-            rule = "TensorFlow takes a path for a bucket only if it starts with exactly 'gs://'"
+            rule = "TensorFlow treats a path as a bucket only if it starts with exactly 'gs://'"
             yield warning("bad-storage-path", field, path, rule, f"Use {mistyped!r}.")
 
 
-def reach(settings: Settings, mode: str) -> Iterator[Problem]:
+def reach(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     """The TPU's hosts, not the client, read the input and read and write the checkpoints."""
     local = [(field, path) for field, path in _paths(settings) if not storage.is_remote(path)]
     remote = _is_remote(settings, mode)
@@ -40,9 +40,9 @@ def reach(settings: Settings, mode: str) -> Iterator[Problem]:
     for field, path in local:
         problem = error("local-path", field, path, "a remote TPU cannot open this machine's files", _MOVE)
         if settings.tpu_vm:
-            problem = softened(problem, "no fault on a shared mount")
+            problem = as_warning(problem, "not a problem on a shared mount")
         elif mode != "train" and field in ("model_dir", "warm_start_from"):
-            problem = softened(problem, f"no fault if {mode} takes its weights from elsewhere")
+            problem = as_warning(problem, f"not a problem if {mode} takes its weights from elsewhere")
         yield problem
     if settings.model_dir is None:
         rule = "unless TPUEstimator is given one, it becomes a temporary folder, which a remote TPU cannot open"
@@ -53,7 +53,7 @@ def reach(settings: Settings, mode: str) -> Iterator[Problem]:
         yield warning("local-path", "TFHUB_CACHE_DIR", hub_cache, rule, _MOVE)
 
 
-def _is_remote(settings: Settings, mode: str) -> bool | None:
+def _is_remote(settings: TpuSettings, mode: str) -> bool | None:
     """Whether some host of the TPU is another machine, or None if nothing tells."""
     master = settings.master_for(mode)[1]
     if settings.tpu_vm:
@@ -65,12 +65,12 @@ def _is_remote(settings: Settings, mode: str) -> bool | None:
     return bool(host) and host != "local" and not _THIS_MACHINE.fullmatch(str(host))
 
 
-def _is_pod(settings: Settings) -> bool:
+def _is_pod(settings: TpuSettings) -> bool:
     systems = hardware.systems(settings.tpu_type)
     return systems[0].hosts > 1 if systems else any(tasks > 1 for tasks in settings.cluster.values())
 
 
-def _paths(settings: Settings) -> Iterator[tuple[str, str]]:
+def _paths(settings: TpuSettings) -> Iterator[tuple[str, str]]:
     for field, value in [("model_dir", settings.model_dir), *settings.paths.items()]:
         for path in value if isinstance(value, (list, tuple)) else [value]:
             if path and path is not UNKNOWN:
@@ -91,7 +91,7 @@ def _bucket_name(field: str, path: str) -> Iterator[Problem]:
         rule = "the name of a bucket cannot be an IP address"
     elif not _BUCKET.fullmatch(bucket) or not all(0 < len(label) <= 63 for label in labels):
         rule = (
-            f"{bucket!r} is no bucket name: that has 3 to 63 lower-case letters, digits, '-', '_' and '.', "
+            f"{bucket!r} is not a bucket name, which has 3 to 63 lower-case letters, digits, '-', '_' and '.', "
             "and a letter or digit at each end"
         )
     else:

@@ -8,11 +8,11 @@ from typing import Any, Callable
 
 from ..base import arguments
 from ..base.extras import tensorflow
-from .settings import MODES, Settings
+from .settings import MODES, TpuSettings
 
 
 def read_settings(config: Any) -> dict[str, Any]:
-    """The fields of Settings that a TPUConfig, a RunConfig or a TPUEstimator decides. No resolver is called."""
+    """The fields of TpuSettings that a TPUConfig, a RunConfig or a TPUEstimator decides. No resolver is called."""
     if hasattr(config, "_ctx") and hasattr(config, "_config"):
         return {**_read_run_config(config._config), **_read_estimator(config)}
     if hasattr(config, "tpu_config"):
@@ -58,7 +58,7 @@ def _is_tpu_config(config: Any) -> bool:
 
 
 def _read_tpu_config(config: Any) -> dict[str, Any]:
-    return {name: value for name, value in config._asdict().items() if name in Settings.__dataclass_fields__}
+    return {name: value for name, value in config._asdict().items() if name in TpuSettings.__dataclass_fields__}
 
 
 def _read_run_config(config: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""From what was seen at a stall to its likely cause."""
+"""Derives the likely cause of a stall from its evidence."""
 
 from __future__ import annotations
 
@@ -76,13 +76,13 @@ def likely_cause(seen: Evidence) -> causes.Cause:
 
 
 def cause_in(stack: list[Frame]) -> causes.Cause | None:
-    """What the innermost telling frame of a stack shows."""
+    """The cause that the innermost recognized frame of a stack shows."""
     cause = next(filter(None, map(_cause_at, reversed(stack))), None)
     return cause or (causes.CHECKPOINT if slow_phase(stack[-_CALLERS:]) == CHECKPOINT else None)
 
 
 def cause_of_freeze(stacks: Stacks) -> causes.Cause | None:
-    """TensorFlow holds the GIL while it waits for its cluster, so that no watchdog can speak."""
+    """TensorFlow holds the GIL while it waits for its cluster, so that no watchdog can report."""
     cause = cause_in(next(iter(stacks.values()), []))
     return cause if cause in (causes.NOT_JOINED, causes.WORKER) else None
 

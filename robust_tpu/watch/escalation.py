@@ -14,7 +14,7 @@ from ..base.failures import exit_at_once
 from ..base.output import log_later
 from ..errors import EXIT_STALLED, StallError
 from ..report import StallReport
-from . import errands
+from . import reporting
 from .last_resort import last_resort
 from .streak import Streak
 
@@ -28,9 +28,9 @@ def count_stall(watchdog: int, position: object, report: StallReport, grace: flo
     streak.add(watchdog, position, report.idle_seconds)
     heartbeat.update(stalls=streak.count, cause=report.code, stall=report.summary)
     in_notebook = isinstance(getattr(sys, "last_value", None), StallError)  # Nothing caught an earlier one.
-    if streak.is_hopeless(_grace.timeout) and not in_notebook:
-        log_later(logging.ERROR, "robust_tpu: %d stalls in a row were caught. Ending the process.", streak.count)
-        errands.finish(report)
+    if streak.should_exit(_grace.timeout) and not in_notebook:
+        log_later(logging.ERROR, "%d stalls in a row were caught. Ending the process.", streak.count)
+        reporting.finish(report)
         exit_at_once(EXIT_STALLED)
 
 

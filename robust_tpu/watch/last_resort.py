@@ -33,7 +33,7 @@ class _AsyncRead(ctypes.Structure):
 
 
 def _open_exit_trigger() -> int:
-    """An eventfd, a write to which makes the C library call `_exit(75)`. No Python runs, so a held GIL is no bar.
+    """An eventfd, a write to which makes the C library call `_exit(75)`. No Python runs, so a held GIL cannot stop it.
 
     A signal could not choose the exit code, and cannot kill a container's process 1.
     """
@@ -57,7 +57,7 @@ class _LastResort:
         self._failed = False
 
     def send(self, beat: Heartbeat | None) -> None:
-        """Have the process ended unless another call comes within `beat.seconds_left`. None calls that off."""
+        """Have the process ended unless another call comes within `beat.seconds_left`. None cancels that."""
         if self._socket is not None:
             try:
                 self._socket.send((beat or Heartbeat(0)).encode(), getattr(socket, "MSG_NOSIGNAL", 0))
@@ -72,7 +72,7 @@ class _LastResort:
                 self._start(beat)
             except (OSError, ValueError, subprocess.SubprocessError) as error:
                 self._failed = True
-                log_later(logging.WARNING, "robust_tpu cannot end a hang in native code in this process: %s", error)
+                log_later(logging.WARNING, "cannot end a hang in native code in this process: %s", error)
 
     def forget(self) -> None:
         """A forked child needs a sentinel of its own."""

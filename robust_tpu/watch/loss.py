@@ -67,7 +67,7 @@ class LossCheck:
             self._error = TrainingError(text)
         elif not self._warned:
             self._warned = True
-            log_later(logging.WARNING, "robust_tpu: %s To stop at this point, pass --stop-on-nan.", text)
+            log_later(logging.WARNING, "%s To stop at this point, pass --stop-on-nan.", text)
 
 
 def _has_nan(loss: Any) -> bool:

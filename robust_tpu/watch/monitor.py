@@ -23,15 +23,15 @@ from ..base.stacks import thread_stacks
 from ..errors import StallError
 from ..model_dir import reports
 from ..report import StallReport
-from . import diagnosis, errands, escalation, interrupt, observers
+from . import diagnosis, escalation, interrupt, observers, reporting
 from .options import Options
 from .pace import Pace
-from .timers import STEP, Reading, Timers
+from .timers import STEP, IdleTime, Timers
 
 T = TypeVar("T")
 TICK_SECONDS = 0.1
-UNWIND_SECONDS = 0.3  # What an abandoned call gets to end.
-STEPS_STANDING_STILL = 10_000  # So many in a row are a stall even before the deadline.
+UNWIND_SECONDS = 0.3  # The time that an abandoned call is given to end.
+STEPS_STANDING_STILL = 10_000  # This many runs without a new step are a stall, even before the deadline.
 
 _ids = itertools.count(1)
 running: dict[int, Monitor] = {}
@@ -42,18 +42,18 @@ class Adapter:
     """All that the core asks of a framework. The other way, an adapter calls the methods of its Monitor."""
 
     def is_running(self) -> bool:
-        """Asked several times a second. False stops the monitor, for a framework that tells of no end."""
+        """Asked several times a second. False stops the monitor, for a framework that does not signal the end."""
         return True
 
     def add_evidence(self, evidence: diagnosis.Evidence) -> None:
-        """Say what is known of a stall."""
+        """Add what the framework knows about a stall."""
 
     def deliver(self) -> bool:
         """Make the owner call `Monitor.check` in the framework's own way. If that returns False, a signal does."""
         return False
 
     def cancel(self) -> None:
-        """Help a call that nobody waits for any more to end."""
+        """Cancel an abandoned call, if the framework can."""
 
 
 class Monitor:
@@ -65,7 +65,7 @@ class Monitor:
         self._threads = [owner or threading.get_ident(), 0]  # The owner and, during a call, the thread that makes it.
         self._calls: CallThread | None = None
         self._calling = self._stalling = False  # Stalling lasts from a deadline until its error is raised.
-        self._given_up: Reading | None = None
+        self._given_up: IdleTime | None = None
         self._stepped_at: float | None = None
         self._reported, self._stopped = threading.Event(), threading.Event()
         self.clock = AwakeClock()
@@ -151,7 +151,7 @@ class Monitor:
             self._announce()
 
     def touch(self) -> None:
-        """Something short of a step advanced."""
+        """Record progress that is less than a step."""
         with lock:
             self.timers.restart()
 
@@ -163,7 +163,7 @@ class Monitor:
 
     def give_up(self, phase: str, idle: float, deadline: float) -> None:
         """Declare a stall that the timers cannot see."""
-        self._given_up = Reading(phase, idle, deadline)
+        self._given_up = IdleTime(phase, idle, deadline)
 
     def expect(self, phase: str, timeout: float | None) -> None:
         with lock:
@@ -188,7 +188,7 @@ class Monitor:
                 self._announce()
 
     def pause(self) -> None:
-        """Time does not count from now on. This and `resume` go around each `session.run`, so they do little."""
+        """Pause the clock. This and `resume` go around each `session.run`, so they do little."""
         self.clock.paused = True
         if not self._announced.settled:
             self._announce()
@@ -230,7 +230,7 @@ class Monitor:
                 raise self.error from None
 
     def _follow_work(self, thread: int, began_at: float) -> None:
-        """An advancing prepare or scan is progress. One that steps have run beside can hide a hang only for a while."""
+        """An advancing prepare or scan is progress. Beside running steps, it counts only for a limited time."""
         stepped_at = self._stepped_at or 0.0
         beside_steps = thread not in self._threads and stepped_at > began_at
         if not self._stalling and not (beside_steps and time.time() - stepped_at > self.options.slow_timeout):
@@ -239,7 +239,7 @@ class Monitor:
     def _position(self) -> object:
         return self.timers.step, self.timers.unnumbered_steps
 
-    def _read(self) -> Reading:
+    def _read(self) -> IdleTime:
         with lock:
             reading = self.timers.read()
         return reading._replace(deadline=math.inf) if self.clock.paused else reading
@@ -256,7 +256,7 @@ class Monitor:
             self._publish()
 
     def _publish(self) -> None:
-        """While time counts for an inner watchdog, only its deadline holds."""
+        """While an inner watchdog's clock runs, only its deadline applies."""
         waiting = {outer for inner in running.values() if not inner.clock.paused for outer in inner._outer}
         armed = [monitor for number, monitor in running.items() if number not in waiting]
         observers.publish([(monitor._heartbeat(), monitor.options.grace) for monitor in armed], self.timers.step)
@@ -275,7 +275,7 @@ class Monitor:
             try:
                 self._tick()
             except Exception as error:
-                log_later(logging.ERROR, "robust_tpu's watchdog met an error, and goes on watching", error=error)
+                log_later(logging.ERROR, "the watchdog hit an error, and keeps watching", error=error)
 
     def _tick(self) -> None:
         if not all(adapter.is_running() for adapter in self._adapters):
@@ -297,17 +297,17 @@ class Monitor:
         return self._stall(reading)
 
     def _awaits_a_busy_host(self, phase: str) -> bool:
-        """That host has its own, longer deadline."""
+        """Whether this step waits for a host that compiles or saves, under that host's longer deadline."""
         if phase != STEP or self._stalling or not heartbeat.is_a_peer_busy():
             return False
         return not diagnosis.awaits_input(thread_stacks(self.owner, self._threads[1] if self._calling else None))
 
-    def _stall(self, reading: Reading) -> None:
+    def _stall(self, reading: IdleTime) -> None:
         self.error = error = StallError(StallReport(*reading))
         try:
             # Filled in place: gathering evidence cancels the session, whose next run then raises this very error.
             vars(error.report).update(vars(self._diagnose(reading)))
-            errands.start(error.report, self.options)
+            reporting.start(error.report, self.options)
             escalation.count_stall(self._id, self._position(), error.report, self.options.grace)
         finally:
             self._reported.set()
@@ -316,7 +316,7 @@ class Monitor:
                     if self._stalling:
                         interrupt.interrupt(self.owner, error, self.check)
 
-    def _diagnose(self, reading: Reading) -> StallReport:
+    def _diagnose(self, reading: IdleTime) -> StallReport:
         caller = self._threads[1] if self._calling else None
         seen = diagnosis.Evidence(reading.phase, thread_stacks(self.owner, caller), caller or self.owner)
         if self.timers.repeating_for > reading.idle / 3:  # One skipped update before a hang is not its cause.

@@ -1,4 +1,4 @@
-"""Telling the sentinel and the supervisor how long the watchdogs of this process will wait."""
+"""Publishes to the sentinel and the supervisor how long the watchdogs of this process will wait."""
 
 from __future__ import annotations
 

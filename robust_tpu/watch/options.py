@@ -36,7 +36,9 @@ class Options:
         if self.grace is not None:
             self.grace = arguments.seconds("grace", self.grace)
         if self.model_dir is not None and not isinstance(self.model_dir, (str, os.PathLike)):
-            arguments.refuse("model_dir", self.model_dir, "must be a folder's path", "Pass, say, 'gs://bucket/model'.")
+            arguments.refuse(
+                "model_dir", self.model_dir, "must be a folder's path", "For example, pass 'gs://bucket/model'."
+            )
         if self.on_stall is not None and not callable(self.on_stall):
             arguments.refuse("on_stall", self.on_stall, "must be callable", "Pass a function that takes the report.")
         if self.require_device is not None:

@@ -12,7 +12,7 @@ from ..base.deadline import Clock, Deadline
 from ..base.output import log_later
 from ..units import format_seconds
 from .options import Options
-from .timers import Reading
+from .timers import IdleTime
 
 SLOW_STEP_SECONDS = 5.0
 SLOW_INPUT_SHARE = 0.5
@@ -63,21 +63,21 @@ class Pace:
         self._all_waited += waited
         self._all_observed += out_of
 
-    def report(self, reading: Reading, step: int | None, options: Options) -> None:
+    def report(self, reading: IdleTime, step: int | None, options: Options) -> None:
         """Log what is due. Call this often."""
         phase, idle, deadline = reading
         period_over = self._since_report.idle >= min(options.report_every, options.step_timeout)
         half_way = idle > deadline / 2
         if (half_way and not self._warned) or (period_over and options.report_every <= idle and deadline < math.inf):
-            message = "robust_tpu: no progress for %s in phase '%s'; StallError at %s"
+            message = "no progress for %s in phase '%s'; StallError at %s"
             log_later(logging.WARNING, message, format_seconds(idle), phase, format_seconds(deadline))
         self._warned = half_way
         if period_over:
             self._since_report.restart()
             period = self.end_period(options.step_timeout)
             if period is not None:
-                self.period, where = period, "" if step is None else f" at step {step}"
-                log_later(logging.WARNING if period.slow else logging.INFO, "robust_tpu%s: %s", where, period)
+                self.period, where = period, "" if step is None else f"step {step}: "
+                log_later(logging.WARNING if period.slow else logging.INFO, "%s%s", where, period)
 
     def end_period(self, step_timeout: float) -> Period | None:
         """Sum up the steps since the last call, if there were any."""

@@ -21,13 +21,13 @@ from ..base.heartbeat import Decoder, Heartbeat
 from ..model_dir import reports
 from .diagnosis import cause_of_freeze
 
-_TICK_SECONDS, _ERRAND_SECONDS = 0.2, 5.0
+_TICK_SECONDS, _REPORT_SECONDS = 0.2, 5.0
 
 
 def main(dump_file: int, exit_trigger: int | None = None) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # It ends with its standard input instead.
         signal.signal(number, signal.SIG_IGN)
-    pid = os.fork()  # So that it is no child of the job, which may wait for all its children, or kill them.
+    pid = os.fork()  # So that it is not a child of the job, which may wait for all its children, or kill them.
     if pid:
         print(pid, flush=True)
         os._exit(0)
@@ -67,14 +67,15 @@ def _is_stopped(pid: int) -> bool:
 
 
 def _explain(beat: Heartbeat, dump: stacks.Stacks) -> None:
-    """Neither a dead disk nor a full pipe may keep the job alive."""
+    """Save and print the report, with timeouts in case the disk or the pipe blocks."""
     seen = cause_of_freeze(dump) or causes.NATIVE_CODE
     report = seen.report(str(beat.phase), beat.idle, beat.deadline, dump, last_step=beat.step)
     cause = report.cause if beat.stall is None else f"{report.cause} (likely cause: {beat.stall})"
     why = beat.error or f"{report.headline} (last step: {beat.step}), and no StallError could be raised: {cause}"
-    if beat.stall is None or beat.stall.startswith(causes.UNKNOWN.text):  # Or the watchdog's own report says more.
+    has_better_report = beat.stall is not None and not beat.stall.startswith(causes.UNKNOWN.text)
+    if not has_better_report:
         with contextlib.suppress(Exception):
-            call_with_deadline(lambda: reports.save(report, beat.report_dir), _ERRAND_SECONDS, phase="saving")
+            call_with_deadline(lambda: reports.save(report, beat.report_dir), _REPORT_SECONDS, phase="saving")
     with contextlib.suppress(Exception):
         text = f"robust_tpu: {why}. Ending the process.\n{stacks.format_stacks(dump)}"
-        call_with_deadline(lambda: print(text, file=sys.stderr, flush=True), _ERRAND_SECONDS, phase="printing")
+        call_with_deadline(lambda: print(text, file=sys.stderr, flush=True), _REPORT_SECONDS, phase="printing")

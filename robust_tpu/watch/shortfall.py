@@ -14,14 +14,14 @@ def input_ended(step: int, target: int | None, made_none: bool) -> None:
     if made_none:
         raise TrainingError(f"training made no step: the input ended {where}, before its first batch. {_INPUT_FIX}")
     if target is not None and step < target:
-        log.warning("robust_tpu: the input ended %s, so training is incomplete. Add repeat(), or more epochs.", where)
+        log.warning("the input ended %s, so training is incomplete. Add repeat(), or more epochs.", where)
 
 
 def nothing_to_do(why: str) -> None:
-    log.warning("robust_tpu: training made no step, because %s.", why)
+    log.warning("training made no step, because %s.", why)
 
 
 def endless_evaluation(argument: str) -> None:
-    """A callback may yet stop it, so this is no error. Its batches count as no progress."""
-    text = "robust_tpu: this evaluation has no end: its dataset repeats for ever, and %s is not given."
+    """A callback may yet stop it, so this is not an error. Its batches count as no progress."""
+    text = "this evaluation has no end: its dataset repeats forever, and %s is not given."
     log.warning(text + " Pass that, or remove repeat(). It gets startup_timeout in all.", argument)

@@ -1,4 +1,4 @@
-"""Noticing a program that catches StallError and stalls again, for ever. No I/O."""
+"""Noticing a program that catches StallError and stalls again, forever. No I/O."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ class Streak:
         self.count = 0
 
     def end(self, position: object, stalled: bool, finished: bool) -> None:
-        """A watchdog was stopped. The streak is over if its run got past its stall, or finished without one."""
+        """A watchdog was stopped. The streak ends if its run got past its stall, or finished without one."""
         if position != self._position if stalled else finished:
             self.clear()
 
-    def is_hopeless(self, grace: float) -> bool:
+    def should_exit(self, grace: float) -> bool:
         return self.count >= MAX_STALLS and self._idle > max(grace, _SECONDS_ACROSS_WATCHDOGS * self._across)

@@ -18,7 +18,7 @@ ALLOWANCE = 3.0  # Between two steps, the phases of one name hold the time aroun
 NAMES = 16  # Between two steps, any further names share one allowance.
 
 
-class Reading(NamedTuple):
+class IdleTime(NamedTuple):
     phase: str
     idle: float
     deadline: float
@@ -33,7 +33,7 @@ class Phase(Deadline):
 
 
 class Timers:
-    """Leaving a phase is no progress: regular checkpoints must not hide a step that stands still."""
+    """Leaving a phase is not progress: regular checkpoints must not hide a stuck step count."""
 
     def __init__(self, options: Options, clock: Clock, threads: Container[int]) -> None:
         self.options = options
@@ -57,20 +57,20 @@ class Timers:
         """For how long steps have kept returning without changing the step count."""
         return self._unmoved_at - (self._moved_at or 0) if self.unmoved_steps else 0.0
 
-    def read(self) -> Reading:
+    def read(self) -> IdleTime:
         """The run has stalled if `idle` is past `deadline`."""
         self._catch_up()
         return self.read_as_of_last_call()
 
-    def read_as_of_last_call(self) -> Reading:
+    def read_as_of_last_call(self) -> IdleTime:
         if not self._phases:
-            return Reading(self._wait.name, self._wait.idle, self._wait.timeout)
+            return IdleTime(self._wait.name, self._wait.idle, self._wait.timeout)
         own, holders = self._running(self._threads), list(filter(self._holds, self._background()))
         nearest = own[0] if len(own) == 1 else min(own, key=lambda phase: phase.timeout - phase.idle)
         if not holders:
-            return Reading(own[0].name, nearest.idle, nearest.timeout)
+            return IdleTime(own[0].name, nearest.idle, nearest.timeout)
         holder = max(holders, key=lambda phase: phase.timeout - phase.idle)
-        return Reading(holder.name, holder.idle, holder.timeout + nearest.timeout)
+        return IdleTime(holder.name, holder.idle, holder.timeout + nearest.timeout)
 
     def expect(self, name: str, timeout: float | None) -> None:
         """Rename the wait for the next step, and change its timeout. The time already waited still counts."""
@@ -99,7 +99,7 @@ class Timers:
         self._restart()
 
     def beat(self, step: int | None, threads: Container[int], runs: int = 1) -> float | None:
-        """Runs returned on one of `threads`. Returns the time since the last step, if this is one and no first one."""
+        """Runs returned on one of `threads`. Returns the step's duration, unless it is a first step or a repeat."""
         self._catch_up()
         if step is not None and step == self.step and self._moved_at is not None:
             self.unmoved_steps, self._unmoved_at = self.unmoved_steps + runs, self._now
@@ -113,7 +113,7 @@ class Timers:
         self._restart()
         self.expect(STEP, None)
         for phase in self._phases:
-            if phase.given == math.inf and phase.thread not in threads:  # Steps go on beside it, perhaps for ever.
+            if phase.given == math.inf and phase.thread not in threads:  # Steps go on beside it, perhaps forever.
                 phase.timeout = self.options.slow_timeout
         return took
 
@@ -142,7 +142,7 @@ class Timers:
                 phase.timeout = phase.given or self._default_timeout()
 
     def _catch_up(self) -> None:
-        """Put the time since the last call on the deadlines that were running."""
+        """Charge the time since the last call to the deadlines that were running."""
         now = self._clock()
         elapsed = now - self._now
         if not self._phases:

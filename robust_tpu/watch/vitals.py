@@ -49,7 +49,7 @@ class Vitals:
         (began, first), (ended, last) = self._steps[0], self._steps[-1]
         return (last - first) / (ended - began) if ended > began else None
 
-    def hear(self, beat: Heartbeat) -> None:
+    def on_heartbeat(self, beat: Heartbeat) -> None:
         is_helper = beat.pid != self.beat.pid and beat.phase is None and beat.step is None
         if is_helper and (self.beat.phase is not None or self.beat.step is not None):
             return
@@ -64,7 +64,7 @@ class Vitals:
         self._has_begun |= beat.phase == "step" or beat.step != beat.first_step
         self.beat = beat
 
-    def see_file(self, is_training: bool) -> None:
+    def on_file_change(self, is_training: bool) -> None:
         if self.beat.phase is None:
             self.catch_up()
             self._moved_at = self._clock()
@@ -85,7 +85,7 @@ class Vitals:
         self._split.relabel_last(self.idle, time_split.STALLS)
 
     def fields(self) -> dict[str, Any]:
-        """Those of a HostStatus."""
+        """The fields to copy into a HostStatus."""
         self.catch_up()
         beat = self.beat
         return {

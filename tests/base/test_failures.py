@@ -10,7 +10,7 @@ import requests
 
 from robust_tpu import ConfigError, CorpusError
 from robust_tpu.adapters.uncaught import classify
-from robust_tpu.base.failures import LINE_LIMIT, telling_line, transient
+from robust_tpu.base.failures import LINE_LIMIT, summary_line, transient
 from robust_tpu.cli.durations import duration
 
 
@@ -57,7 +57,7 @@ def test_the_kind_of_an_error(kind, error):
 
 
 def test_a_long_message_keeps_its_end_and_cannot_control_the_terminal():
-    line = telling_line(ValueError("\x1b[2Jcannot use\n" + "/a/long/path " * 99 + "\nthe real reason"))
+    line = summary_line(ValueError("\x1b[2Jcannot use\n" + "/a/long/path " * 99 + "\nthe real reason"))
     assert line.startswith("ValueError: [2Jcannot use /a/long")
     assert line.endswith("the real reason")
     assert len(line) <= LINE_LIMIT
@@ -65,5 +65,5 @@ def test_a_long_message_keeps_its_end_and_cannot_control_the_terminal():
 
 @pytest.mark.parametrize("text", ["", "m", "10x", "10 minutes", "1h30", "-5m"])
 def test_what_is_no_duration_is_refused(text):
-    with pytest.raises(argparse.ArgumentTypeError, match="is no duration"):
+    with pytest.raises(argparse.ArgumentTypeError, match="is not a duration"):
         duration(text)

@@ -60,7 +60,7 @@ def test_a_missing_or_failing_module_keeps_its_callback_for_the_import_that_work
     importlib.invalidate_caches()
     with pytest.raises(ZeroDivisionError):
         importlib.import_module(name)
-    (tmp_path / f"{name}.py").write_text("mended = True")
+    (tmp_path / f"{name}.py").write_text("fixed = True")
     assert [importlib.import_module(name)] == seen
 
 

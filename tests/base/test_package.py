@@ -1,7 +1,5 @@
 """The package as a whole: its names, its imports and its docstring examples."""
 
-import doctest
-import importlib
 import inspect
 import pickle
 import re
@@ -13,8 +11,6 @@ from robust_tpu.errors import Problem
 from robust_tpu.report import StallReport
 from tests.support import processes
 
-PACKAGE = processes.ROOT / "robust_tpu"
-SOURCES = sorted(PACKAGE.rglob("*.py"))
 PUBLIC = """
     ConfigError CorpusError PrepareError Problem ProgressEvent RequireDeviceHook RobustTPUError ShardedLMDataset
     ShardedRecordDataset StallCallback StallError StallHook StallReport Tokenizer UnicodeCharsVocabulary Vocabulary
@@ -29,20 +25,34 @@ import robust_tpu
 """
 
 
-def module_name(path):
-    return ".".join(path.relative_to(processes.ROOT).with_suffix("").parts)
-
-
 def test_the_public_names_are_these():
     assert robust_tpu.__all__ == PUBLIC
 
 
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: robust_tpu\.(\w+)", (processes.ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == PUBLIC
+
+
+def undocumented(thing):
+    """The parameters and the result of a class or function that its docstring leaves out."""
+    function = vars(thing).get("__init__", lambda: None) if inspect.isclass(thing) else thing
+    signature = inspect.signature(function)
+    wanted = [f"{name}:" for name in signature.parameters if name not in ("self", "cls")]
+    if function is thing and signature.return_annotation != "None":
+        wanted.append("Yields:" if hasattr(function, "__wrapped__") else "Returns:")
+    return [part for part in wanted if not re.search(rf"^ *\**{part}", thing.__doc__ or "", re.MULTILINE)]
+
+
 @pytest.mark.stacks("current")
-def test_every_public_name_loads_and_is_documented():
-    manual = "".join(page.read_text("utf-8") for page in (processes.ROOT / "docs").glob("*.md"))
-    for name in PUBLIC:
-        assert getattr(robust_tpu, name).__doc__, name
-        assert re.search(rf"\b{name}\b", manual), name
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_public_name_documents_its_arguments_result_errors_and_an_example(name):
+    thing = getattr(robust_tpu, name)
+    assert (undocumented(thing), ">>>" in thing.__doc__) == ([], True)
+    assert "Raises:" in thing.__doc__ or "Attributes:" in thing.__doc__
+    if inspect.isclass(thing) and not name.endswith(("Hook", "Callback")):  # Only a framework calls their methods.
+        members = {key: getattr(thing, key) for key in vars(thing) if not key.startswith("_")}
+        assert [key for key, member in members.items() if inspect.isroutine(member) and undocumented(member)] == []
 
 
 def test_what_needs_no_tensorflow_loads_none():
@@ -85,11 +95,9 @@ def test_every_watchdog_spells_out_the_same_options():
 
 
 @pytest.mark.stacks("estimator")
-@pytest.mark.parametrize("name", [module_name(path) for path in SOURCES if ">>>" in path.read_text("utf-8")])
-def test_docstring_examples(name):
-    failed, attempted = doctest.testmod(importlib.import_module(name))
-    assert attempted
-    assert not failed
+def test_docstring_examples(tmp_path):
+    result = processes.python("-m", "tests.base.doctests", cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize(
@@ -99,7 +107,7 @@ def test_docstring_examples(name):
         robust_tpu.StallError(StallReport("step", 2, 1, last_step=3)),
     ],
 )
-def test_errors_cross_process_boundaries_whole(error):
+def test_errors_cross_process_boundaries_intact(error):
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
 

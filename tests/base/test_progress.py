@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pty
+import select
 import struct
 import termios
 import threading
@@ -11,7 +12,7 @@ import threading
 import pytest
 
 from robust_tpu.base.progress import Reporter
-from tests.support.processes import wait_until
+from tests.support.processes import python, wait_until
 
 
 def test_a_task_that_stands_still_is_reported_as_alive_but_not_advancing():
@@ -22,6 +23,38 @@ def test_a_task_that_stands_still_is_reported_as_alive_but_not_advancing():
             wait_until(lambda: events and events[-1].done and not events[-1].advancing)
     assert "task: copy: 4 files of 10 files, alive but not advancing" in log.getvalue()
     assert events[-1].finished
+
+
+def test_a_brief_phase_prints_nothing_but_the_size_of_a_split():
+    log, events = io.StringIO(), []
+    with Reporter("task", on_progress=events.append, stream=log) as reporter:
+        for phase, split in [("verify", ""), ("generate", "train"), ("write", "train")]:
+            count = reporter.meter.count(phase, "examples")
+            count.split = split
+            list(count.each(range(5)))
+    assert log.getvalue() == "task: generate: 5 examples in the train split\n"
+    assert [event.phase for event in events if event.finished] == ["verify", "generate", "write"]
+
+
+def test_a_long_run_of_brief_phases_is_not_silent():
+    log = io.StringIO()
+    with Reporter("task", report_every=0.5, stream=log) as reporter:
+        wait_until(lambda: list(reporter.meter.count("copy", "files").each([1])) and log.getvalue(), timeout=10)
+    assert log.getvalue().startswith("task: copy: ")
+
+
+def test_imports_are_shown_without_a_count():
+    log = io.StringIO()
+    with Reporter("task", report_every=0.1, stream=log) as reporter, reporter.meter.count("start", "modules"):
+        wait_until(log.getvalue)
+    assert "task: start: imported libraries in" in log.getvalue()
+    assert "modules" not in log.getvalue()
+
+
+@pytest.mark.parametrize(("set_up", "line"), [("", "robust_tpu: 5%"), ("basicConfig()", "WARNING:robust_tpu:5%")])
+def test_a_log_line_names_the_library_once(set_up, line):
+    script = f"from logging import *\nfrom robust_tpu.base.output import log\n{set_up}\nlog.warning('%d%%', 5)"
+    assert python("-c", script).stderr == f"{line}\n"
 
 
 def test_there_is_an_eta_only_with_a_total():
@@ -37,7 +70,7 @@ def test_there_is_an_eta_only_with_a_total():
 def test_a_failing_callback_does_not_stop_the_work(caplog):
     with Reporter("task", style="none", on_progress=lambda event: 1 / 0) as reporter:
         list(reporter.meter.count("copy", "files").each([1]))
-    assert "the work goes on" in caplog.text
+    assert "the work continues" in caplog.text
 
 
 @pytest.mark.parametrize("blocked", ["callback", "stream"])
@@ -62,6 +95,7 @@ def test_a_terminal_gets_bars_unless_it_has_no_width(columns, expected):
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
     with open(terminal, "w", encoding="utf-8") as stream, Reporter("task", stream=stream) as reporter:
         list(reporter.meter.count("copy", "files", total=10).each(range(5)))
+        wait_until(lambda: select.select([screen], [], [], 0)[0])
     shown = b""
     with contextlib.suppress(OSError):  # Its end.
         for piece in iter(lambda: os.read(screen, 4096), b""):

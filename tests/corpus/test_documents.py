@@ -39,7 +39,7 @@ BAD = [
     ("a.jsonl", b'{"body": null}', "line 1: 'body' is null"),
     ("a.jsonl", b'{"body": "\\ud83d"}', "line 1: .* half a surrogate pair"),
     ("a.json", b'[{"body": "a"}]', "line 1: a JSON list"),
-    ("a.jsonl.zst", zstandard.compress(JSON)[:-5], "cut short"),
+    ("a.jsonl.zst", zstandard.compress(JSON)[:-5], "truncated"),
     ("a.parquet", GOOD["a.parquet"][:-5], "truncated, corrupt or not Parquet"),
     ("a.parquet", parquet(text=["a"]), r"no field 'body', only \['text'\]"),
     ("a.parquet", parquet(body=["a", None]), "row 2: 'body' is null"),

@@ -144,7 +144,7 @@ def test_a_changed_copy_is_noticed_and_made_again(pattern, tokenizer):
         (len, {}, ConfigError, "Pass the end token"),
         (str.split, {"eos": 0}, ConfigError, "list of integers"),
         (lambda _: [-1], {"eos": 0}, ConfigError, "list of integers"),
-        (3, {}, ConfigError, "is no tokenizer"),
+        (3, {}, ConfigError, "is not a tokenizer"),
     ],
 )
 def test_a_wrong_tokenizer_is_refused(tmp_path, monkeypatch, source, options, error, message):

@@ -142,4 +142,4 @@ def test_a_library_whose_hook_point_has_moved_gets_one_warning_and_no_deadline(t
     (tmp_path / f"{library}.py").write_text("__version__ = '99.0'")
     result = scripts.run(tmp_path, f"import {library}; beat(); time.sleep(5)", "step_timeout=1, startup_timeout=4")
     assert (result.returncode, len(result.stderr.splitlines())) == (0, 1), result.stderr
-    assert f"cannot follow this version of {library}" in result.stderr
+    assert f"cannot instrument this version of {library}" in result.stderr

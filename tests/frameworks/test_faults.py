@@ -45,7 +45,7 @@ def test_each_fault_is_named_and_the_weights_are_those_of_a_run_without_us(job, 
     reports = [json.loads(path.read_text()) for path in sorted(job.model_dir.glob("stall-*.json"))]
     assert {report["code"] for report in reports} == {"input", "checkpoint"}
     assert np.load(job.folder / "weights.npy").tobytes() == np.load(calm / "weights.npy").tobytes()
-    assert "robust_tpu: cannot follow" not in result.stderr
+    assert "cannot instrument" not in result.stderr
     assert "did not resume" not in result.stderr
     if "keras" in trainer or "orbax" in trainer:
         assert job.logged("last_step")[-1] == 170

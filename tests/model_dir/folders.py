@@ -6,7 +6,7 @@ from robust_tpu.model_dir.folder import ModelFolder
 
 def looked_at(path):
     folder = ModelFolder(str(path))
-    folder.look()
+    folder.refresh()
     return folder
 
 

@@ -69,7 +69,7 @@ def shows_life(folder, name, content, mode="wb"):
     with open(path, mode) as file:
         file.write(content)
     os.utime(path, ns=(before - 1, before - 1))  # A clock may well go back.
-    folder.look()
+    folder.refresh()
     return folder.changes.pop().active is not None
 
 
@@ -113,10 +113,10 @@ def test_among_very_many_numbered_files_the_highest_and_the_rewritten_are_seen(t
     folder = looked_at(tmp_path)
     assert newest(tmp_path) == [("step_2000", 2000)]
     (tmp_path / "step_2000").unlink()
-    folder.look()
+    folder.refresh()
     assert folder.changes.pop() == ({}, None)
     os.utime(tmp_path / "step_1500", (2**32, 2**32))
-    folder.look()
+    folder.refresh()
     assert [saved.step for saved in folder.changes.pop().saved.values()] == [1500]
 
 
@@ -129,5 +129,5 @@ def test_a_bucket_is_listed_with_its_subfolders_in_a_request_for_each_thousand_o
         assert [saved.step for saved in folder.newest.values()] == [1500]
         assert len(bucket.requests) <= 4
         bucket.objects["m/checkpoints/1600/commit_success.txt"] = b""
-        folder.look()
+        folder.refresh()
     assert [saved.step for saved in folder.changes.pop().saved.values()] == [1600]

@@ -1,4 +1,4 @@
-"""Checkpoints that TensorFlow wrote, cut short in every way, with TensorFlow as the judge."""
+"""Checkpoints that TensorFlow wrote, truncated in every way, with TensorFlow as the judge."""
 
 import os
 import shutil
@@ -171,6 +171,6 @@ def test_an_event_file_shows_life_only_when_its_step_rises(tmp_path):
     for step, size in [(0, 1), (5, 1), (5, 1), (300, 9 << 20), (200, 1), (301, 1)]:
         writer.add_summary(tf.Summary(value=[tf.Summary.Value(tag="x" * size, simple_value=1)]), step)
         writer.flush()
-        folder.look()
+        folder.refresh()
         shown.append(folder.changes.pop().active is not None)
     assert shown == [False, True, False, True, False, True]

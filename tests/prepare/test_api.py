@@ -74,9 +74,9 @@ def flip_a_byte(file):
     [
         (SHARD, os.remove, "1 of 3 shards of 'train' are missing"),
         (SHARD, lambda file: os.truncate(file, 0), "is empty"),
-        (SHARD, lambda file: os.truncate(file, file.stat().st_size - 5), "cut short or corrupt"),
+        (SHARD, lambda file: os.truncate(file, file.stat().st_size - 5), "truncated or corrupt"),
         (SHARD, lambda file: file.write_bytes(file.read_bytes() * 2), "examples, not"),
-        (SHARD, flip_a_byte, "cut short or corrupt"),
+        (SHARD, flip_a_byte, "truncated or corrupt"),
         ("dataset_info.json", os.remove, "dataset_info.json is missing"),
         ("dataset_info.json", lambda file: os.truncate(file, 30), "is not JSON"),
         ("dataset_info.json", lambda file: file.write_text("[1]"), "lists no splits"),
@@ -104,7 +104,7 @@ def test_verifying_records_finds_what_sizes_cannot(prepare, data_dir, events):
     prepare(Toy)
     assert "damaged" not in events.notes()
     prepare(Toy, verify="records")
-    assert "cut short or corrupt" in events.notes()
+    assert "truncated or corrupt" in events.notes()
 
 
 @pytest.mark.parametrize("file_format", ["array_record", "parquet"])

@@ -56,7 +56,7 @@ def test_a_refused_connection_is_named(prepare):
 def test_cut_transfers_resume_for_as_long_as_they_gain(prepare, origin, events, expected):
     prepare(unpacking(origin.serve("a.tar.gz", TAR, [cut(300)] * 3), expected), retries=1)
     assert [part for _, part in origin.requests] == [None, "bytes=300-", "bytes=600-", "bytes=900-"]
-    assert f"cut short at 300 of {len(TAR):,} bytes" in events.notes()
+    assert f"truncated at 300 of {len(TAR):,} bytes" in events.notes()
 
 
 def test_a_server_without_ranges_is_asked_from_the_start(prepare, origin):
@@ -65,7 +65,7 @@ def test_a_server_without_ranges_is_asked_from_the_start(prepare, origin):
 
 def test_a_server_that_always_cuts_is_given_up(prepare, origin):
     url = origin.serve("a.tar.gz", TAR, itertools.repeat(cut(300)), ranges=False)
-    with pytest.raises(PrepareError, match="failed 6 times: cut short at 300") as failure:
+    with pytest.raises(PrepareError, match="failed 6 times: truncated at 300") as failure:
         prepare(unpacking(url, TAR))
     assert failure.value.exit_code == 75
 
@@ -87,7 +87,7 @@ def test_a_silent_connection_is_dropped_and_resumed(prepare, origin, events, mon
 def test_the_next_run_resumes_and_keeps_finished_files(prepare, origin):
     urls = [origin.serve("a.tar.gz", TAR), origin.serve("b.tar.gz", TAR, [cut(300)])]
     builder = toy(lambda manager: [manager.download(url).name for url in urls])
-    with pytest.raises(PrepareError, match="cut short"):
+    with pytest.raises(PrepareError, match="truncated"):
         prepare(builder, retries=0)
     prepare(builder)
     assert origin.requests == [("a.tar.gz", None), ("b.tar.gz", None), ("b.tar.gz", "bytes=300-")]
@@ -108,7 +108,7 @@ def test_a_changed_file_is_not_retried_and_a_short_one_is(prepare, origin):
         prepare(builder)
     assert len(origin.requests) == 1
     origin.serve("a.txt", b"AA")
-    with pytest.raises(PrepareError, match="failed 3 times: cut short at 2 of 4 bytes"):
+    with pytest.raises(PrepareError, match="failed 3 times: truncated at 2 of 4 bytes"):
         prepare(builder, retries=2)
     origin.serve("a.txt", b"AAAA", [body(b"AA")])
     assert size(prepare(builder)) == 1
@@ -119,8 +119,8 @@ def test_a_changed_file_is_not_retried_and_a_short_one_is(prepare, origin):
     [
         ("a.tar.gz", PAGE, TAR, "is a web page"),
         ("a.tar.gz", PAGE, None, "is a web page"),
-        ("a.tar.gz", TAR[:-400], None, "is cut short or corrupt"),
-        ("a.tar.gz", b"", None, "is cut short or corrupt"),
+        ("a.tar.gz", TAR[:-400], None, "is truncated or corrupt"),
+        ("a.tar.gz", b"", None, "is truncated or corrupt"),
     ],
     ids=["page", "page, no checksum", "cut, no checksum", "empty, no checksum"],
 )
@@ -132,7 +132,7 @@ def test_a_wrong_file_is_named_and_does_not_poison_the_cache(prepare, origin, na
 
 
 @pytest.mark.parametrize(
-    ("wrong", "message"), [(PAGE, "is a web page"), (TAR[:-400], "may be cut short")], ids=["a", "b"]
+    ("wrong", "message"), [(PAGE, "is a web page"), (TAR[:-400], "may be truncated")], ids=["a", "b"]
 )
 def test_an_unchecked_file_that_breaks_the_builder_is_fetched_again(prepare, origin, wrong, message):
     url = origin.serve("get?id=7", TAR, [body(wrong)])

@@ -8,7 +8,7 @@ from tensorflow_datasets.core.utils import gcs_utils
 
 from robust_tpu import PrepareError
 from robust_tpu.base.meter import Meter
-from robust_tpu.prepare.options import Options
+from robust_tpu.prepare.options import PrepareOptions
 from robust_tpu.prepare.plan import make_plan
 
 from .builders import DATASET, Toy, examples, toy
@@ -76,5 +76,5 @@ def test_output_too_large_for_scratch_goes_straight_to_a_bucket(bucket, data_dir
     monkeypatch.setattr("robust_tpu.prepare.resources.free_space", lambda _: free)
     for module in ("plan", "resources"):
         monkeypatch.setattr(f"robust_tpu.prepare.{module}.is_remote", lambda path: str(data_dir) in str(path))
-    plan = make_plan(public(), Options(data_dir=data_dir), Meter())
+    plan = make_plan(public(), PrepareOptions(data_dir=data_dir), Meter())
     assert (plan.direct, plan.obstacles) == (direct, [])

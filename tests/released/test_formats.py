@@ -98,7 +98,7 @@ def test_prepares_claims(monkeypatch):
     monkeypatch.setattr(claims, "has_ended", lambda owner: False)
     monkeypatch.setattr(time, "time", lambda: old["time"] + 1)
     assert site.live_claim(owner) == old
-    assert claims.whole_for(site.work_folder(owner)) == "/data/toy/1.0.0"
+    assert claims.complete_for(site.work_folder(owner)) == "/data/toy/1.0.0"
 
 
 def test_the_supervisor_hears_a_released_child():

@@ -58,23 +58,23 @@ def saved(step):
 @pytest.mark.parametrize(("reached_before", "kept"), [(None, [0, 30, 60]), (120, [0, 10, 40])])
 def test_startup_redone_steps_and_those_after_the_last_checkpoint_are_not_kept(reached_before, kept):
     timeline = Timeline(saved(100), reached_before)
-    timeline.hear(Heartbeat(1, step=100), 5)  # Restored.
+    timeline.on_heartbeat(Heartbeat(1, step=100), 5)  # Restored.
     for step in range(101, 171):
-        timeline.hear(Heartbeat(1, step=step), step - 81)
-    timeline.see(Change(saved(130), None), 50)
-    timeline.see(Change(saved(160), None), 80)
+        timeline.on_heartbeat(Heartbeat(1, step=step), step - 81)
+    timeline.on_change(Change(saved(130), None), 50)
+    timeline.on_change(Change(saved(160), None), 80)
     assert [timeline.gain(saved(step)).kept_seconds for step in (100, 130, 160)] == kept
 
 
 def test_without_heartbeats_only_the_time_between_checkpoints_is_known_to_be_kept():
     timeline = Timeline({})
     for step, now in [(0, 30), (5, 40), (10, 47)]:
-        timeline.see(Change(saved(step), None), now)
+        timeline.on_change(Change(saved(step), None), now)
     assert timeline.gain(saved(10)) == (True, True, None, 10, 7)
 
 
 @pytest.mark.parametrize(("before", "step"), [({}, 0), (saved(5), 5), (saved(5), 2)])
 def test_step_zero_the_same_step_and_a_lower_one_are_no_advance(before, step):
     timeline = Timeline(before)
-    timeline.see(Change({**saved(step), "export": Saved("export/saved_model.pb")}, None), 1)
+    timeline.on_change(Change({**saved(step), "export": Saved("export/saved_model.pb")}, None), 1)
     assert not timeline.gain({**saved(step), "export": Saved("export/saved_model.pb")}).advanced

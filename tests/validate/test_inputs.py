@@ -293,7 +293,7 @@ def test_the_scan_names_the_file_and_offset_of_a_cut(tmp_path, missing):
     assert check(batched(rows), files=tmp_path / "*") == []
     [problem] = check(batched(rows), files=tmp_path / "*", scan=True)
     assert (problem.code, problem.value) == ("corrupt-record", str(tmp_path / "b"))
-    assert f"offset {2 * size}, after 2 good ones, is cut short" in problem.rule
+    assert f"offset {2 * size}, after 2 good ones, is truncated" in problem.rule
 
 
 @pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])

@@ -70,7 +70,7 @@ def test_a_seeded_grid_agrees_in_both_directions(tmp_path):
         subject = estimator(model_dir=str(tmp_path), **options)
         found = problems(validate_tpu_config, subject, tpu_type=tpu_type, mode=mode, steps=steps, ignore=["local-path"])
         # Where a type may show other devices than these, its faults are warnings that say so.
-        ours = [problem for problem in found if problem.severity == "error" or "no fault if the v" in problem.rule]
+        ours = [problem for problem in found if problem.severity == "error" or "not a problem if the v" in problem.rule]
         with standing_in(*SYSTEMS[tpu_type]):
             stock = stock_error(subject, mode, steps)
         seen.update({problem.code for problem in ours} or ["accepted"])

@@ -90,7 +90,7 @@ class After(tf.train.SessionRunHook):
 
 
 def reset_session():
-    """What TPUEstimator's hooks do on a notice of preemption."""
+    """What TPUEstimator's hooks do on a preemption notice."""
     if not hasattr(tf, "estimator"):  # The class left with TPUEstimator. It was this with a fixed message.
         raise tf.errors.AbortedError(None, None, "Resetting session loop due to worker shutdown.")
     from tensorflow.python.tpu.session_support import CoordinatorResetError

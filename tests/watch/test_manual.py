@@ -54,7 +54,7 @@ def test_the_manuals_loop_and_keras_code(tmp_path):
 @pytest.mark.parametrize(
     ("example", "ending"),
     [
-        pytest.param("demo.py", "All four happened.", marks=pytest.mark.stacks("estimator")),
+        pytest.param("demo.py", "All five parts worked.", marks=pytest.mark.stacks("estimator")),
         pytest.param("t2t_silent_cpu.py", "exited 78 before the first step", marks=pytest.mark.stacks("legacy")),
         pytest.param("keras_stall.py", "block_until_ready", marks=pytest.mark.stacks("current")),
     ],

@@ -136,7 +136,7 @@ class Program:
     # The ways to be stuck. Each is a generator that is advanced once a second.
 
     def get_stuck(self):
-        """A phase with no deadline is healthy for ever, unless it is a helper's and a step has passed it."""
+        """A phase with no deadline is healthy forever, unless it is a helper's and a step has passed it."""
         while any(phase.timeout == math.inf for phase in self.open):
             self.leave()
         if any(phase.left == math.inf for phase in self.background.values()):
@@ -194,7 +194,7 @@ def current(monkeypatch):
     monkeypatch.setattr(escalation, "exit_at_once", lambda code: setattr(current.program, "ended", True))
     monkeypatch.setattr(monitor, "thread_stacks", lambda *_: {})
     monkeypatch.delattr("sys.last_value", raising=False)
-    silenced = "Monitor._publish Pace.report errands.start errands.finish escalation.log_later"
+    silenced = "Monitor._publish Pace.report reporting.start reporting.finish escalation.log_later"
     for name in [*silenced.split(), "interrupt.interrupt", "interrupt.withdraw", "interrupt.prepare_this_thread"]:
         monkeypatch.setattr(f"robust_tpu.watch.monitor.{name}", lambda *_: None)
     return current

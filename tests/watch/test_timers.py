@@ -76,12 +76,12 @@ def test_a_background_phase_with_no_deadline_holds_the_run_for_ever_only_until_s
 def test_stalls_under_separate_watchdogs_are_one_streak_until_a_run_gets_further():
     streak = Streak()
     for watchdog in range(5):
-        assert not streak.is_hopeless(grace=60)
+        assert not streak.should_exit(grace=60)
         streak.add(watchdog, "step 7", idle=600)
         streak.end("step 7", stalled=True, finished=False)
-    assert streak.is_hopeless(grace=60)
+    assert streak.should_exit(grace=60)
     streak.add(5, "step 8", idle=600)
-    assert not streak.is_hopeless(grace=60)
+    assert not streak.should_exit(grace=60)
 
 
 def test_a_gap_in_the_clock_counts_for_little():

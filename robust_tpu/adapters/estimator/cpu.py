@@ -1,4 +1,4 @@
-"""Telling a process that computes from one that waits."""
+"""Detects whether this process is computing or waiting."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _keeps_asking_for_the_cpu() -> bool:
 
 
 def _runnable_threads() -> int:
-    """Only Linux tells."""
+    """Available on Linux only."""
     count = 0
     for thread in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError):  # It has ended.

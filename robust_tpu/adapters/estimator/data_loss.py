@@ -30,8 +30,8 @@ def _search(error: Any, offset: int | None) -> str | None:
     named = files_in(error.op.graph.as_graph_def()) if error.op is not None else _files_of_eager_datasets()
     opened = [file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") == "r"]
     kinds = {path: tfrecord.compression(path) for path in [*opened, *named]}
-    sound = {path: None if kinds[path] or offset is None else tfrecord.sound_at(path, offset) for path in kinds}
-    # A look at the offset spares reading every shard, and puts the likeliest first.
+    sound = {path: None if kinds[path] or offset is None else tfrecord.is_intact_at(path, offset) for path in kinds}
+    # Checking the offset first avoids reading every shard, and ranks the likeliest first.
     for path in sorted((path for path in kinds if not sound[path]), key=lambda path: sound[path] is None):
         found = tfrecord.scan(path, kinds[path])
         if found.damage and (found.records or path in named):  # An open file may be of any other kind.

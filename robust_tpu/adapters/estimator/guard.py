@@ -1,4 +1,4 @@
-"""Watching a whole Estimator call, including what comes before any hook runs."""
+"""Watching an entire Estimator call, including what comes before any hook runs."""
 
 from __future__ import annotations
 
@@ -47,11 +47,32 @@ def guard(
     tpu_type: str | None = None,
     ignore: Iterable[str] = (),
 ) -> E:
-    """Validate an estimator, and make its train, evaluate and predict raise instead of hanging. Returns it.
+    """Validate an estimator, and make its train, evaluate and predict raise a StallError instead of hanging.
 
-    Unlike `StallHook`, this also covers `input_fn`, `model_fn`, the search for the TPU, and hooks blocked in native
-    code, because each call runs on another thread while the caller waits. `require_device` is for
-    `RequireDeviceHook`, `tpu_type` and `ignore` are for `validate_tpu_config`, and the rest are those of `Watchdog`.
+    Each call runs on another thread while the caller waits. So unlike `StallHook`, this also covers `input_fn`,
+    `model_fn`, connecting to the TPU, and hooks that are blocked in native code.
+
+    Args:
+        estimator: An Estimator or a TPUEstimator.
+        step_timeout: Seconds allowed between two steps, as for `Watchdog`.
+        startup_timeout: Seconds allowed until the first step is done.
+        grace: Seconds after a deadline until the process exits, if no error could be raised. None turns that off.
+        report_every: Seconds between the log lines about a slow run or a long wait.
+        model_dir: Where the stall report is saved. By default the estimator's.
+        on_stall: Called with the report, on another thread.
+        require_device: "GPU" or "TPU", as for `RequireDeviceHook`.
+        tpu_type: The TPU to check the config against, such as "v3-8".
+        ignore: Problem codes to silence.
+
+    Returns:
+        The same estimator.
+
+    Raises:
+        ConfigError: An argument or the estimator's TPU config is invalid.
+
+    Examples:
+        >>> estimator = robust_tpu.guard(estimator, step_timeout=600)
+        >>> estimator = estimator.train(input_fn, max_steps=10)
     """
     if not all(callable(getattr(type(estimator), name, None)) for name in _PARAMETERS):
         arguments.refuse("estimator", estimator, "not an Estimator", "For any other loop, use Watchdog.")
@@ -187,7 +208,7 @@ class _Call:
         return result
 
     def _already_trained(self) -> bool:
-        """Then train returns without needing the TPU."""
+        """Whether the checkpoint is at max_steps, so that train returns without needing the TPU."""
         max_steps = self._given.get("max_steps")
         checkpoint = latest_checkpoint(self.estimator.model_dir) if max_steps else None
         return bool(checkpoint and checkpoint.step and max_steps and checkpoint.step >= max_steps)
@@ -200,7 +221,7 @@ def _wait_for(function: Callable[[], T], monitor: Monitor) -> T:
 
 @atexit.register
 def _close_predictions() -> None:
-    """While their threads still run."""
+    """Close unfinished predict generators while their threads still run."""
     for predictions in list(_open_predictions):
         with contextlib.suppress(ValueError):  # Another thread is inside it.
             predictions.close()

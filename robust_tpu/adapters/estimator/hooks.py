@@ -18,11 +18,26 @@ _Hook: Any = tf.train.SessionRunHook
 
 
 class StallHook(_Hook):
-    """Makes train, evaluate or predict raise a StallError instead of hanging.
+    """A hook that makes train, evaluate or predict raise a StallError instead of hanging.
 
-    It watches a session from its creation to its close, and can be used again. What comes before the session, such
-    as `input_fn`, is watched only by `guard`. The arguments are those of `Watchdog`; `model_dir` defaults to the
-    estimator's.
+    It watches a session from its creation to its close, and can be reused. Only `guard` watches what comes before the
+    session, such as `input_fn`.
+
+    Args:
+        step_timeout: Seconds allowed between two steps, as for `Watchdog`.
+        startup_timeout: Seconds allowed until the first step is done.
+        grace: Seconds after a deadline until the process exits, if no error could be raised. None turns that off.
+        report_every: Seconds between the log lines about a slow run or a long wait.
+        model_dir: Where the stall report is saved. By default the estimator's.
+        on_stall: Called with the report, on another thread.
+
+    Raises:
+        ConfigError: An argument is invalid.
+        StallError: From the estimator's call, when a deadline passes.
+
+    Examples:
+        >>> hook = robust_tpu.StallHook(step_timeout=600)
+        >>> estimator = estimator.train(input_fn, hooks=[hook], max_steps=10)
     """
 
     def __init__(
@@ -60,7 +75,21 @@ class GuardHook(StallHook):
 
 
 class RequireDeviceHook(_Hook):
-    """Raises a ConfigError before the first step if the job would run on the CPU instead of a "GPU" or "TPU"."""
+    """A hook that stops a job before its first step if it would run on the CPU.
+
+    Args:
+        device_type: "GPU" or "TPU".
+
+    Raises:
+        ConfigError: The session has no such device, or the graph does not use it. The message lists the devices found.
+
+    Examples:
+        >>> try:
+        ...     estimator.train(input_fn, hooks=[robust_tpu.RequireDeviceHook("TPU")], steps=1)
+        ... except robust_tpu.ConfigError as error:
+        ...     print(error.problems[0].code)
+        missing-device
+    """
 
     def __init__(self, device_type: str) -> None:
         self._type = arguments.device_type("device_type", device_type)

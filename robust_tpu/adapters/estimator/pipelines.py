@@ -29,7 +29,7 @@ def take_next(graph: Any) -> list[Any]:
 
 
 def is_endless(graph: Any) -> bool:
-    """Whether the graph has iterators, and all of their datasets repeat for ever."""
+    """Whether the graph has iterators, and all of their datasets repeat forever."""
     datasets = [op.inputs[0].op for op in graph.get_operations() if op.type == "MakeIterator"]
     return bool(datasets) and all(map(_repeats, datasets))
 

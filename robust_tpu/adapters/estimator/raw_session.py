@@ -1,4 +1,4 @@
-"""One tf.Session under a monitor: its calls can be given up on, and it can be asked why it is stuck."""
+"""One tf.Session under a monitor: its calls can be abandoned, and it can be probed for why it is stuck."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _RUNS_ON_A_TPU = 3  # The steps, the infeed and the outfeed.
 class RawSession:
     def __init__(self, session: Any, master: str, config: Any, monitor: Monitor) -> None:
         self.watched_thread: int | None = None  # The one inside the MonitoredSession.
-        self.close_within: float | None = None  # Set for the final close, which is given up on without an error.
+        self.close_within: float | None = None  # Set for the final close, which may be abandoned without an error.
         self.last_error: Exception | None = None
         self._close, self._graph = session.close, session.graph
         self._master, self._config, self._monitor = master, config, monitor
@@ -176,4 +176,4 @@ class RawSession:
             with self._monitor.phase("close", float("inf")):
                 call_with_deadline(close, self.close_within, phase="close")
         except StallError:
-            log_later(logging.WARNING, "robust_tpu: the session on %r did not close, and is left behind", self._master)
+            log_later(logging.WARNING, "the session on %r did not close, and is left behind", self._master)

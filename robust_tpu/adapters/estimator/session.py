@@ -23,7 +23,7 @@ from . import workers
 from .pipelines import is_endless
 from .raw_session import RawSession
 from .steps import StepTracker
-from .tensorboard import Board
+from .tensorboard import PaceSummaries
 
 CLOSE_AFTER_ERROR_SECONDS = 5.0
 _flatten = tf.nest.flatten  # Looking it up takes longer than calling it.
@@ -49,7 +49,7 @@ class SessionWatch(Adapter):
         self._raw: RawSession | None = None
         self._armed = self._made = self._is_local = False
         self._last_error: BaseException | None = None
-        self._board = Board(self._options.model_dir)
+        self._summaries = PaceSummaries(self._options.model_dir)
         self._inside = threading.Lock()
         self._restore_ctrl_c = thread_state.remember_ctrl_c()
         self._patches = Patches()
@@ -200,7 +200,7 @@ class SessionWatch(Adapter):
         self._steps.step_read(step, fetches, self.monitor.clock())
         if step != self.monitor.timers.step or not self._steps.is_aside(fetches):
             self.monitor.beat(step, runs)
-        self._board.write(self.monitor.pace.period, step)
+        self._summaries.write(self.monitor.pace.period, step)
 
     def _read_step(self) -> int | None:
         """Read in a run of its own: fetched with the train op, it could be the value before or after."""
@@ -233,7 +233,7 @@ class SessionWatch(Adapter):
         try:
             self._enter(close, exception_type)
             if exception_type is None:
-                self._board.flush()
+                self._summaries.flush()
                 if ran_out and self._global_step is not None:
                     self._report_shortfall()
                 self._disarm(finished=True)

@@ -10,7 +10,7 @@ from ...watch.pace import Period
 from ..tf_internals import tf
 
 
-class Board:
+class PaceSummaries:
     def __init__(self, model_dir: PathLike | None) -> None:
         self._model_dir = model_dir
         self._writer: Any = None

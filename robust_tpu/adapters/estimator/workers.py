@@ -52,5 +52,5 @@ def has_accelerator(devices: list[Any]) -> bool:
 
 
 def heavy_ops(ops: list[Any]) -> list[Any]:
-    """Those that an accelerator is for."""
+    """The ops that should run on an accelerator."""
     return [op for op in ops if op.type.startswith(("MatMul", "BatchMatMul", "Conv", "Einsum"))]

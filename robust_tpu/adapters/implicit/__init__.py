@@ -1,7 +1,7 @@
-"""The watchdog of a script that sets up none: it is armed by the first call that an adapter hears.
+"""The watchdog of a script that sets up none: it is armed by the first call that an adapter observes.
 
-A call only raises a counter. Ten times a second, the monitor's thread turns the counters into heartbeats, and chooses
-the deadline from the stack. While the program has a watchdog of its own, this one is off.
+A call only increments a counter. Ten times a second, the monitor's thread turns the counters into heartbeats, and
+chooses the deadline from the stack. While the program has a watchdog of its own, this one is off.
 """
 
 from __future__ import annotations
@@ -21,16 +21,16 @@ from ...watch import diagnosis, interrupt, monitor
 from ...watch.loss import LossCheck
 from ...watch.options import Options
 from .. import requested
-from .heard import Heard
+from .counters import CallCounters
 from .watch import Watch
 
 T = TypeVar("T")
-# Where step numbers come from. Once one source has spoken, those before it are only signs of life.
+# Where step numbers come from. Once a source has given one, the earlier sources count only as activity.
 SAVER, PROFILER, KERAS, BEAT = range(4)
 
 
-class ImplicitWatchdog(Heard):
-    """The adapters call this."""
+class ImplicitWatchdog(CallCounters):
+    """The interface through which the adapters report calls, steps and losses."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class ImplicitWatchdog(Heard):
         if self.armed is not None or monitor.running or self._exiting or requested.options is None:
             return
         with heartbeat.lock:
-            if self.step is None and requested.is_worker_process():  # It may wait for ever, and be well.
+            if self.step is None and requested.is_worker_process():  # A healthy one may wait indefinitely.
                 return
             if self.armed is None:
                 self.armed = Watch(self, requested.options)
@@ -105,11 +105,11 @@ class ImplicitWatchdog(Heard):
 
     def finish_training(self) -> None:
         if self.armed is not None:
-            self.armed.tell_step()
+            self.armed.publish_step()
             heartbeat.update(trained=True)
 
     def end_script(self) -> None:
-        """A save that is still under way, or a last loss of NaN, must not pass for success."""
+        """A save that is still under way, or a last loss of NaN, must not count as success."""
         try:
             if not hasattr(sys, "last_value"):
                 self._wait_for_saves()
@@ -137,13 +137,13 @@ class ImplicitWatchdog(Heard):
 
 
 def _saving_threads() -> list[threading.Thread]:
-    """Those that Python will wait for."""
+    """The non-daemon threads that are saving a checkpoint."""
     others = [t for t in threading.enumerate() if not t.daemon and t is not threading.current_thread()]
     return [t for t in others if diagnosis.is_library_saving(next(iter(thread_stacks(t.ident).values())))]
 
 
 def _end_with(error: RobustTPUError) -> None:
-    """As an uncaught error would, after the script's last line."""
+    """Exit as an uncaught error would, although the script has already ended."""
     sys.last_value = error
     try:
         sys.excepthook(type(error), error, error.__traceback__)

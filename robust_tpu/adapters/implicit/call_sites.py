@@ -8,15 +8,15 @@ from __future__ import annotations
 import collections
 import dis
 import inspect
-import os
 import re
 import sys
 import traceback
 from types import CodeType, FrameType
 from typing import Iterable, NamedTuple
 
+from ...base.stacks import PACKAGE_FOLDER
+
 ITERATIONS = 3  # A loop that has made the same call this often is a step loop.
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _MOST_CODES = 10_000
 _LOADS_A_VARIABLE = re.compile("LOAD_(FAST|GLOBAL|NAME|DEREF)")
 
@@ -73,14 +73,17 @@ class StepLoops:
         if known is None:
             if len(self._by_code) >= _MOST_CODES:  # Only a program that generates code gets here.
                 return []
-            known = self._by_code[id(code)] = code, [] if code.co_filename.startswith(_PACKAGE) else _loops_in(code)
+            known = self._by_code[id(code)] = (
+                code,
+                [] if code.co_filename.startswith(PACKAGE_FOLDER) else _loops_in(code),
+            )
         return known[1]
 
 
 def is_generator(frame: FrameType) -> bool:
     """Whether this is a generator function's frame, and not one of ours around a call."""
     code = frame.f_code
-    is_ours = code.co_filename.startswith(_PACKAGE)
+    is_ours = code.co_filename.startswith(PACKAGE_FOLDER)
     return bool(code.co_flags & inspect.CO_GENERATOR) and code.co_name != "<genexpr>" and not is_ours
 
 

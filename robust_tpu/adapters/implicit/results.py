@@ -13,7 +13,7 @@ _MOST_ITEMS = 32
 
 
 class _Place(NamedTuple):
-    keys: tuple[Any, ...]  # From the whole result down to a scalar.
+    keys: tuple[Any, ...]  # From the entire result down to a scalar.
     type: type
     is_loss: bool
 

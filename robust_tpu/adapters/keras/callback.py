@@ -25,10 +25,26 @@ _NEXT_METHODS = ("_next_internal", "get_next")  # Under `next` of a plain and of
 
 
 class StallCallback(_Callback):
-    """Makes fit, evaluate or predict raise a StallError instead of hanging, even in a step blocked in native code.
+    """A Keras callback that makes fit, evaluate or predict raise a StallError instead of hanging.
 
-    The arguments are those of `Watchdog`. The first batch of each epoch or evaluation, which may compile or refill a
-    shuffle buffer, gets `startup_timeout`. So does the time between steps, in which callbacks save and evaluate.
+    It raises even out of a step that is blocked in native code. The first batch of each epoch or evaluation, which may
+    compile or refill a shuffle buffer, gets `startup_timeout`. So does the time between steps, in which callbacks save
+    and evaluate.
+
+    Args:
+        step_timeout: Seconds allowed between two steps, as for `Watchdog`.
+        startup_timeout: Seconds allowed until the first step is done.
+        grace: Seconds after a deadline until the process exits, if no error could be raised. None turns that off.
+        report_every: Seconds between the log lines about a slow run or a long wait.
+        model_dir: Where the stall report is saved.
+        on_stall: Called with the report, on another thread.
+
+    Raises:
+        ConfigError: An argument is invalid.
+        StallError: From the model's call, when a deadline passes.
+
+    Examples:
+        >>> history = model.fit(dataset, callbacks=[robust_tpu.StallCallback(step_timeout=600)], verbose=0)
     """
 
     def __init__(
@@ -109,7 +125,7 @@ class StallCallback(_Callback):
 
 
 class _Run(Adapter):
-    """One call of fit, evaluate or predict. Keras tells no callback of an error, so this looks for the call's end."""
+    """One call of fit, evaluate or predict. Keras does not notify callbacks of errors, so this polls for its end."""
 
     def __init__(self, options: Options, function: str) -> None:
         self.function = function

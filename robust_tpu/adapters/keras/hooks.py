@@ -1,4 +1,4 @@
-"""Hearing every fit, evaluate and predict of Keras 3 and tf-keras, through the list that calls their callbacks."""
+"""Instruments every fit, evaluate and predict of Keras 3 and tf-keras, through the list that calls their callbacks."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def install(keras: ModuleType, _options: object = None) -> None:
 
 
 def entry_frame() -> FrameType | None:
-    """That of the fit, evaluate or predict which this thread is in."""
+    """The frame of the fit, evaluate or predict that this thread is in."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name not in ENTRY_POINTS:
         frame = frame.f_back
@@ -137,7 +137,7 @@ def _counting(stock: Callable[..., None]) -> Callable[..., None]:
 
 
 def _end_training(stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
-    """The verdict comes first, as BackupAndRestore deletes its backup here."""
+    """Check for failures first, because BackupAndRestore deletes its backup here."""
     fit = _fits.pop(callbacks, None)
     has_failed = sys.exc_info()[0] is not None  # On JAX, Keras calls this in a `finally`.
     if fit is not None and not has_failed:
@@ -172,11 +172,11 @@ def _is_endless(data: Any, steps: int | None) -> bool:
     if steps is not None and steps >= 0:
         return False
     with contextlib.suppress(Exception):  # Data of any type must pass.
-        return _repeats_for_ever(data)
+        return _repeats_forever(data)
     return False
 
 
-def _repeats_for_ever(data: Any) -> bool:
+def _repeats_forever(data: Any) -> bool:
     if hasattr(data, "cardinality"):
         tf = sys.modules["tensorflow"]
         cardinality = data.cardinality() if callable(data.cardinality) else data.cardinality

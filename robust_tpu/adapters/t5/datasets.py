@@ -36,9 +36,9 @@ def _name_to_load(name: str, data_dir: str | None, builder_kwargs: Any, substitu
 
     try:
         found, _ = target.resolve(
-            name, options.Options(data_dir, builder_kwargs=builder_kwargs, substitute_versions=True)
+            name, options.PrepareOptions(data_dir, builder_kwargs=builder_kwargs, substitute_versions=True)
         )
-    except RobustTPUError:  # TFDS has its own words for a name that it cannot load.
+    except RobustTPUError:  # TFDS will report a name that it cannot load.
         return name
     if not found.substitution:
         return name

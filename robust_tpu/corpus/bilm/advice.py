@@ -8,8 +8,9 @@ from ...base.output import log
 from .encoder import WordEncoder
 from .words import Words
 
-_LONG_WORD_BYTES = 48  # What ELMo spells.
-_FREQUENT_WORDS, _FREQUENT_FACTOR = 20, 10  # The commonest are looked at, if they are so much commoner than the mean.
+_LONG_WORD_BYTES = 48  # ELMo's longest word, in bytes.
+_FREQUENT_WORDS = 20  # How many of the most frequent words are checked,
+_FREQUENT_FACTOR = 10  # if their counts are this many times the mean.
 
 
 def check(encoder: WordEncoder, sample: Words) -> None:
@@ -27,7 +28,7 @@ def warn_if_mostly_unknown(rate: float) -> None:
 
 
 def warn_if_unsplit(sample: Words, max_word_length: int | None) -> None:
-    """Chinese, Japanese or Thai has no spaces until it is tokenized, so a "word" is a whole sentence."""
+    """Chinese, Japanese or Thai has no spaces until it is tokenized, so a "word" is an entire sentence."""
     room = max_word_length - 2 if max_word_length else _LONG_WORD_BYTES
     share_of_words = float(np.mean(sample.lengths > room))
     share_of_text = sample.lengths[sample.lengths > _LONG_WORD_BYTES].sum() / sample.lengths.sum()

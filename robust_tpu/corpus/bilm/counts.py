@@ -8,7 +8,7 @@ from ...base import arguments, storage
 from ...base.failures import transient
 from ...data import files
 from ...errors import CorpusError
-from ..documents import Reading
+from ..documents import ReadOptions
 from ..index import Corpus
 from .entries import IGNORED, SPECIAL
 from .scanner import WordScanner
@@ -25,11 +25,32 @@ def write_vocabulary(
     skip_bad_shards: bool = False,
     progress: str = "auto",
 ) -> int:
-    """Write <S>, </S>, <UNK> and the corpus's words, the most frequent first, and return the number of lines.
+    """Write a vocabulary: `<S>`, `</S>`, `<UNK>` and the corpus's words, the most frequent first.
 
-    `max_size` limits that number. A file that holds anything else is never replaced, as a model may depend on its ids.
+    It holds each distinct word in memory. It never replaces a file that differs, since a model may depend on its ids.
+
+    Args:
+        filepattern: A path, a glob (`**` too) or a list of them, local or in a bucket.
+        filename: The file to write.
+        max_size: The maximum number of lines.
+        min_count: Leave out words that occur less often.
+        encoding: The encoding of files with no byte-order mark. By default UTF-8, whatever the locale.
+        text_field: The field of JSON Lines and Parquet files that holds the text.
+        skip_bad_shards: Leave out files with invalid content, with a warning.
+        progress: How the scan shows its progress: "auto", "bars", "lines", "json" or "none".
+
+    Returns:
+        The number of lines.
+
+    Raises:
+        CorpusError: A file is missing or invalid, or `filename` exists and differs.
+        ConfigError: An argument is invalid.
+
+    Examples:
+        >>> robust_tpu.write_vocabulary("train/*.txt", "vocab.txt", min_count=2)
+        6
     """
-    corpus = Corpus(files.find(filepattern), WordScanner(Reading.of(encoding, text_field)), progress)
+    corpus = Corpus(files.find(filepattern), WordScanner(ReadOptions.of(encoding, text_field)), progress)
     corpus.require_text(skip_bad_shards)
     return write(corpus, filename, max_size, min_count, progress)
 

@@ -49,7 +49,7 @@ class WordEncoder(formats.Encoder):
         return int(np.count_nonzero(self.entries.table.look_up(some, -1) < 0))
 
     def require_same_as_vocab(self, sample: Words) -> None:
-        """A subclass may change how words are encoded, which would otherwise be ignored in silence."""
+        """A subclass may change how words are encoded, which would otherwise be ignored silently."""
         if type(self._vocab) in (Vocabulary, UnicodeCharsVocabulary):
             return
         some = sample.select(np.arange(0, len(sample.starts), len(sample.starts) // _TRIED_WORDS + 1))

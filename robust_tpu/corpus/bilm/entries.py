@@ -18,7 +18,7 @@ IGNORED = "!!!MAXTERMID"  # The one line to which bilm gives no id.
 
 
 class Entries:
-    """Each line, stripped, is an entry, even a blank or repeated one. `chunks` are whole lines of UTF-8."""
+    """Each line, stripped, is an entry, even a blank or repeated one. `chunks` are complete lines of UTF-8."""
 
     def __init__(self, name: str, chunks: list[bytes]) -> None:
         self._name = name
@@ -44,7 +44,7 @@ class Entries:
         return self.words.select(np.array([word_id])).as_bytes()[0].decode()
 
     def digest(self) -> str:
-        """Stands for the entries and their ids, however the file was saved."""
+        """A digest of the entries and their ids, however the file was saved."""
         digest = hashlib.sha256(self.words.lengths.astype("<i4").tobytes())
         digest.update(self.words.heads().tobytes())
         digest.update(b"".join(self.words.select(self.words.lengths > words.HEAD).as_bytes()))

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator
 
 from ...data import parallel
 from ...data.budget import Progress
-from ...data.cache import Entry, Header
+from ...data.cache import CacheEntry, Header
 from ...data.files import File, Source
 from .. import documents, formats, text
 from ..shard import Indexer
@@ -19,17 +19,17 @@ _PROCESS_BYTES = 256 << 20
 
 @dataclass
 class WordScanner(formats.Scanner):
-    reading: documents.Reading
+    reading: documents.ReadOptions
     copy_suffix = ".txt"
 
     @property
     def pool(self) -> parallel.Pool:
         return parallel.Pool(parallel.cores(), _PROCESS_BYTES)
 
-    def way(self, path: str) -> list[Any]:
-        return self.reading.way(path)
+    def cache_key(self, path: str) -> list[Any]:
+        return self.reading.cache_key(path)
 
-    def __call__(self, file: File, entry: Entry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
+    def __call__(self, file: File, entry: CacheEntry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
         with Source(file.path) as source, contextlib.ExitStack() as stack:
             offset, chunks = self._open(source)
             copy = stack.enter_context(entry.writing_copy()) if offset is None else None

@@ -1,4 +1,4 @@
-"""A map from words to ids that answers for a whole array of words at once."""
+"""A map from words to ids that answers for an entire array of words at once."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class WordTable:
         keys = self._keys_of(words, heads)
         slots, is_long = self._home(keys), words.lengths >= self.width
         long = np.flatnonzero(is_long)
-        slots[long] = 0  # They are not here, so spare them the cache misses.
+        slots[long] = 0  # They are not in this table, so avoid the cache misses.
         ids = self._slots.take(slots)
         pending = np.flatnonzero(self._differ(ids, keys) > is_long)
         for probe in range(1, _PROBES):

@@ -16,7 +16,7 @@ _function_numbers = itertools.count()
 
 
 class Backend(abc.ABC):
-    key: str  # Tells its cached ids from those of any other.
+    key: str  # Distinguishes its cached ids from any other tokenizer's.
     size: int | None = None
     is_library = True  # Then it can be sent to another process, and called on several threads.
     is_known = True  # Whether `key` means the same in a later process.

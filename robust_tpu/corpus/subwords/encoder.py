@@ -14,7 +14,7 @@ import numpy as np
 from ...base.arrays import Array
 from ...data import parallel
 from ...data.budget import Progress
-from ...data.cache import Entry, Header
+from ...data.cache import CacheEntry, Header
 from ...data.files import File, Source
 from .. import documents, formats
 from ..formats import Located, Tokens
@@ -33,7 +33,7 @@ def _stored_type(backend: Backend) -> Any:
 @dataclass
 class SubwordScanner(formats.Scanner):
     backend: Backend
-    reading: documents.Reading
+    reading: documents.ReadOptions
     copy_suffix = ".ids"
 
     @property
@@ -44,10 +44,10 @@ class SubwordScanner(formats.Scanner):
     def pool(self) -> parallel.Pool:
         return parallel.Pool(parallel.cores(), _PROCESS_BYTES) if self.backend.is_library else parallel.Pool(1)
 
-    def way(self, path: str) -> list[Any]:
-        return [*self.reading.way(path), self.backend.key]
+    def cache_key(self, path: str) -> list[Any]:
+        return [*self.reading.cache_key(path), self.backend.key]
 
-    def __call__(self, file: File, entry: Entry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
+    def __call__(self, file: File, entry: CacheEntry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
         indexer, stored = Indexer(0), _stored_type(self.backend)
         with Source(file.path) as source, entry.writing_copy() as copy:
             texts = documents.Documents(source, self.reading)
@@ -72,7 +72,7 @@ class SubwordEncoder(formats.Encoder):
         self._marker = np.iinfo(self._type).max
 
     def describe(self) -> str:
-        """The corpus's digest is of the ids, so it stands for the tokenizer too."""
+        """The corpus's digest is of the ids, so it covers the tokenizer too."""
         return f"a tokenizer with the end token {self._eos}"
 
     def locate(self, blocks: list[bytes]) -> Located:

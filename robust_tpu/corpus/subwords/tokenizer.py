@@ -21,21 +21,28 @@ END = -1
 
 
 class Tokenizer:
-    """Turns each document into its library's ids, followed by the end token.
+    """Turns each document into subword ids, followed by the end token. Pass it to `ShardedLMDataset`.
 
-    Sampling, dropout, truncation and padding are switched off, on a copy: the object that you pass does not change.
+    Sampling, dropout, truncation and padding are switched off on a copy, so the object that you pass does not change.
 
     Args:
-        source: The path of a SentencePiece model or of a tokenizer.json, local or in a bucket; an object of
-            `sentencepiece` or `tokenizers`, or a fast tokenizer of `transformers`; or a function from a str to its ids.
-        eos: The end token or its id. The default is the model's own, or its only token with a usual name for one.
-        add_special_tokens: Apply a tokenizer.json's template, which may add tokens such as <s> or [CLS].
-        name: For a function: a name under which its ids are cached. Change it whenever the function's results change.
+        source: The path of a SentencePiece model or a tokenizer.json of at most 256 MiB, local or in a bucket; an
+            object of `sentencepiece` or `tokenizers`, or a fast tokenizer of `transformers`; or a function from a str
+            to its ids, which is called on one thread.
+        eos: The end token or its id. By default the model's own, or its only token with a usual name for one, such as
+            `</s>` or `[SEP]`.
+        add_special_tokens: Apply a tokenizer.json's template, which may add tokens such as `<s>` or `[CLS]`.
+        name: For a function, the name under which its ids are cached. Change it whenever the function's results change.
             Without one, the corpus is tokenized at every start.
 
     Raises:
         CorpusError: The file cannot be read, or holds no model.
-        ConfigError: An argument is wrong, or the end token is not known.
+        ConfigError: An argument is invalid, or the end token is unknown.
+
+    Examples:
+        >>> tokenizer = robust_tpu.Tokenizer(lambda text: list(text.encode()), eos=256, name="bytes")
+        >>> tokenizer.encode("hi").tolist()
+        [104, 105, 256]
     """
 
     def __init__(
@@ -59,13 +66,30 @@ class Tokenizer:
         return self._eos
 
     def encode(self, text: str) -> Array:
-        """A document's ids, with the end token."""
+        """Tokenize a document.
+
+        Args:
+            text: The document.
+
+        Returns:
+            Its ids, followed by the end token.
+        """
         ids = encode_all(self._backend, [text])
         ids[-1] = self._eos
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of some ids. A function has no way to tell it."""
+        """Turn ids into text.
+
+        Args:
+            ids: Ids of this tokenizer.
+
+        Returns:
+            Their text.
+
+        Raises:
+            TypeError: The tokenizer was made from a function.
+        """
         return self._backend.decode([int(number) for number in ids])
 
 
@@ -101,7 +125,7 @@ def _backend(source: Any, add_special_tokens: bool, name: str | None) -> Backend
         return backends.HuggingFace(source.__reduce__()[1][0], add_special_tokens)
     if not callable(source):
         fix = 'Pass a path such as "sp.model" or "tokenizer.json", an object of their library, or a function.'
-        arguments.refuse("source", type(source).__name__, "is no tokenizer", fix)
+        arguments.refuse("source", type(source).__name__, "is not a tokenizer", fix)
     return backends.Function(source, name)
 
 

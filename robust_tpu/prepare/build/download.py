@@ -15,7 +15,7 @@ from ...errors import PrepareError
 from ...units import format_seconds
 from .. import files, resources, tfds_internals
 from ..files import Path
-from ..options import Options
+from ..options import PrepareOptions
 from ..places import Places
 from ..tfds_internals import Content
 from .freshness import Freshness
@@ -32,7 +32,7 @@ _DATA_FILE = re.compile(r"\.(7z|bin|bz2|gz|h5|jpe?g|jsonl?|mat|np[yz]|parquet|pn
 class Downloads:
     """The downloads of one build. `fetch` is called from many threads."""
 
-    def __init__(self, places: Places, options: Options, meter: Meter) -> None:
+    def __init__(self, places: Places, options: PrepareOptions, meter: Meter) -> None:
         self._places, self._options, self._meter = places, options, meter
         self._bytes = meter.count("download", "bytes")
         self._hashed = meter.count("checksum", "bytes", total=0)
@@ -91,7 +91,7 @@ class Downloads:
         return target, content
 
     def _evict_stale(self, url: str) -> None:
-        """If the build is killed before TFDS replaces the old file, that must not pass for the new one."""
+        """If the build is killed before TFDS replaces the old file, that must not be mistaken for the new one."""
         if url in self.unverified and not self.freshness.is_fresh(url):
             tfds_internals.evict(self.unverified[url])
 
@@ -104,7 +104,7 @@ class Downloads:
         return Content(size, digest.hexdigest(), file.name)
 
     def _from_stock_cache(self, transfer: Transfer, expected: Content | None) -> Content | None:
-        """Spare the download of a file that stock TFDS has already fetched to a local data_dir."""
+        """Avoid downloading a file that stock TFDS has already fetched to a local data_dir."""
         stock = self._places.stock_downloads
         if expected is None or is_remote(stock):
             return None
@@ -178,7 +178,7 @@ class Downloads:
             return content
         if content.size < expected.size:
             raise TransientFault(
-                f"cut short at {content.size:,} of {expected.size:,} bytes, or replaced by a smaller file"
+                f"truncated at {content.size:,} of {expected.size:,} bytes, or replaced by a smaller file"
             )
         resumed = transfer.resumed
         transfer.discard()

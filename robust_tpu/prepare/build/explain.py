@@ -74,10 +74,10 @@ def _evict(unverified: dict[str, Path], places: Places, offline: bool) -> list[s
     lines = []
     for url, file in unverified.items():
         with files.if_present():
-            doubt = f"{url} {'is a web page' if is_web_page(file) else 'has no checksum, and may be cut short'}"
+            doubt = f"{url} {'is a web page' if is_web_page(file) else 'has no checksum, and may be truncated'}"
             if offline or file.stat().length > _LARGEST_EVICTION:
                 lines.append(f"{doubt}. To fetch it again, delete {places.cache}.")
             else:
                 tfds_internals.evict(file)
                 lines.append(f"{doubt}. It was removed from the cache.")
-    return lines if len(lines) <= 5 else [*lines[:4], f"So it is with {len(lines) - 4:,} more downloads."]
+    return lines if len(lines) <= 5 else [*lines[:4], f"The same applies to {len(lines) - 4:,} more downloads."]

@@ -23,13 +23,13 @@ from ..files import Path
 from .download import is_web_page
 
 _SUMMARY_SECONDS = 10.0
-_REMOVAL_GRACE = 3600.0  # Removing a tree from a bucket is one long call that tells nothing.
+_REMOVAL_TIMEOUT = 3600.0  # Removing a tree from a bucket is one long call with no progress.
 _BAD_ARCHIVE = (EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 class BadArchive(PrepareError):
     def __init__(self, archive: Path, reason: object) -> None:
-        kind = "a web page, not an archive" if is_web_page(archive) else f"cut short or corrupt ({reason})"
+        kind = "a web page, not an archive" if is_web_page(archive) else f"truncated or corrupt ({reason})"
         super().__init__(f"{archive} is {kind}.")
         self.archive = archive
 
@@ -104,7 +104,7 @@ class Extractions:
 
     def _place(self, unpacked: Path, target: Path) -> None:
         if target.exists():
-            with self._meter.count("extract", "leftovers", grace=_REMOVAL_GRACE):
+            with self._meter.count("extract", "leftovers", extra_seconds=_REMOVAL_TIMEOUT):
                 _remove(target)
         if not is_remote(target):
             with contextlib.suppress(OSError):

@@ -15,8 +15,8 @@ from typing import Any, Iterable, Iterator
 import cloudpickle
 
 from ...base.patches import Patches
+from ...base.stacks import is_library
 from .. import files, job, stamps, tfds_internals
-from ..tracebacks import is_library
 
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 _recordings: list[dict[str, bool]] = []  # For each path that was opened, whether it was written.
@@ -67,7 +67,7 @@ def _is_users(module: Any) -> bool:
 
 
 def _is_generated(member: str) -> bool:
-    return member in ("__dict__", "__weakref__", "__slotnames__", "_abc_impl")
+    return member in ("__dict__", "__weakref__", "__slotnames__", "_abc_impl") or member.startswith("__cached_")
 
 
 @contextlib.contextmanager

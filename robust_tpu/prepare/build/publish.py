@@ -33,9 +33,9 @@ def publish(work_folder: Path, name: str, destination: Path, nearby: Path, meter
             os.rename(source, destination)
             count.add(size)
             return
-        if upload and present.intersection(content):  # Replace nothing until the whole dataset is in the bucket.
+        if upload and present.intersection(content):  # Replace nothing until the complete dataset is in the bucket.
             transfer(source, nearby / name, content, count)
-            claims.mark_whole(nearby, destination)
+            claims.mark_complete(nearby, destination)
             source, count = nearby / name, meter.count("publish", "bytes")
         if INFO in present:
             files.remove_file(destination / INFO)

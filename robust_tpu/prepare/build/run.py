@@ -16,7 +16,7 @@ from ...errors import PrepareError
 from .. import beam, claims, files, resources, samples, tfds_internals, verify
 from ..claims import Claim
 from ..files import Path
-from ..options import Options
+from ..options import PrepareOptions
 from ..plan import Plan
 from .download import Downloads
 from .explain import explain
@@ -25,7 +25,7 @@ from .publish import publish, transfer
 from .splits import Splits, import_tensorflow
 
 
-def build(plan: Plan, options: Options, meter: Meter) -> None:
+def build(plan: Plan, options: PrepareOptions, meter: Meter) -> None:
     """Make the dataset ready. A build that was paused for so long that another took over starts again, once."""
     resources.raise_open_files_limit()
     may_hold_iterators = plan.target.is_copy or options.builder_kwargs  # A second build would find them used up.
@@ -38,11 +38,11 @@ def build(plan: Plan, options: Options, meter: Meter) -> None:
             except Exception:
                 if is_last or not any(claim.is_lost() for claim in held):
                     raise
-                meter.note("another prepare took this one for dead; starting again")
+                meter.note("another prepare took over after this one's lease expired; starting again")
 
 
 class _Build:
-    def __init__(self, plan: Plan, options: Options, meter: Meter, held: list[Claim]) -> None:
+    def __init__(self, plan: Plan, options: PrepareOptions, meter: Meter, held: list[Claim]) -> None:
         self._plan, self._options, self._meter, self._held = plan, options, meter, held
         self._name, self._destination = plan.target.name, plan.target.folder
         self._nearby, self._scratch = held[0].work_folder, held[-1].work_folder
@@ -59,7 +59,7 @@ class _Build:
             except BaseException:
                 files.remove_folder(self._work_folder)
                 raise
-            claims.mark_whole(self._work_folder, self._destination)
+            claims.mark_complete(self._work_folder, self._destination)
             self._publish(self._work_folder)
             self._require_ready(self._destination, f"After publishing, {self._destination}")
             self._downloads.freshness.published()
@@ -75,13 +75,13 @@ class _Build:
     def _require_ready(self, folder: Path, subject: str) -> None:
         condition = self._inspect(folder)
         if not condition.ready:
-            raise PrepareError(f"{subject} is not a whole dataset: {condition.reason or 'it is empty'}.")
+            raise PrepareError(f"{subject} is not a complete dataset: {condition.reason or 'it is empty'}.")
 
     def _finish_earlier_run(self) -> bool:
         """Publish a dataset that an earlier run had built but not finished publishing."""
         for claim in self._held:
             for folder in map(claim.site.work_folder, claim.site.owners()):
-                if folder != claim.work_folder and claims.whole_for(folder) == str(self._destination):
+                if folder != claim.work_folder and claims.complete_for(folder) == str(self._destination):
                     self._meter.note(f"publishing what an earlier run built in {folder}")
                     self._publish(folder)
                     if self._inspect(self._destination).ready:

@@ -14,11 +14,11 @@ from typing import Any, Callable, Iterable, Iterator
 import numpy as np
 
 from ...base.meter import Count, Meter
+from ...base.stacks import is_library
 from ...base.storage import is_remote
 from .. import files, stamps
 from ..files import Path
 from ..tfds_internals import Shards
-from ..tracebacks import is_library
 from . import fingerprint
 from .fingerprint import Fingerprint
 
@@ -26,7 +26,7 @@ _RECORD = "split.json"
 
 
 def import_tensorflow() -> None:
-    """TFDS needs it only to write shards, so its import can overlap the downloads. It is no part of a split's work."""
+    """TFDS needs it only to write shards, so its import can overlap the downloads. It is not part of a split's work."""
     importlib.import_module("tensorflow")
 
 

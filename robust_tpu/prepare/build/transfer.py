@@ -27,7 +27,7 @@ _UNCOMPRESSED = {"Accept-Encoding": "identity"}
 
 
 class TransientFault(Exception):
-    """A failure that another attempt may not meet. The server may have asked for a `pause` of some seconds."""
+    """A failure that a retry may fix. The server may have asked for a `pause` of some seconds."""
 
     def __init__(self, text: str, pause: float = 0.0) -> None:
         super().__init__(text)
@@ -35,7 +35,7 @@ class TransientFault(Exception):
 
 
 class PermanentFault(Exception):
-    """A failure that every attempt would meet."""
+    """A failure that no retry can fix."""
 
 
 class RetriesExhausted(PermanentFault):
@@ -63,7 +63,7 @@ class Transfer:
         self.content_type = ""
 
     def restore(self, has_checksum: bool) -> None:
-        """Take up an earlier run's bytes, if a change of the file since then would be noticed."""
+        """Resume from an earlier run's bytes, if a change of the file since then would be noticed."""
         with contextlib.suppress(OSError, ValueError, KeyError):
             state = json.loads(self._state.read_bytes())
             if state["version"] == FORMAT_VERSION and (state["validator"] or has_checksum):
@@ -94,7 +94,7 @@ class Transfer:
             else:
                 self._get(timeout, verify)
         if self.total is not None and self.size < self.total:
-            raise TransientFault(f"cut short at {self.size:,} of {self.total:,} bytes")
+            raise TransientFault(f"truncated at {self.size:,} of {self.total:,} bytes")
 
     def _get(self, timeout: float | None, verify: bool) -> None:
         headers = dict(_UNCOMPRESSED)
@@ -116,10 +116,10 @@ class Transfer:
                 self._write(_chunks(response.raw))
             except urllib3.exceptions.ProtocolError:
                 total = "" if self.total is None else f" of {self.total:,}"
-                raise TransientFault(f"cut short at {self.size:,}{total} bytes") from None
+                raise TransientFault(f"truncated at {self.size:,}{total} bytes") from None
 
     def _check_range(self, response: Any) -> None:
-        """Go on only if the answer continues the very file that was begun."""
+        """Resume only if the response continues the same file."""
         rest = "*" if self.size == self.total else f"{self.size}-{(self.total or 0) - 1}"
         same_file = _validator(response.headers) in (None, self._validator)
         if response.headers.get("Content-Range") != f"bytes {rest}/{self.total}" or not same_file:
@@ -201,7 +201,7 @@ def _named_faults() -> Iterator[None]:
             raise PermanentFault(f"was refused ({reason})") from None
         raise TransientFault(f"no connection ({reason})") from None
     except (requests.exceptions.ChunkedEncodingError, http.client.HTTPException, ConnectionError, EOFError) as error:
-        raise TransientFault(f"cut short ({_innermost(error)})") from None
+        raise TransientFault(f"truncated ({_innermost(error)})") from None
     except (requests.RequestException, tfds_internals.download_error()) as error:
         raise PermanentFault(f"cannot be fetched ({error})") from None
 

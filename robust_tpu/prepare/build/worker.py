@@ -61,7 +61,7 @@ def main(descriptor: int, folder: str, offline: bool, preload_tensorflow: bool) 
 def _count_imports(parent: _Parent) -> None:
     """Give the slow imports the deadline of the phase "start", whenever TFDS or the builder comes to them.
 
-    They make much that lives for good and little garbage. Collecting rarely meanwhile saves a fifth of their time.
+    They make much that lives permanently, and little garbage. Collecting rarely meanwhile saves a fifth of their time.
     """
     usual_threshold = gc.get_threshold()[0]
 
@@ -90,7 +90,7 @@ def _run(file: Path, meter: Meter) -> RobustTPUError | None:
     try:
         with tfds_internals.as_in_caller():
             with meter.otherwise("start", "modules"):
-                meter.excuse(stalls.START_GRACE)
+                meter.excuse(stalls.IMPORT_TIMEOUT)
                 plan, options = job.unpack(file.read_bytes())
             meter.touch()
             build(plan, options, meter)
@@ -126,7 +126,7 @@ class _Parent:
 
 
 class _Notes(io.TextIOBase):
-    """A stream whose lines become notes, which reach a notebook and keep JSON lines whole."""
+    """A stream whose lines become notes, which reach a notebook and keep JSON lines intact."""
 
     encoding = "utf-8"
 
@@ -135,7 +135,7 @@ class _Notes(io.TextIOBase):
         self._unfinished = ""
 
     def write(self, text: str) -> int:
-        if os.getpid() != self._pid:  # In a forked process, nobody reads the meter, and its lock may be held for good.
+        if os.getpid() != self._pid:  # In a forked process, nobody reads the meter, and its lock may be held forever.
             return sys.stderr.write(text)
         *lines, self._unfinished = (self._unfinished + text).split("\n")
         for line in filter(str.strip, lines):

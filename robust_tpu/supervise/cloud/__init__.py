@@ -14,7 +14,7 @@ from ...base.output import log
 from ...errors import StallError
 from ..poller import Poller
 from . import states
-from .api import CallFailed, Reading, TpuApi, bounded, with_json_names
+from .api import CallFailed, TpuApi, TpuState, bounded, with_json_names
 from .states import Action
 
 FORMAT_VERSION = 2  # Version 1 has the client's field names, and 2 the service's.
@@ -110,15 +110,15 @@ class CloudTpu:
             return f"{state}: creating it"
         return f"{state}: waiting"
 
-    def _read(self) -> Reading:
+    def _read(self) -> TpuState:
         """The TPU's state, with the action that the user's flags and the saved settings allow."""
         reading = self._api.read()
         if reading.action is Action.RECREATE and not self.recreates:
-            return Reading(reading.state, Action.STOP, advice="Create it again, or pass --recreate-tpu.")
+            return TpuState(reading.state, Action.STOP, advice="Create it again, or pass --recreate-tpu.")
         if reading.state == states.MISSING and self.recreates:
             settings = self._saved_settings()
             if settings is not None:
-                return Reading(reading.state, Action.CREATE, settings)
+                return TpuState(reading.state, Action.CREATE, settings)
         return reading
 
     def _forget_settings(self) -> None:

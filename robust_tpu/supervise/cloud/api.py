@@ -37,7 +37,7 @@ class CallFailed(Exception):
         self.refused, self.status = refused, status
 
 
-class Reading(NamedTuple):
+class TpuState(NamedTuple):
     state: str  # For people.
     action: Action
     settings: dict[str, Any] | None = None  # What would create it again, as the service's JSON.
@@ -59,12 +59,12 @@ class TpuApi:
             fix = "Sign in, as with: gcloud auth application-default login"
             arguments.refuse("--cloud-tpu", name, f"no client for it could be made ({error})", fix)
 
-    def read(self) -> Reading:
+    def read(self) -> TpuState:
         try:
             reply = self._request("GET", self.name)
         except CallFailed as error:
             if error.status == 404:
-                return Reading(states.MISSING, Action.STOP, advice="Check the name, or create the TPU.")
+                return TpuState(states.MISSING, Action.STOP, advice="Check the name, or create the TPU.")
             raise
         # The service may give the project's number for its id.
         if str(reply.get("name")).split("/")[2:] != self.name.split("/")[2:]:
@@ -126,18 +126,18 @@ def _unfinished(operation: dict[str, Any]) -> str | None:
     return None if operation.get("done") else operation.get("name")
 
 
-def _node_reading(node: dict[str, Any]) -> Reading:
+def _node_reading(node: dict[str, Any]) -> TpuState:
     state = str(node.get("state", "STATE_UNSPECIFIED"))
     action = states.node_action(state)
     if action is not Action.RECREATE:
-        return Reading(state, action)
+        return TpuState(state, action)
     if node.get("queuedResource"):
-        return Reading(state, Action.STOP, advice=f"It belongs to {node['queuedResource']}: pass that name instead.")
+        return TpuState(state, Action.STOP, advice=f"It belongs to {node['queuedResource']}: pass that name instead.")
     settings = _node_settings(node)
     return _recreatable(state, settings, [settings])
 
 
-def _queued_reading(resource: dict[str, Any]) -> Reading:
+def _queued_reading(resource: dict[str, Any]) -> TpuState:
     details = resource.get("state", {})
     state, initiator = str(details.get("state", "STATE_UNSPECIFIED")), details.get("stateInitiator", "nobody known")
     action = states.queued_action(state, initiator)
@@ -147,7 +147,7 @@ def _queued_reading(resource: dict[str, Any]) -> Reading:
     if failure:
         state += f" ({failure})"
     if action is not Action.RECREATE:
-        return Reading(state, action)
+        return TpuState(state, action)
     settings = {key: value for key, value in resource.items() if key not in _OUTPUT}
     specs = settings.get("tpu", {}).get("nodeSpec", [])
     for spec in specs:
@@ -155,12 +155,12 @@ def _queued_reading(resource: dict[str, Any]) -> Reading:
     return _recreatable(state, settings, [spec["node"] for spec in specs])
 
 
-def _recreatable(state: str, settings: dict[str, Any], nodes: list[dict[str, Any]]) -> Reading:
+def _recreatable(state: str, settings: dict[str, Any], nodes: list[dict[str, Any]]) -> TpuState:
     if nodes and all(
         "runtimeVersion" in node and {"acceleratorType", "acceleratorConfig"} & set(node) for node in nodes
     ):
-        return Reading(state, Action.RECREATE, settings)
-    return Reading(f"{state}, in a reply that lacks its settings", Action.ASK_AGAIN)
+        return TpuState(state, Action.RECREATE, settings)
+    return TpuState(f"{state}, in a reply that lacks its settings", Action.ASK_AGAIN)
 
 
 def _node_settings(node: dict[str, Any]) -> dict[str, Any]:

@@ -15,13 +15,13 @@ from ...errors import EXIT_STALLED
 from ...model_dir.status import HostStatus
 from .. import policy
 
-# The outcomes of a host that has no attempt to tell of.
+# The outcomes of a host that has not reported an attempt.
 GONE, ABSENT = "gone", "absent"
 SLOWER = 1.5
-FROM_A_KEYBOARD = ("SIGINT", "SIGQUIT")  # These stop the whole pod. A scheduler's signals take one host away.
+FROM_A_KEYBOARD = ("SIGINT", "SIGQUIT")  # These stop the entire pod. A scheduler's signals take one host away.
 
-# How surely a host's end points at that host, the surest first.
-_LOST, _OWN_FAULT, _NEVER_STARTED, _TRANSIENT, _LEFT_EARLY, _STUCK, _SUSPECT, _WAITING, _WELL = range(9)
+# How strongly a host's ending suggests that it is the culprit, the strongest first.
+_LOST, _OWN_FAULT, _NEVER_STARTED, _TRANSIENT, _LEFT_EARLY, _STUCK, _SUSPECT, _WAITING, _HEALTHY = range(9)
 # What JAX and TensorFlow raise on a host whose peer has gone.
 _LOST_PEER = re.compile(
     r"(?i)gloo|nccl|collective|coordination|barrier|heartbeat|/job:|(closed|reset) by peer|socket closed|another task"
@@ -115,13 +115,13 @@ def _rank(host: HostStatus, present: list[HostStatus]) -> int:
     if host.outcome in (GONE, policy.INTERRUPTED):
         return _LOST
     if host.outcome == ABSENT:  # Where the others have made steps without it, it was not needed.
-        return _WELL + 1 if any(other.step not in (None, other.first_step) for other in present) else _NEVER_STARTED
+        return _HEALTHY + 1 if any(other.step not in (None, other.first_step) for other in present) else _NEVER_STARTED
     if host.outcome == policy.FINISHED:
-        return _LEFT_EARLY if any(_was_left_behind(other) for other in present) else _WELL
+        return _LEFT_EARLY if any(_was_left_behind(other) for other in present) else _HEALTHY
     if host.stall_code in _WAITS:
         return _WAITING
     if host.bystander:
-        return _WELL if host.stall_code is None else _SUSPECT if host.stall_code == causes.UNKNOWN.code else _STUCK
+        return _HEALTHY if host.stall_code is None else _SUSPECT if host.stall_code == causes.UNKNOWN.code else _STUCK
     if host.outcome == policy.STALLED:
         return _OWN_FAULT if host.stall_code in _BLOCKED else _SUSPECT
     if _LOST_PEER.search(host.cause) or (host.cause in _ABORTS and host.error_kind is None):

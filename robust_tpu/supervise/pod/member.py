@@ -7,7 +7,7 @@ import time
 from typing import Callable
 
 from ...base.deadline import Deadline
-from ...base.output import log
+from ...base.output import WarnOnce, log
 from ...errors import EXIT_STALLED
 from ...model_dir import status
 from ...model_dir.status import HostStatus, StatusWriter, Timing
@@ -21,10 +21,10 @@ from .culprit import ABSENT, GONE, Verdict
 from .roster import Roster
 from .shared import PodStatus, SharedStatus
 
-_LONG_SILENCES = 6  # Outside the steps, a host is taken for gone only after this many times the usual silence.
+_LONG_SILENCES = 6  # Outside the steps, a host is considered gone only after this many times the usual silence.
 _SLOW_PERIODS = 3  # A host is called slow once it has been for this many times the longest interval between writes.
 _OVER = (status.ENDED, status.EXITED)
-OUT_OF_REACH = Verdict(policy.STALLED, EXIT_STALLED, what="--model-dir stays out of reach")
+OUT_OF_REACH = Verdict(policy.STALLED, EXIT_STALLED, what="--model-dir is unreachable")
 
 
 class Member(Peers):
@@ -38,7 +38,7 @@ class Member(Peers):
         self._roster = Roster(model_dir, host.total)
         self._round = 0
         self._slow_since: tuple[int | None, float] = (None, 0.0)
-        self._said: set[object] = set()
+        self._warn_once = WarnOnce()
         self._has_run = False
         self.is_new = False  # It has come in at the end of an attempt.
 
@@ -88,7 +88,7 @@ class Member(Peers):
         if not self._pass(shared.GATHERING, lambda pod: self._start_if_ready(pod, prepare, waited), longest_outage):
             if not is_first:
                 return OUT_OF_REACH
-            log.warning("Starting without word from the other hosts.")
+            log.warning("Starting without a status from the other hosts.")
         pod = self._shared.pod
         if pod.stage == shared.DONE:
             return self._verdict()
@@ -103,7 +103,7 @@ class Member(Peers):
     def settle(self, decide: Callable[[Verdict], Verdict]) -> Verdict | None:
         """Wait for every host's attempt to end. The leader names the culprit, and `decide` adds what to do.
 
-        Returns None if the storage stays away.
+        Returns None if the storage stays unreachable.
         """
         self._writer.update(state=status.ENDED)
 
@@ -117,7 +117,7 @@ class Member(Peers):
         return self._verdict() if self._pass(shared.ENDING, duty, self._patience) else None
 
     def recover(self, bring_back: Callable[[], None]) -> bool:
-        """Wait for the leader to call `bring_back`. False if the storage stays away."""
+        """Wait for the leader to call `bring_back`. False if the storage stays unreachable."""
 
         def duty(pod: PodStatus) -> None:
             bring_back()
@@ -126,15 +126,14 @@ class Member(Peers):
         return self._pass(shared.RECOVERING, duty, self._patience)
 
     def give_up(self, verdict: Verdict) -> None:
-        """For the whole pod, if this host leads it."""
+        """End the run for the entire pod, if this host leads it."""
         self._shared.change(self._shared.pod, stage=shared.DONE, verdict=dataclasses.asdict(verdict))
 
-    def tell(self, **fields: object) -> None:
-        super().tell(**fields)
+    def update_status(self, **fields: object) -> None:
+        super().update_status(**fields)
         slow = self._shared.pod.slow
-        if slow is not None and slow[0] not in self._said:
-            self._said.add(slow[0])
-            log.warning("host %d is slow: %s.", *slow)
+        if slow is not None:
+            self._warn_once(f"host {slow[0]} is slow: {slow[1]}.", key=("slow", slow[0]))
 
     def close(self, **fields: object) -> None:
         super().close(**fields)
@@ -152,12 +151,7 @@ class Member(Peers):
             what = f"did not come back within {format_seconds(self._patience)}"
             self.give_up(Verdict(policy.PREEMPTED, EXIT_STALLED, late[0].host, what))
         elif waited.idle > self._timing.silence:
-            self._say_once(f"Waiting for host {late[0].host} to come back, after round {pod.round - 1}.")
-
-    def _say_once(self, warning: str) -> None:
-        if warning not in self._said:
-            self._said.add(warning)
-            log.warning("%s", warning)
+            self._warn_once(f"Waiting for host {late[0].host} to come back, after round {pod.round - 1}.")
 
     def _pass(self, stage: str, duty: Callable[[PodStatus], None], longest_outage: float) -> bool:
         """Wait until the pod is past a stage of this round. Whichever host leads calls `duty` until then."""
@@ -173,7 +167,7 @@ class Member(Peers):
         return True
 
     def _verdict(self) -> Verdict:
-        """A host that was cut off for a whole round finds none, and joins the next."""
+        """A host that was cut off for an entire round finds none, and joins the next."""
         fields = self._shared.pod.verdict or {"outcome": policy.PREEMPTED, "exit_code": EXIT_STALLED, "restart": True}
         return Verdict.of(fields)
 
@@ -186,7 +180,7 @@ class Member(Peers):
         return number != self._host.number and self._roster.silence(number) > times * self._timing.silence
 
     def _final(self, number: int, pod: PodStatus) -> HostStatus | None:
-        """A host's last word on this round, or None while it is to come."""
+        """A host's final status in this round, or None until it is known."""
         host = self._members().get(number)
         if host is None:
             has_had_time = self._roster.age > self._timing.silence
@@ -197,7 +191,7 @@ class Member(Peers):
         return dataclasses.replace(host, outcome=GONE) if is_gone else None
 
     def _lead(self) -> None:
-        """The leader's look at the hosts, on the shared status's thread."""
+        """The leader's poll of the hosts, on the shared status's thread."""
         pod, members = self._shared.pod, self._members()
         has_reason = pod.stage != shared.RUNNING or any(map(self._is_silent, members))
         awaited = {n for n, host in members.items() if host.state not in _OVER or pod.stage != shared.ENDING}
@@ -217,7 +211,7 @@ class Member(Peers):
         self._shared.change(pod, **news, slow=self._slow(live, pod.slow))
 
     def _must_end(self, hosts: list[HostStatus], live: list[HostStatus]) -> bool:
-        """Silence alone ends nothing, as only that host's storage may be away: the others must have stopped too."""
+        """Silence alone ends nothing, as only that host's storage may be down: the others must have stopped too."""
         if any(host.outcome not in (None, policy.FINISHED, ABSENT) for host in hosts):
             return True
         if any(host.state == status.EXITED and host.outcome is None for host in hosts):
@@ -230,7 +224,7 @@ class Member(Peers):
         return has_stopped and any(host.outcome is None and self._is_silent(host.host, times) for host in hosts)
 
     def _slow(self, hosts: list[HostStatus], known: tuple[int, str] | None) -> tuple[int, str] | None:
-        """The text stays as it is while the same host is slow, which spares writes."""
+        """The text stays as it is while the same host is slow, which saves writes."""
         slow = culprit.slow_host(hosts)
         number = slow[0] if slow else None
         if number != self._slow_since[0]:

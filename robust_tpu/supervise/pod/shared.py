@@ -56,16 +56,16 @@ class SharedStatus:
         self._clock = AwakeClock(max_gap=2 * self._timing.poll)  # Read only after a read that succeeded.
         self._stale = Deadline(self._timing.silence + min(host.number, _MOST_TURNS) * self._timing.poll, self._clock)
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._keep_in_step, name="robust_tpu pod", daemon=True)
+        self._thread = threading.Thread(target=self._keep_syncing, name="robust_tpu pod", daemon=True)
         self._last_read: PodStatus | None = None
         self._written: PodStatus | None = None
         self._written_at = self._synced_at = time.monotonic()
-        self._is_away = False
+        self._is_unreachable = False
         self.pod = PodStatus(host.total)
 
     @property
     def leads(self) -> bool:
-        """Only once it has read its own claim back."""
+        """Whether this host leads, which requires that it has read its own claim back."""
         read = self._last_read
         return self._claims and read is not None and (read.leader, read.run) == (self._host.number, self.pod.run)
 
@@ -88,7 +88,7 @@ class SharedStatus:
         self._thread.start()
 
     def change(self, since: PodStatus, **fields: Any) -> None:
-        """As the leader, unless the pod has moved on meanwhile."""
+        """Update the pod's status, if this host leads and the pod is still where it was at `since`."""
         with self._lock:
             if self._claims and self.pod.position == since.position:
                 self.pod = dataclasses.replace(self.pod, **fields)
@@ -102,11 +102,11 @@ class SharedStatus:
     def _claims(self) -> bool:
         return self.pod.leader == self._host.number
 
-    def _keep_in_step(self) -> None:
+    def _keep_syncing(self) -> None:
         while True:
             is_last, began = self._closed.is_set(), time.monotonic()
             self._try_sync()
-            if is_last and not (self._claims and self._is_away and self.outage < self._timing.silence):
+            if is_last and not (self._claims and self._is_unreachable and self.outage < self._timing.silence):
                 return
             rest = max(self._timing.poll - (time.monotonic() - began), self._timing.poll / 2)
             time.sleep(rest) if self._claims else self._closed.wait(rest)
@@ -114,13 +114,13 @@ class SharedStatus:
     def _try_sync(self) -> None:
         try:
             call_with_deadline(self._sync, self._timing.silence, phase="pod", cause=causes.STORAGE)
-            self._synced_at, self._is_away = time.monotonic(), False
+            self._synced_at, self._is_unreachable = time.monotonic(), False
         except Exception as error:
-            if not self._is_away:
+            if not self._is_unreachable:
                 log.warning(
                     "Could not reach the other hosts through --model-dir, and will try again: %s", why_it_failed(error)
                 )
-            self._is_away = True
+            self._is_unreachable = True
 
     def _sync(self) -> None:
         self._take(status.read(PodStatus, self._model_dir, status.POD_FILE))

@@ -52,15 +52,15 @@ class PodSupervisor(Supervisor):
         except Interrupted:  # The attempt is still logged.
             return self._conclude(interrupted_by(self._signals.received[0]), record)
         if verdict is None:
-            log.warning("How the other hosts ended is unknown, as --model-dir stays out of reach.")
-            return record(ending), Decision(False, reason="the pod is out of reach" if ending.exit_code else "")
-        self._try("read the model folder", self._folder.look)
+            log.warning("How the other hosts ended is unknown, as --model-dir is unreachable.")
+            return record(ending), Decision(False, reason="the pod is unreachable" if ending.exit_code else "")
+        self._try("read the model folder", self._folder.refresh)
         attempt = dataclasses.replace(record(self._ending(verdict)), culprit=verdict.host)
         self._joint.append(_with_steps_of(verdict, attempt))
         return attempt, Decision(verdict.restart, verdict.delay, verdict.reason)
 
     def _decide_for_all(self, verdict: Verdict, record: Callable[[Ending], Attempt]) -> Verdict:
-        self._try("read the model folder", self._folder.look)
+        self._try("read the model folder", self._folder.refresh)
         before = self._ending(verdict)
         ending = self._reconsider(before)
         if ending.cause != before.cause:  # The TPU's state explains it.
@@ -86,10 +86,10 @@ class PodSupervisor(Supervisor):
     def _gather(self) -> None:
         for verdict in iter(lambda: self._pod.gather(self._make_ready), None):
             self._accept(verdict)
-        self._try("read the model folder", self._folder.look)
+        self._try("read the model folder", self._folder.refresh)
 
     def _accept(self, verdict: Verdict) -> None:
-        """The pod is over. That is no success for a host whose command has not run."""
+        """The pod is over. That is not success for a host whose command has not run."""
         if verdict.outcome != policy.FINISHED:
             raise GaveUp(self._ending(verdict))
         self._pod.start_anew()

@@ -6,7 +6,7 @@ from typing import Iterator, Mapping, Optional, Sequence
 
 from ...errors import Problem
 from .. import tf_internals
-from ..problems import error, softened, warning
+from ..problems import as_warning, error, warning
 from ..settings import PER_HOST_V2, PER_SHARD_V1
 from .pipeline import Pipeline
 
@@ -24,7 +24,7 @@ def structure(pipeline: Pipeline, mode: str, input_mode: int | None) -> Iterator
     if not leaves:
         yield fault("holds no tensor", "Return a tf.data.Dataset of features, or of (features, labels).")
     elif isinstance(pipeline.element, tuple) and len(pipeline.element) != 2:
-        rule = f"a tuple is taken for (features, labels), and this one has {len(pipeline.element)} parts"
+        rule = f"a tuple is read as (features, labels), and this one has {len(pipeline.element)} parts"
         yield fault(rule, "Put the features in a dict.")
     elif not pipeline.is_dataset and (mode == "predict" or input_mode == PER_HOST_V2):
         yield fault("prediction and PER_HOST_V2 need a Dataset", "Return the dataset itself, not its next element.")
@@ -84,7 +84,7 @@ def dataset_shapes(pipeline: Pipeline, first: Shapes, second: Shapes) -> Iterato
     """TensorFlow 2 can pad a batch, and compiles again for a new shape. So only shapes that do vary are errors."""
     for problem in shapes(pipeline, "train"):
         is_steady = problem.value is not None and first[problem.field][1:] == second[problem.field][1:]
-        yield softened(problem, "each new shape is padded or compiled anew") if is_steady else problem
+        yield as_warning(problem, "each new shape is padded or compiled anew") if is_steady else problem
 
 
 def rows(pipeline: Pipeline, first: Shapes, allowed: Sequence[int], fix: str) -> Iterator[Problem]:

@@ -29,23 +29,35 @@ def check_input_fn(
     progress: str = "auto",
     ignore: Iterable[str] = (),
 ) -> list[Problem]:
-    """Build `input_fn` as TPUEstimator would on one host, and pull a batch on the CPU.
-
-    Raises one ConfigError with every error. Otherwise returns the warnings, each of which is logged once a process.
-    `input_fn` is called more than once, each time in a new graph.
+    """Build an input function as TPUEstimator would on one host, and read batches from it on the CPU.
 
     Args:
-        batch_size: the global batch size, which is put in params["batch_size"].
-        params: the estimator's other params, as a dict or HParams. They are copied.
-        mode: "train", "eval" or "predict".
-        input_mode: TPUConfig's per_host_input_for_training, which decides whether a Dataset is needed.
-        steps: how many batches the input must last for. They are counted for at most `timeout` seconds.
-            Without it, a warning tells of training input that will run out.
-        files: the patterns of the input's files. Each must match, and not all files may be empty.
-        scan: whether to read every record of `files`, which must be TFRecord files.
-        timeout: the seconds to wait for input_fn to return, for a batch, or for a file.
-        progress: how the scan shows its progress.
-        ignore: the codes to silence.
+        input_fn: The function. It is called up to three times, each time in a new graph.
+        batch_size: The global batch size, which is put in `params["batch_size"]`.
+        params: The estimator's other params, as a dict or HParams. They are copied. `params["context"]` describes one
+            host, and `config` is None.
+        mode: "train", "eval" or "predict". In "predict" the batch axis may be unknown, since TPUEstimator pads it.
+        input_mode: TPUConfig's `per_host_input_for_training`, which decides whether a Dataset is required.
+        steps: How many steps the input must last for. If TensorFlow does not know its length, batches are counted for
+            at most `timeout` seconds. Without it, training input that will run out gets a warning.
+        files: Patterns of the input's files. Each must match, and not all files may be empty.
+        scan: Read every record of `files`, and name each empty, truncated or corrupt TFRecord file with its offset.
+        timeout: Seconds to wait for the function to return, for one batch or for a file. Raise it for a large shuffle
+            buffer.
+        progress: How a scan shows its progress: "auto", "bars", "lines", "json" or "none".
+        ignore: Problem codes to silence.
+
+    Returns:
+        The warnings. Each is also logged, once per process.
+
+    Raises:
+        ConfigError: With every error that was found.
+
+    Examples:
+        >>> def ones(params):
+        ...     return tf.data.Dataset.from_tensors(1.0).repeat().batch(params["batch_size"], drop_remainder=True)
+        >>> robust_tpu.check_input_fn(ones, batch_size=128)
+        []
     """
     silenced, patterns = silenced_codes(ignore), _patterns(files, scan)
     if not callable(input_fn):
@@ -55,7 +67,9 @@ def check_input_fn(
     if isinstance(input_mode, bool):
         input_mode = PER_HOST_V1 if input_mode else PER_SHARD_V1
     if input_mode not in (None, *INPUT_MODES.values()):
-        arguments.refuse("input_mode", input_mode, "no input mode", f"Use InputPipelineConfig's {either(INPUT_MODES)}.")
+        arguments.refuse(
+            "input_mode", input_mode, "not an input mode", f"Use InputPipelineConfig's {either(INPUT_MODES)}."
+        )
     trial = InputFnTrial(
         input_fn,
         arguments.integer("batch_size", batch_size),
@@ -83,24 +97,35 @@ def check_dataset(
     progress: str = "auto",
     ignore: Iterable[str] = (),
 ) -> list[Problem]:
-    """Pull batches on the CPU from a dataset for Keras, tf.distribute or JAX, and compare the hosts' lengths.
-
-    Raises one ConfigError with every error. Otherwise returns the warnings, each of which is logged once a process.
+    """Read batches on the CPU from a dataset for Keras, tf.distribute or JAX, and compare the hosts' lengths.
 
     Args:
-        dataset: a tf.data.Dataset of global batches, or a function that returns one. A function that takes a
+        dataset: A tf.data.Dataset of global batches, or a function that returns one. A function that takes a
             tf.distribute.InputContext is called once for each host, and must return batches for one replica.
-        global_batch_size: the examples in a step, over all replicas.
-        tpu_type: such as "v3-32". It gives the numbers of hosts and replicas.
-        host_count, replica_count: those numbers, in place of the type's. By default one host, and a replica a host.
+        global_batch_size: The examples in a step, over all replicas.
+        tpu_type: Such as "v3-32". It gives the numbers of hosts and replicas.
+        host_count: The number of hosts, in place of the type's. By default 1.
+        replica_count: The number of replicas, in place of the type's. By default one per host.
         mode: "train", "eval" or "predict".
-        steps: how many steps the input must last for. They are counted for at most `timeout` seconds.
-            Without it, a warning tells of training input that will run out.
-        files: the patterns of the input's files. Each must match, and not all files may be empty.
-        scan: whether to read every record of `files`, which must be TFRecord files.
-        timeout: the seconds to wait for the function to return, for a batch, or for a file.
-        progress: how the scan and the walk through the hosts show their progress.
-        ignore: the codes to silence.
+        steps: How many steps the input must last for. If TensorFlow does not know its length, batches are counted for
+            at most `timeout` seconds. Without it, training input that will run out gets a warning.
+        files: Patterns of the input's files. Each must match, and not all files may be empty.
+        scan: Read every record of `files`, and name each empty, truncated or corrupt TFRecord file with its offset.
+        timeout: Seconds to wait for the function to return, for one batch or for a file. Raise it for a large shuffle
+            buffer.
+        progress: How a scan shows its progress: "auto", "bars", "lines", "json" or "none".
+        ignore: Problem codes to silence.
+
+    Returns:
+        The warnings. Each is also logged, once per process.
+
+    Raises:
+        ConfigError: With every error that was found.
+
+    Examples:
+        >>> numbers = tf.data.Dataset.range(4096).batch(256, drop_remainder=True)
+        >>> robust_tpu.check_dataset(numbers, global_batch_size=256, tpu_type="v3-8", steps=16)
+        []
     """
     silenced, patterns = silenced_codes(ignore), _patterns(files, scan)
     size, found = (

@@ -83,7 +83,7 @@ class DatasetTrial(Trial):
         return [self._batch_size, self._batch_size // self._hosts], "Batch by global_batch_size, or correct that."
 
     def _length(self, pipeline: Pipeline, steps: int | None) -> Length:
-        """In steps. The hosts share the time for counting."""
+        """The length in steps. The hosts share the time for counting."""
         seconds = self._timeout / self._pipelines
         if steps:
             length = pipeline.length(steps * self._pulls, seconds)

@@ -6,17 +6,14 @@ import re
 from typing import Any, Callable, Iterator, Sequence
 
 from ...base.extras import tensorflow
-from ...base.failures import own_words
+from ...base.failures import EXAMPLE_PARSE_ERRORS, plain_message
 from ...data import tfrecord
 from ...errors import Problem
 from ..problems import error, product
 from . import files
 from .graphs import constant, constants, nodes
 
-_PARSE_ERRORS = re.compile(
-    "parse serialized Example|parse example input|is required but could not be found|Data types don't match"
-    "|values != expected|values is not a multiple"
-)
+_PARSE_ERRORS = re.compile(f"{EXAMPLE_PARSE_ERRORS}|Data types don't match|values != expected|values is not a multiple")
 _EMPTY_LIST = re.compile("`filenames` .*must .*string|dtype string for Tensor with dtype float32", re.DOTALL)
 _KINDS = {"int64": "int64_list", "float32": "float_list", "string": "bytes_list"}
 _RECORDS_A_FILE = 200
@@ -38,7 +35,7 @@ def explain(failure: BaseException, graph: Any, given: Sequence[str], advance: C
 
 
 def failed(failure: BaseException) -> Problem:
-    """The failure in its own words, for when the files tell nothing more."""
+    """The error's own message, for when the files explain nothing."""
     summary = _summary(failure)
     if isinstance(failure, tensorflow().errors.DataLossError):
         return _corrupt(summary)
@@ -58,7 +55,7 @@ def files_in(graph: Any) -> list[str]:
 
 
 def _summary(failure: BaseException) -> str:
-    return own_words(failure)[-500:] or "it raised an error"
+    return plain_message(failure)[-500:] or "it raised an error"
 
 
 def _no_files(summary: str) -> Problem:
@@ -78,7 +75,7 @@ def _unparsed(summary: str) -> Problem:
 
 
 def _damage(paths: Sequence[str], advance: Callable[[], None]) -> list[Problem]:
-    """The first damaged file. If all are sound, the pipeline reads them wrongly."""
+    """The first corrupt file. If all are intact, the pipeline reads them wrongly."""
     for path in paths:
         for problem in files.scan_file(path, advance):
             if problem.code == "corrupt-record":
@@ -86,7 +83,7 @@ def _damage(paths: Sequence[str], advance: Callable[[], None]) -> list[Problem]:
     if not paths:
         return []
     kind = tfrecord.compression(paths[0])
-    rule = f"the pipeline cannot read its files, though they are sound; this one is {kind or 'not'} compressed"
+    rule = f"the pipeline cannot read its files, though they are intact; this one is {kind or 'not'} compressed"
     return [error("corrupt-record", "file", paths[0], rule, f"Pass compression_type={kind!r} to TFRecordDataset.")]
 
 

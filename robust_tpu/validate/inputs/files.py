@@ -56,7 +56,7 @@ def empty_files(paths: Sequence[str], advance: Callable[[], None]) -> Iterator[P
 
 
 def scan(paths: Sequence[str], advance: Callable[[], None], progress: str) -> Iterator[Problem]:
-    """Read every record, and name each file that holds none or is damaged."""
+    """Read every record, and name each file that holds none or is corrupt."""
     with Reporter("input", style=progress) as reporter, reporter.meter.count("scanning", "files", len(paths)) as count:
         for path in paths:
             yield from scan_file(path, advance)

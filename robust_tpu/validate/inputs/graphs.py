@@ -20,7 +20,7 @@ def python_calls(graph: Any) -> list[str]:
 
 
 def must_end(graph: Any) -> bool:
-    """Whether the pipeline has nothing that could go on for ever."""
+    """Whether the pipeline has nothing that could go on forever."""
     for scope, node in nodes(graph):
         if node.op.startswith(_OPEN_SOURCES):
             return False

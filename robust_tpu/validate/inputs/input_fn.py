@@ -89,7 +89,7 @@ class InputFnTrial(Trial):
         return [warning("not-checked", "batch_size", self._batch_size, rule, 'Batch by params["batch_size"].')]
 
     def _examples_beyond(self, batches: int) -> int:
-        """They are counted in batches of 1."""
+        """Count the examples, in batches of 1."""
         used = batches * self._batch_size
         with contextlib.suppress(Exception), self._pipeline(1) as singles:
             singles.build()

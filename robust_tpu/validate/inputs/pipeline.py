@@ -1,4 +1,4 @@
-"""An input pipeline run on the CPU, in a graph or eagerly, where no call can block for ever."""
+"""An input pipeline run on the CPU, in a graph or eagerly, where no call can block forever."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from ..model_dir import reports
 from ..report import StallReport
 from .options import Options
 
-PATIENCE_SECONDS = 0.5  # How long the error waits for the errands.
+WAIT_SECONDS = 0.5  # How long the error waits for the save and the callback.
 LIMIT_SECONDS = 15.0  # How long the end of the process waits for each.
 _THREAD_NAME = "robust_tpu report"
 
@@ -21,12 +21,12 @@ def start(report: StallReport, options: Options) -> None:
     def run() -> None:
         _attempt("save the stall report", lambda: reports.save(report, options.model_dir))
         _attempt("call on_stall", lambda: options.on_stall and options.on_stall(report))
-        logs.flush(PATIENCE_SECONDS)
+        logs.flush(WAIT_SECONDS)
 
-    log_later(logging.ERROR, "robust_tpu: %s; likely cause: %s", report.headline, report.cause)
+    log_later(logging.ERROR, "%s; likely cause: %s", report.headline, report.cause)
     thread = threading.Thread(target=run, name=_THREAD_NAME, daemon=False)
     thread.start()
-    thread.join(PATIENCE_SECONDS)
+    thread.join(WAIT_SECONDS)
 
 
 def finish(report: StallReport) -> None:
@@ -36,11 +36,11 @@ def finish(report: StallReport) -> None:
             thread.join()
     if report.path is None:
         _attempt("save the stall report", lambda: reports.save(report, None))
-    logs.flush(PATIENCE_SECONDS)
+    logs.flush(WAIT_SECONDS)
 
 
-def _attempt(what: str, errand: Callable[[], object]) -> None:
+def _attempt(what: str, action: Callable[[], object]) -> None:
     try:
-        call_with_deadline(errand, LIMIT_SECONDS, phase=what)
+        call_with_deadline(action, LIMIT_SECONDS, phase=what)
     except (Exception, SystemExit) as error:
-        log_later(logging.WARNING, "robust_tpu could not %s: %s: %s", what, type(error).__name__, error)
+        log_later(logging.WARNING, "could not %s: %s: %s", what, type(error).__name__, error)
