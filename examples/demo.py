@@ -108,8 +108,8 @@ def train(estimator, data):
     steps = data.num_batches(BATCH_SIZE, NUM_STEPS)
     print(f"{data.num_tokens:,} tokens for {EPOCHS} epochs: this run will end at step {steps}.")
     log = LossLog()
-    # max_steps is far too high: the data ends the run.
-    estimator.train(data.input_fn(NUM_STEPS), hooks=[robust_tpu.StallHook(step_timeout=60), log], max_steps=10**9)
+    # There is no max_steps: the data ends the run.
+    estimator.train(data.input_fn(NUM_STEPS), hooks=[robust_tpu.StallHook(step_timeout=60), log])
 
     ended_at = estimator.get_variable_value("global_step")
     first, last = statistics.mean(log.losses[:10]), statistics.mean(log.losses[-10:])

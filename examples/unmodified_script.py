@@ -19,7 +19,6 @@ def batches():
         if number == 120 and not marker.exists():
             marker.touch()
             time.sleep(3600)
-        time.sleep(0.02)
         yield [1.0, 2.0], [3.0, 6.0]
 
 
@@ -31,8 +30,7 @@ def model_fn(features, labels, mode):
 
 tf.logging.set_verbosity(tf.logging.ERROR)
 estimator = tf.estimator.Estimator(model_fn, str(MODEL_DIR), tf.estimator.RunConfig(save_checkpoints_steps=50))
-print(
-    "Starting at step", estimator.get_variable_value("global_step") if estimator.latest_checkpoint() else 0, flush=True
-)
+start = estimator.get_variable_value("global_step") if estimator.latest_checkpoint() else 0
+print("Starting at step", start, flush=True)
 estimator.train(lambda: tf.data.Dataset.from_generator(batches, (tf.float32, tf.float32)), max_steps=200)
 print("Finished at step", estimator.get_variable_value("global_step"))

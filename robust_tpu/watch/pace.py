@@ -75,7 +75,7 @@ class Pace:
         if period_over:
             self._since_report.restart()
             period = self.end_period(options.step_timeout)
-            if period is not None:
+            if period is not None and not half_way:  # Or it would say "not stuck" during a hang.
                 self.period, where = period, "" if step is None else f"step {step}: "
                 log_later(logging.WARNING if period.slow else logging.INFO, "%s%s", where, period)
 

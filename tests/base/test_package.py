@@ -90,8 +90,8 @@ def test_every_watchdog_spells_out_the_same_options():
 
     assert options("Watchdog") == options("StallHook") == options("StallCallback")
     assert options("Watchdog").items() < options("guard_all").items()
-    # An Estimator stops on NaN by itself.
-    assert {**options("guard"), "stop_on_nan": False} == {"estimator": inspect.Parameter.empty, **options("guard_all")}
+    only_for_all = {"stop_on_nan": False, "substitute_versions": False}
+    assert {**options("guard"), **only_for_all} == {"estimator": inspect.Parameter.empty, **options("guard_all")}
 
 
 @pytest.mark.stacks("estimator")
