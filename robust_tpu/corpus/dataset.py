@@ -370,10 +370,10 @@ def _choose_files(filepattern: files.Patterns, held_out: files.Patterns | None, 
         if overlap:
             log.warning("Leaving out held-out files that the pattern matches: %s", ", ".join(abridged(overlap)))
         found = [file for file in found if os.path.realpath(file.path) not in unwanted]
-    doubtful = [file.path for file in found if _NO_TRAINING_TEXT.search(os.path.basename(file.path).lower())]
-    if not test and 0 < len(doubtful) < len(found):
+    suspect = [file.path for file in found if _NO_TRAINING_TEXT.search(os.path.basename(file.path).lower())]
+    if not test and 0 < len(suspect) < len(found):
         log.warning(
             "Training on files that, by their names, are not training text: %s. Narrow the pattern, or pass held_out.",
-            ", ".join(abridged(doubtful)),
+            ", ".join(abridged(suspect)),
         )
     return found

@@ -15,7 +15,7 @@ from typing import Iterator, TypeVar
 from ..base.deadline import wait_until
 
 T = TypeVar("T")
-_QUIET_SECONDS, _PATIENCE_SECONDS = 0.5, 30.0
+_QUIET_SECONDS, _WAIT_SECONDS = 0.5, 30.0
 
 _exiting = threading.Event()
 _working: set[object] = set()
@@ -44,4 +44,4 @@ def until_exit(items: Iterator[T]) -> Iterator[T]:
 
 def _settle() -> None:
     _exiting.set()
-    wait_until(lambda: not _working and time.monotonic() - _left_at > _QUIET_SECONDS, _PATIENCE_SECONDS)
+    wait_until(lambda: not _working and time.monotonic() - _left_at > _QUIET_SECONDS, _WAIT_SECONDS)

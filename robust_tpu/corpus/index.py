@@ -27,10 +27,8 @@ class Corpus:
     def __init__(
         self, found: Sequence[files.File], scanner: Scanner, progress: str, index_dir: storage.PathLike | None = None
     ) -> None:
-        cache, reporter = (
-            Cache("corpus", scanner.cache_key, scanner.copy_suffix, index_dir),
-            Reporter("corpus", style=progress),
-        )
+        cache = Cache("corpus", scanner.cache_key, scanner.copy_suffix, index_dir)
+        reporter = Reporter("corpus", style=progress)
         indexes, self.faults, self.unsaved = indexing.index_files(
             files.outside(found, index_dir), cache, scanner, reporter, scanner.pool, scanner.reuses
         )

@@ -32,7 +32,7 @@ _PART_TOKENS = 1 << 21
 
 
 def export(batches: TextBatches, share: Share, folder: storage.PathLike, progress: str) -> None:
-    """The manifest is written last, so an export that was truncated is never read."""
+    """The manifest is written last, so an interrupted export is never read."""
     count, current = batches.count(share), batches.fingerprint(share)
     earlier = _manifest(folder)
     if earlier is not None:

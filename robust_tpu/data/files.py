@@ -102,7 +102,7 @@ class Source(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return guarded(self.path, lambda: self._file.seek(offset, whence))
 
-    def update_status(self) -> int:
+    def tell(self) -> int:
         return self._file.tell()
 
     @property

@@ -33,7 +33,7 @@ _POLL_SECONDS = 1.0
 _PREFIX, _SUFFIX = "incomplete.robust_tpu.", ".claim"
 _OWNER = r"([0-9a-f]{8})-(\d+)-[0-9a-f]{4}"
 _CLAIM_BYTES = 100  # One length for all: TensorFlow caches an object's size, and fails to read it after a change.
-_WHOLE = "whole.json"
+_COMPLETE_MARKER = "whole.json"
 
 
 def new_owner() -> str:
@@ -117,12 +117,14 @@ def _read_claim(file: Path) -> dict[str, Any] | None:
 
 def mark_complete(work_folder: Path, destination: Path) -> None:
     """Record that a work folder holds a verified dataset, which a later run can publish if this one fails."""
-    (work_folder / _WHOLE).write_text(json.dumps({"version": FORMAT_VERSION, "destination": str(destination)}))
+    (work_folder / _COMPLETE_MARKER).write_text(
+        json.dumps({"version": FORMAT_VERSION, "destination": str(destination)})
+    )
 
 
 def complete_for(work_folder: Path) -> str | None:
     with files.if_present(), contextlib.suppress(ValueError):
-        return json.loads((work_folder / _WHOLE).read_bytes())["destination"]
+        return json.loads((work_folder / _COMPLETE_MARKER).read_bytes())["destination"]
     return None
 
 

@@ -49,15 +49,15 @@ def split_shards(builder: Any, split: Any, scan: bool, skip_bad_shards: bool, pr
     paths = {part.path for part in parts}
     counts: dict[str, int] = {}
     sizes: dict[str, int] = {}
-    doubtful: list[File] = []
+    suspect: list[File] = []
     for info in builder.info.splits.values():
         all_parts = [_part(builder, instruction) for instruction in info.file_instructions] if info.num_examples else []
         if paths.intersection(part.path for part in all_parts):
             found = shards.describe([part.path for part in all_parts])
             counts.update((part.path, part.records) for part in all_parts)
             sizes.update((file.path, file.size) for file in found)
-            doubtful += found if scan or not _sizes_add_up(found, info) else []
-    faults = _faults([file for file in doubtful if file.path in paths], counts, progress)
+            suspect += found if scan or not _sizes_add_up(found, info) else []
+    faults = _faults([file for file in suspect if file.path in paths], counts, progress)
     good = [part._replace(checksum=sizes[part.path]) for part in parts if part.path not in faults]
     indexing.require_good(list(faults.values()), bool(good), skip_bad_shards)
     return good

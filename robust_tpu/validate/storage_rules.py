@@ -54,7 +54,7 @@ def reach(settings: TpuSettings, mode: str) -> Iterator[Problem]:
 
 
 def _is_remote(settings: TpuSettings, mode: str) -> bool | None:
-    """Whether some host of the TPU is another machine, or None if nothing tells."""
+    """Whether some host of the TPU is another machine, or None if that is unknown."""
     master = settings.master_for(mode)[1]
     if settings.tpu_vm:
         return _is_pod(settings)

@@ -147,7 +147,7 @@ def with_damaged_second_stream(pack):
     return pack(b"a b\n") + b"?" + pack(b"c\n")[1:]
 
 
-DAMAGED = r"line \d+: the archive is truncated or damaged.*Copy it again"
+DAMAGED = r"line \d+: the archive is truncated or corrupt.*Copy it again"
 FAULTS = {
     "latin-1": (b"a\nb\ncaf\xe9 a\n", r"line 3: cannot decode b'\\xe9' as utf-8.*encoding"),
     "far in": (b"a b\r\n" * 200_000 + b"\xff", "line 200001: cannot decode"),

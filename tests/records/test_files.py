@@ -28,7 +28,7 @@ FAULTS = {
     "empty": ("", lambda content: b"", "it is empty: it ends at offset 0"),
     "cut": ("", lambda content: content[:-3], f"offset {offset_of(1499)}, after 1499 good ones, is truncated"),
     "cut after a header": ("", lambda content: content[: offset_of(1024) + 12], f"offset {offset_of(1024)}, .* cut"),
-    "a flipped bit": ("", lambda c: flipped(c, offset_of(1100) + 20), f"offset {offset_of(1100)}, .* damaged"),
+    "a flipped bit": ("", lambda c: flipped(c, offset_of(1100) + 20), f"offset {offset_of(1100)}, .* corrupt"),
     "text": ("", lambda content: b"not a record, but some text\n", "offset 0, .* no TFRecord"),
     "cut gzip": ("GZIP", lambda content: content[: len(content) // 2], r"offset \d+ of the unpacked data"),
     "gzip with no end": ("GZIP", lambda content: content[:-4], "after 1500 good ones, is truncated"),

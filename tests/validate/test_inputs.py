@@ -319,7 +319,7 @@ def test_the_scan_reads_compressed_files_and_checksums(tmp_path, stack):
     (tmp_path / "text").write_text("These are words, not records.")
     found = {p.value.rpartition("/")[2]: p.rule for p in check(batched(rows), files=tmp_path / "*", scan=True)}
     assert sorted(found) == ["cut.gz", "flipped", "text"]
-    assert f"offset {size}, after 1 good ones, is damaged" in found["flipped"]
+    assert f"offset {size}, after 1 good ones, is corrupt" in found["flipped"]
     assert "of the unpacked data" in found["cut.gz"]
     assert "no TFRecord" in found["text"]
 

@@ -121,7 +121,7 @@ def _backend(source: Any, add_special_tokens: bool, name: str | None) -> Backend
         return backends.SentencePiece(source.serialized_model_proto())
     if hasattr(source, "to_str"):
         return backends.HuggingFace(source.to_str(), add_special_tokens)
-    if type(source).__name__ == "CompiledTokenizer":  # Only its pickled form tells its settings.
+    if type(source).__name__ == "CompiledTokenizer":  # Only its pickled form has its settings.
         return backends.HuggingFace(source.__reduce__()[1][0], add_special_tokens)
     if not callable(source):
         fix = 'Pass a path such as "sp.model" or "tokenizer.json", an object of their library, or a function.'

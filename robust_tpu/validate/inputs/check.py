@@ -128,10 +128,8 @@ def check_dataset(
         []
     """
     silenced, patterns = silenced_codes(ignore), _patterns(files, scan)
-    size, found = (
-        arguments.integer("global_batch_size", global_batch_size),
-        hardware.type_problems(tpu_type, tensorflow=False),
-    )
+    size = arguments.integer("global_batch_size", global_batch_size)
+    found = hardware.type_problems(tpu_type, tensorflow=False)
     hosts, replicas = _hosts_and_replicas(tpu_type, host_count, replica_count)
     if steps is not None:
         arguments.integer("steps", steps)

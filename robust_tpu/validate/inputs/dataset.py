@@ -15,7 +15,7 @@ from ...errors import Problem
 from ..problems import error, has_error, warning
 from . import batch_rules, graphs
 from .pipeline import EagerPipeline, GraphPipeline, Length, Pipeline, is_dataset
-from .trial import GLANCE_BATCHES, GLANCE_SECONDS, Trial
+from .trial import PROBE_BATCHES, PROBE_SECONDS, Trial
 
 _CONTEXT_NAMES = ("input_context", "context", "ctx")
 
@@ -90,7 +90,7 @@ class DatasetTrial(Trial):
         elif self._pipelines > 1 and graphs.must_end(pipeline.definition()):
             length = pipeline.length(math.inf, seconds)
         else:
-            length = pipeline.length(GLANCE_BATCHES, GLANCE_SECONDS / self._pipelines)
+            length = pipeline.length(PROBE_BATCHES, PROBE_SECONDS / self._pipelines)
         return length if length.batches == math.inf else length._replace(batches=length.batches // self._pulls)
 
     def _compare(self, pipeline: Pipeline, steps: int | None) -> Iterator[Problem]:

@@ -14,7 +14,7 @@ from ..settings import UNKNOWN
 from . import batch_rules
 from .batch_rules import Shapes
 from .pipeline import GraphPipeline, Pipeline
-from .trial import GLANCE_BATCHES, GLANCE_SECONDS, Trial
+from .trial import PROBE_BATCHES, PROBE_SECONDS, Trial
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class InputFnTrial(Trial):
         if "params" in self._names:
             yield from self._batch_size_problems(pipeline, first, is_last=second is None)
         if steps or self._mode == "train":
-            length = pipeline.length(steps, self._timeout) if steps else pipeline.length(GLANCE_BATCHES, GLANCE_SECONDS)
+            length = pipeline.length(steps, self._timeout) if steps else pipeline.length(PROBE_BATCHES, PROBE_SECONDS)
             yield from self._length_problems(pipeline, length, steps)
 
     def _batch_size_problems(self, pipeline: Pipeline, first: Shapes, is_last: bool) -> Iterable[Problem]:

@@ -63,7 +63,7 @@ class Pipeline(abc.ABC):
         return {name: list(getattr(value, "shape", ())) for name, value in values.items()}
 
     def length(self, limit: float, seconds: float) -> Length:
-        """If TensorFlow cannot tell it, the batches are counted, up to `limit` and for at most `seconds`."""
+        """If TensorFlow does not know it, the batches are counted, up to `limit` and for at most `seconds`."""
         count = int(self._call(self._cardinality)) if self.is_dataset and not self.has_ended else None
         if count == self._tf.data.experimental.INFINITE_CARDINALITY:
             return Length(math.inf, True)

@@ -17,7 +17,7 @@ from . import diagnosis, files, graphs
 from .pipeline import Length, Pipeline
 
 # How far an input that may be endless is read to look for its end, when no number of steps is asked for.
-GLANCE_BATCHES, GLANCE_SECONDS = 1000, 2.0
+PROBE_BATCHES, PROBE_SECONDS = 1000, 2.0
 _SPINS = (
     "Look for repeat() before a filter that keeps nothing, before empty files or before ignore_errors(). "
     "If it is only slow, as when a shuffle buffer fills, raise timeout."
@@ -70,7 +70,7 @@ class Trial:
 
     def _explain(self, failure: Exception, pipeline: Pipeline) -> list[Problem]:
         self.failure = failure
-        hints = self._hints(lambda heed: diagnosis.explain(failure, pipeline.definition(), self._paths, heed))
+        hints = self._hints(lambda advance: diagnosis.explain(failure, pipeline.definition(), self._paths, advance))
         return hints or [diagnosis.failed(failure)]
 
     def _python_problems(self, pipeline: Pipeline, hosts: int) -> Iterator[Problem]:
@@ -134,7 +134,7 @@ class Trial:
     def _empty_files(self, pipeline: Pipeline) -> list[Problem]:
         if self._paths:
             return []  # They were checked first.
-        return self._hints(lambda heed: files.empty_files(diagnosis.files_in(pipeline.definition()), heed))
+        return self._hints(lambda advance: files.empty_files(diagnosis.files_in(pipeline.definition()), advance))
 
     def _stalled(self, field: str, value: Any, what: str, fix: str) -> Problem:
         return error("input-stalled", field, value, f"{what} within {format_seconds(self._timeout)}", fix)
