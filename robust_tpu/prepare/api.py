@@ -131,7 +131,7 @@ def _build(plan: Plan, options: PrepareOptions, reporter: Reporter) -> None:
     inspected_at = time.monotonic()
     try:
         process.run_build(plan, options, reporter)
-    except RobustTPUError:
+    except (RobustTPUError, KeyboardInterrupt):
         sweep(plan, local_only=True)
         raise
     if is_remote(plan.target.root) and plan.condition.state != "missing":

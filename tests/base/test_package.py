@@ -126,4 +126,6 @@ def test_the_manuals_links_lead_somewhere():
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / path if path else page
             headings = re.findall(r"^#+ (.*)", target.read_bytes().decode("latin-1").lower(), re.MULTILINE)
-            assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], page
+            anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+            anchors += re.findall(r"^::: (\S+)", target.read_bytes().decode("latin-1"), re.MULTILINE)
+            assert not anchor or anchor in anchors, page

@@ -45,8 +45,8 @@ def scans(vocab, capsys):
     """Whether opening and reading a corpus scans it."""
 
     def scans(path):
-        assert next(dataset(path, vocab, progress="lines").iter_batches(1, 1))["next_token_id"] == 3
-        return "corpus: scanning" in capsys.readouterr().err
+        assert next(dataset(path, vocab, progress="json").iter_batches(1, 1))["next_token_id"] == 3
+        return '"phase": "scanning"' in capsys.readouterr().err
 
     return scans
 

@@ -16,9 +16,9 @@ def pattern(tmp_path):
     return str(tmp_path / "d/*")
 
 
-def test_it_prints_the_counts_with_a_progress_bar(pattern, tmp_path, vocab):
+def test_it_prints_the_counts_and_shows_progress(pattern, tmp_path, vocab):
     write(tmp_path / "d/2", "")
-    result = cli("corpus", pattern, "--vocab", tmp_path / "vocab.txt", "--progress", "bars")
+    result = cli("corpus", pattern, "--vocab", tmp_path / "vocab.txt", "--progress", "json")
     assert result.stdout.splitlines() == [
         "shards      2",
         "sentences   3",
@@ -27,7 +27,7 @@ def test_it_prints_the_counts_with_a_progress_bar(pattern, tmp_path, vocab):
         "vocabulary  8 entries",
         "unknown     40.00% (4 of 10 words)",
     ]
-    assert "corpus: scanning: 100%|" in result.stderr and "Skipping empty shards" in result.stderr
+    assert '"phase": "scanning"' in result.stderr and "Skipping empty shards" in result.stderr
     assert result.returncode == 0
 
 

@@ -118,7 +118,7 @@ def test_worker_processes_give_the_same_ids_and_faults(pattern, tmp_path, monkey
 def test_the_command_fills_the_cache_for_the_dataset(pattern, tokenizer, tmp_path, capsys):
     assert main(["corpus", str(pattern), "--tokenizer", str(tmp_path / "sp.model")]) == 0
     out = capsys.readouterr().out
-    assert f"documents   300\ntokens      {dataset(pattern, tokenizer, progress='lines').num_tokens:,} " in out
+    assert f"documents   300\ntokens      {dataset(pattern, tokenizer, progress='json').num_tokens:,} " in out
     assert "scanning" not in capsys.readouterr().err
 
 

@@ -105,7 +105,7 @@ def test_past_the_limit_the_shallow_files_are_followed_with_a_warning(tmp_path, 
         monkeypatch.setattr(f"{module}.MAX_ENTRIES", 3)
     write(tmp_path, "step_5", *(f"data/part{number}" for number in range(9)))
     assert newest(tmp_path) == [("step_5", 5)]
-    assert "only that many are followed" in caplog.text
+    assert "only that many are watched" in caplog.text
 
 
 def test_among_very_many_numbered_files_the_highest_and_the_rewritten_are_seen(tmp_path):

@@ -198,7 +198,7 @@ def test_a_shard_based_builder_shows_progress(prepare, events):
         ("sized/medium", {}, "medium not found"),
         ("toy:1", {}, "dataset='toy:1'"),
         ("no name!", {}, "NAME/CONFIG"),
-        (7, {}, "is no TFDS name"),
+        (7, {}, "is not a TFDS name"),
         ("toy", {"stall_timeout": 0}, "stall_timeout=0"),
         ("toy", {"report_every": "often"}, "report_every"),
         ("toy", {"retries": -1}, "retries=-1"),

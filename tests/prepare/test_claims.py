@@ -45,7 +45,7 @@ def claim_from_elsewhere(site, age):
 def test_a_dead_machines_claim_is_waited_out_and_is_no_stall(prepare, site, data_dir, events):
     claim_from_elsewhere(site, age=claims.LEASE_SECONDS - 3)
     prepare(Toy, stall_timeout=2)
-    assert "another prepare is at work" in events.notes()
+    assert "another prepare is running" in events.notes()
     assert not leftovers(data_dir)
 
 

@@ -1,5 +1,7 @@
 """A split that was finished before a failure is kept, unless anything that it was made from has changed."""
 
+import importlib
+
 import pytest
 
 from robust_tpu import PrepareError
@@ -48,6 +50,7 @@ def fail_then_finish(prepare, tmp_path, data_dir, events):
 
 
 def test_a_finished_split_is_kept(fail_then_finish):
+    importlib.import_module("cryptography.x509")  # As gcsfs does. It puts an object that is no module in sys.modules.
     assert fail_then_finish(Lines) == ({"train": ["a"], "test": ["b"]}, True)
 
 

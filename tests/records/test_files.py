@@ -27,9 +27,13 @@ def flipped(content, at):
 FAULTS = {
     "empty": ("", lambda content: b"", "it is empty: it ends at offset 0"),
     "cut": ("", lambda content: content[:-3], f"offset {offset_of(1499)}, after 1499 good ones, is truncated"),
-    "cut after a header": ("", lambda content: content[: offset_of(1024) + 12], f"offset {offset_of(1024)}, .* cut"),
+    "cut after a header": (
+        "",
+        lambda content: content[: offset_of(1024) + 12],
+        f"offset {offset_of(1024)}, .* truncated",
+    ),
     "a flipped bit": ("", lambda c: flipped(c, offset_of(1100) + 20), f"offset {offset_of(1100)}, .* corrupt"),
-    "text": ("", lambda content: b"not a record, but some text\n", "offset 0, .* no TFRecord"),
+    "text": ("", lambda content: b"not a record, but some text\n", "offset 0, .* not a TFRecord"),
     "cut gzip": ("GZIP", lambda content: content[: len(content) // 2], r"offset \d+ of the unpacked data"),
     "gzip with no end": ("GZIP", lambda content: content[:-4], "after 1500 good ones, is truncated"),
     "cut zlib": ("ZLIB", lambda content: content[:-40], r"offset \d+ of the unpacked data"),
@@ -51,8 +55,8 @@ def test_a_bad_shard_is_named_with_its_offset_or_skipped(tmp_path, caplog, fault
 
 def test_the_scan_is_cached_and_shared_and_repeated_after_a_change(tmp_path, capsys, monkeypatch):
     def scans(folder, **options):
-        assert dataset(folder / "**", progress="lines", **options).num_records
-        return "records: scanning" in capsys.readouterr().err
+        assert dataset(folder / "**", progress="json", **options).num_records
+        return '"phase": "scanning"' in capsys.readouterr().err
 
     first, moved = tmp_path / "first", tmp_path / "on another host"
     write(first, [10, 20])
@@ -93,7 +97,7 @@ def test_the_command_shows_any_record_as_text(tmp_path, capsys):
     sequence = tf.train.SequenceExample()
     for _ in range(3):
         sequence.feature_lists.feature_list["\x1b[2Jframes"].feature.add().float_list.value.append(1)
-    for record, shown in ((sequence.SerializeToString(), "[2Jframes[]  float  length 3"), (b"\xff", "no tf.train.Ex")):
+    for record, shown in ((sequence.SerializeToString(), "[2Jframes[]  float  length 3"), (b"\xff", "not a tf.train")):
         assert main(["check", "--records", write(tmp_path, [1], encode=lambda _, record=record: record)]) == 0
         out = capsys.readouterr().out
         assert shown in out and "\x1b" not in out

@@ -30,7 +30,7 @@ def test_a_split_has_the_examples_that_tfds_reads_and_needs_no_scan(builder, tmp
     stock = builder.as_dataset(split, read_config=tfds.ReadConfig(interleave_cycle_length=1))
     expected = sorted(example["text"] for example in stock.as_numpy_iterator())
     for dataset, options in ((builder, {"shuffle": False}), ("toy", {"data_dir": tmp_path})):
-        data = ShardedRecordDataset.from_tfds(dataset, split, epochs=1, pad_last_batch=True, **options)
+        data = ShardedRecordDataset.from_tfds(dataset, split, epochs=1, pad_last_batch=True, progress="json", **options)
         assert (sorted(texts(data, builder)), data.num_records) == (expected, len(expected))
     assert "scanning" not in capsys.readouterr().err
 

@@ -16,7 +16,7 @@ import pytest
 import robust_tpu
 from robust_tpu.base.heartbeat import Decoder
 from robust_tpu.corpus.bilm.scanner import WordScanner
-from robust_tpu.corpus.documents import Reading
+from robust_tpu.corpus.documents import ReadOptions
 from robust_tpu.corpus.index import Corpus
 from robust_tpu.data import files
 from robust_tpu.supervise.channel import Channel
@@ -59,7 +59,7 @@ def test_the_index_cache(monkeypatch):
     monkeypatch.setenv("ROBUST_TPU_CACHE", str(SAMPLES / "cache"))
     (index,) = SAMPLES.glob("cache/*/*.index")
     stamp = json.loads(index.read_bytes().splitlines()[1])["stamp"]
-    (cached,) = Corpus([files.File("/data/shard.gz", 0, stamp)], WordScanner(Reading(None, "text")), "none").shards
+    (cached,) = Corpus([files.File("/data/shard.gz", 0, stamp)], WordScanner(ReadOptions(None, "text")), "none").shards
     assert (cached.sentences, cached.read([0])) == (12, [(SAMPLES / "corpus/shard-0").read_bytes()])
 
 

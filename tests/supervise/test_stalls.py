@@ -95,7 +95,7 @@ def test_any_other_command_is_followed_by_its_checkpoints(job):
     result = job.run(shell(script, [job.model_dir]), "--step-timeout", 1)
     assert result.returncode == 0
     assert (job.logged("outcome"), job.logged("to_step")) == (["stalled", "finished"], [8, 8])
-    assert result.stderr.count("only its files are followed") == 1
+    assert result.stderr.count("only its files are watched") == 1
 
 
 def test_a_command_that_never_saves_is_given_up(job):

@@ -99,7 +99,7 @@ def test_the_pytorch_model_says_what_it_needs():
 
 def test_a_task_may_take_each_split_from_another_dataset():
     sources = mixture_sources("split_by_dataset", [tasks.__name__])
-    assert sources == ([("reversed_words:1.0.0", None), ("slow_words:1.0.0", "/elsewhere")], [])
+    assert sources == ([("reversed_words:1.0.0", None), ("slow_words:1.0.0", "/elsewhere")], [], {})
 
 
 def test_t5s_own_mixtures_need_no_module():
@@ -113,7 +113,7 @@ def test_an_unknown_mixture_is_refused_with_the_nearest_name():
 
 def test_the_programs_own_use_of_tfds_is_left_alone(tmp_path, capfd):
     tasks.ReversedWords(data_dir=tmp_path).download_and_prepare()
-    assert "reversed_words: generate" not in capfd.readouterr().err
+    assert "reversed_words: " not in capfd.readouterr().err
     assert list(tmp_path.glob("reversed_words/1.0.0/*.tfrecord*"))
 
 

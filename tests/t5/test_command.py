@@ -39,11 +39,12 @@ def test_a_mixture_is_prepared_ahead_and_a_task_whose_input_stops_exits_75(tmp_p
     prepared = processes.cli(*prepare)
     assert prepared.returncode == 0, prepared.stderr
     assert prepared.stdout.count("reversed_words/1.0.0: ready") == 1
+    assert " examples in " in prepared.stderr
     assert "cannot inspect the FunctionDataSource of task 'from_a_function'" in prepared.stderr
 
     result = t5(tmp_path, run_flags=("--step-timeout", 3), MIXTURE_NAME="input_stops")
     assert result.returncode == 75, result.stderr
-    assert "reversed_words: generate" not in result.stderr
+    assert " examples in " not in result.stderr
     (path,) = (tmp_path / "model").glob("stall-*.json")
     report = json.loads(path.read_text())
     assert (report["cause"], report["last_step"]) == ("waiting for input", 10)

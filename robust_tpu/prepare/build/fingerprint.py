@@ -62,7 +62,8 @@ def _users_modules(_module_count: int) -> list[Any]:
 
 
 def _is_users(module: Any) -> bool:
-    file = isinstance(module, types.ModuleType) and object.__getattribute__(module, "__dict__").get("__file__")
+    is_module = issubclass(type(module), types.ModuleType)  # A cffi library in sys.modules would pass isinstance.
+    file = is_module and object.__getattribute__(module, "__dict__").get("__file__")
     return isinstance(file, str) and not is_library(file)
 
 
