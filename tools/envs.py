@@ -69,6 +69,7 @@ def make(uv, name):
     run(*install, "--compile-bytecode", "-r", f"requirements/{name}.txt")
     if name not in ("lint", "docs"):
         run(*install, "--editable", ".")
+        run(python, "-m", "compileall", "-q", "robust_tpu")  # Under PYTHONDONTWRITEBYTECODE, each process would.
     if name == "estimator":  # A test puts this folder first on its path.
         run(*install, "--target", venv / "oldest-client", OLDEST_CLIENT)
 

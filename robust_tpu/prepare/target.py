@@ -140,7 +140,7 @@ def _from_version(make: Callable[..., Any], version: str, text: str, options: Pr
     name = ("*" in version and _find_stored(family, version, options)) or f"{family}/{version}"
     version = name.rpartition("/")[2]
     target = Target(name, _root(name, options), obstacle=tfds_internals.too_old(version, str(builder.version)))
-    pinned: tuple[Target, Any] = target, None
+    pinned: tuple[Target, Any] = (target, None)
     if any(known.match(version) for known in builder.versions):
         pinned = _from_code(functools.partial(make, version=version), text, options)
     can_substitute = options.substitute_versions and pinned[0].obstacle and not current.obstacle

@@ -51,7 +51,7 @@ def test_no_file_written_during_startup_cuts_it_short(job):
 
 
 def test_a_verdict_rests_on_a_fresh_look_however_rarely_the_folder_is_polled(job):
-    slow_polls = "from robust_tpu.supervise import attempt; attempt.Watch._poll_folder = lambda self: "
+    slow_polls = "from robust_tpu.supervise import attempt; attempt.AttemptRunner._poll_folder = lambda self: "
     slow_polls += "attempt.Poller('', int, None, 600); import robust_tpu.__main__"
     words = [sys.executable, "-c", slow_polls, *run_command(job.model_dir, *QUICK, *ONCE)[3:]]
     script = "for step in range(1, 13): save(step); time.sleep(0.4)"

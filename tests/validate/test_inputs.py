@@ -321,7 +321,7 @@ def test_the_scan_reads_compressed_files_and_checksums(tmp_path, stack):
     assert sorted(found) == ["cut.gz", "flipped", "text"]
     assert f"offset {size}, after 1 good ones, is corrupt" in found["flipped"]
     assert "of the unpacked data" in found["cut.gz"]
-    assert "no TFRecord" in found["text"]
+    assert "not a TFRecord" in found["text"]
 
 
 def test_the_scan_names_a_compressed_file_without_records(tmp_path):
