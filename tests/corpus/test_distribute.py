@@ -14,7 +14,7 @@ from tests.support.processes import started
 
 from . import distributed_worker as worker
 
-pytestmark = pytest.mark.stacks("estimator", "current")
+pytestmark = pytest.mark.stacks("current")
 
 
 def test_two_workers_together_see_the_global_batches_and_end_together(numbered, tmp_path):

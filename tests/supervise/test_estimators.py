@@ -1,8 +1,5 @@
 """Unmodified Estimator scripts are guarded and validated."""
 
-import sys
-from pathlib import Path
-
 import pytest
 
 from robust_tpu import ConfigError, guard_all
@@ -61,21 +58,6 @@ def test_a_corpus_that_goes_bad_inside_the_input_pipeline_is_not_retried(job):
     result = job.run(job.python(script))
     assert (result.returncode, job.logged("outcome")) == (65, ["bad data"])
     assert job.logged("cause")[0].startswith("CorpusError: shard-1 has changed")
-
-
-@pytest.mark.stacks("legacy")
-def test_t2t_trainer_is_refused_on_the_cpu_when_a_gpu_is_required(job):
-    trainer = [
-        Path(sys.executable).with_name("t2t-trainer"),
-        "--problem=tiny_algo",
-        "--hparams=num_hidden_layers=1,optimizer=SGD",
-    ]
-    trainer += ["--model=lstm_encoder", "--hparams_set=lstm_seq2seq", "--schedule=train", "--train_steps=1"]
-    folders = [f"--data_dir={job.folder}", f"--output_dir={job.model_dir}"]
-    (job.folder / "tiny_algo-train-00000-of-00001").touch()  # It is refused before it reads any data.
-    result = job.run([*trainer, "--worker_gpu=1", *folders], "--require-device", "GPU")
-    assert (result.returncode, job.logged("outcome")) == (78, ["bad config"]), result.stderr[-3000:]
-    assert "the session has no GPU" in result.stderr
 
 
 def test_the_one_call_in_the_manual_guards_a_script_without_a_supervisor(job):

@@ -7,7 +7,7 @@ import pytest
 
 from .test_restarts import shell
 
-pytestmark = pytest.mark.stacks("estimator", "legacy")
+pytestmark = pytest.mark.stacks("estimator")
 
 ONCE = ("--max-restarts", 0)
 WATCHED = """

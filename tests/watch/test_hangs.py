@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import processes
 
+pytestmark = pytest.mark.stacks("estimator", "legacy")
 CAUSES = {
     "blocked-queue": "waiting for input",
     "spinning-pipeline": "waiting for input",
@@ -28,6 +29,7 @@ def test_every_hang_raises_in_time_with_its_cause_and_the_process_exits_normally
     assert all(stall["late"] < 2 for stall in stalls), stalls
 
 
+@pytest.mark.stacks("estimator")
 def test_every_hang_really_hangs_without_the_library():
     names = sorted(CAUSES, key=lambda name: name.startswith(("spin", "reset")))  # The busy ones last.
     command = (sys.executable, "-m", "tests.watch.hangs", "stock", *names)

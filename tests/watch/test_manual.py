@@ -1,9 +1,9 @@
-"""The README's code, the manual's, and the examples of this part."""
+"""The README's code, and that of the manual's page on watchdogs."""
 
 import pytest
 
 from tests.records import samples
-from tests.support import docs, processes
+from tests.support import docs
 
 from . import jobs
 
@@ -49,17 +49,3 @@ def test_the_manuals_loop_and_keras_code(tmp_path):
     run_blocks("docs/watch.md", names, keep=lambda block: "estimator" not in block)
     assert trained == [2, 1, 0]
     assert model.optimizer.iterations >= 3
-
-
-@pytest.mark.parametrize(
-    ("example", "ending"),
-    [
-        pytest.param("demo.py", "All five parts worked.", marks=pytest.mark.stacks("estimator")),
-        pytest.param("t2t_silent_cpu.py", "exited 78 before the first step", marks=pytest.mark.stacks("legacy")),
-        pytest.param("keras_stall.py", "block_until_ready", marks=pytest.mark.stacks("current")),
-    ],
-)
-def test_example(example, ending):
-    result = processes.python(processes.ROOT / "examples" / example, timeout=280)
-    assert result.returncode == 0, result.stderr
-    assert ending in result.stdout

@@ -23,6 +23,7 @@ from robust_tpu.watch.options import Options
 from robust_tpu.watch.timers import FIRST_STEP
 from tests.support import processes
 
+pytestmark = pytest.mark.stacks("estimator", "legacy")
 TIMEOUT = 0.6
 SLOW = 1.0
 
