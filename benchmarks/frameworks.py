@@ -110,10 +110,10 @@ def our_batches(stopwatch):
             with open(f"{folder}/{name}", "w") as file:
                 file.write(text)
         data = robust_tpu.ShardedLMDataset(f"{folder}/text", robust_tpu.Vocabulary(f"{folder}/vocabulary"), epochs=1)
-        heard = data.iter_batches(1, 2)
+        watched = data.iter_batches(1, 2)
         batches.hand_out = iter
-        unheard = data.iter_batches(1, 2)
-        loop(stopwatch, lambda _: next(heard if stopwatch.is_on else unheard))
+        unwatched = data.iter_batches(1, 2)
+        loop(stopwatch, lambda _: next(watched if stopwatch.is_on else unwatched))
 
 
 def one_line(stopwatch):

@@ -31,7 +31,7 @@ def simulate(model_dir, host, stalled, started):
     while not member.have_ended and not (host.number == 1 and stalled.is_set()):
         time.sleep(0.1)
     code = "input" if host.number == host.total - 1 else "peer"
-    member.tell(outcome="stalled", exit_code=75, stall_code=code, bystander=host.number != 1)
+    member.update_status(outcome="stalled", exit_code=75, stall_code=code, bystander=host.number != 1)
     verdict = member.settle(lambda verdict: dataclasses.replace(verdict, reason="once is enough"))
     named_at = time.time()
     member.close()
