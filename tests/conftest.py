@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 
 import hypothesis
@@ -12,6 +13,9 @@ from tests.support import loopback
 STACKS = {(3, 11): "estimator", (3, 7): "legacy", (3, 13): "current"}
 
 loopback.confine()
+# `nohup` and a shell's `&` ignore these two signals, and the tests that send them would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 hypothesis.settings.register_profile(
     "seeded",
