@@ -346,6 +346,20 @@ def test_a_preemption_ends_the_attempt_and_the_users_command_finds_the_new_tpu(s
     assert log.index("creating it") < log.index("set up")
 
 
+@pytest.mark.stacks("current")
+def test_of_a_pod_only_the_leader_recreates_the_tpu(service, job):
+    service.resources[NODE] = node("READY")
+    script = job.python("up = here / f'up-{sys.argv[1]}'\nif not up.exists(): up.touch(), hang()")
+    words = [command(service, job, "--host", f"{host}/2", "--", *script, host) for host in range(2)]
+    with processes.started(*words[0]) as leader, processes.started(*words[1]) as other:
+        processes.wait_until(lambda: len(list(job.folder.glob("up-*"))) == 2)
+        service.resources[NODE] = node("PREEMPTED")
+        logs = [run.communicate(timeout=90)[1] for run in (leader, other)]
+    assert (leader.returncode, other.returncode) == (0, 0), logs
+    assert ["creating it" in log for log in logs] == [True, False]
+    assert [method for method, _ in service.changes] == ["DELETE", "POST"]
+
+
 def test_a_crash_between_deleting_and_creating_loses_nothing(service, job):
     service.resources[NODE] = node("PREEMPTED")
     with processes.started(*command(service, job, "--", "true")) as run:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.loopback import free_port
+
 ONCE = ("--max-restarts", 0)
 RECORDS = """
 import tensorflow.compat.v1 as tf
@@ -87,6 +89,26 @@ def test_tensorflows_own_hook_reports_a_preemption(job):
     """
     result = job.run(job.python(script), *ONCE)
     assert (result.returncode, job.logged("outcome")) == (1, ["preempted"]), result.stderr[-3000:]
+
+
+@pytest.mark.stacks("current")
+def test_a_preemption_checkpoint_handler_that_saves_and_exits_with_0_was_preempted(job):
+    script = f"""
+        os.environ["GCE_METADATA_IP"] = "127.0.0.1:{free_port()}"  # The handler asks whether it is on Google Cloud.
+        import tensorflow as tf
+        step = tf.Variable(0)
+        config = tf.distribute.experimental.TerminationConfig((here / "notice").exists, exit_fn=sys.exit)
+        handler = tf.distribute.experimental.PreemptionCheckpointHandler(
+            None, tf.train.Checkpoint(step=step), str(model), config
+        )
+        mark("notice")
+        while True:
+            handler.run(step.assign_add, 1)
+            time.sleep(0.05)
+    """
+    result = job.run(job.python(script), *ONCE)
+    assert (result.returncode, job.logged("outcome")) == (143, ["preempted"]), result.stderr[-3000:]
+    assert job.logged("cause") == ["PreemptionCheckpointHandler got a notice"]
 
 
 WAITS = {
