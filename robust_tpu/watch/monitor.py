@@ -45,6 +45,10 @@ class Adapter:
         """Asked several times a second. False stops the monitor, for a framework that does not signal the end."""
         return True
 
+    def awaits_input(self) -> bool:
+        """Whether the owner waits for a batch, in a way that the names in its stack may not show."""
+        return False
+
     def add_evidence(self, evidence: diagnosis.Evidence) -> None:
         """Add what the framework knows about a stall."""
 
@@ -300,7 +304,8 @@ class Monitor:
         """Whether this step waits for a host that compiles or saves, under that host's longer deadline."""
         if phase != STEP or self._stalling or not heartbeat.is_a_peer_busy():
             return False
-        return not diagnosis.awaits_input(thread_stacks(self.owner, self._threads[1] if self._calling else None))
+        stacks = thread_stacks(self.owner, self._threads[1] if self._calling else None)
+        return not (diagnosis.awaits_input(stacks) or any(adapter.awaits_input() for adapter in self._adapters))
 
     def _stall(self, reading: IdleTime) -> None:
         self.error = error = StallError(StallReport(*reading))

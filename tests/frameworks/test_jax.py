@@ -70,6 +70,29 @@ def test_compiling_again_and_waiting_for_queued_steps_are_no_stall(tmp_path):
 
 
 @pytest.mark.stacks("current")
+def test_a_loop_over_a_trees_leaves_is_no_step_loop(tmp_path):
+    code = """
+        import tensorflow as tf, tree
+        double = jax.jit(lambda x: 2 * x)
+        def upload(leaf):
+            double(leaf)
+            time.sleep(1.5 * (leaf == 5))
+        def save(map_leaves):
+            map_leaves(upload, list(range(6)))
+        def train(map_leaves):
+            for step in range(5):
+                double(step)
+                if step == 4:
+                    save(map_leaves)
+        deadlines(0.7, 100)
+        for map_leaves in (jax.tree.map, tree.map_structure, tf.nest.map_structure):
+            outcome(map_leaves, upload, list(range(6)))
+            outcome(train, map_leaves)
+    """
+    assert run(tmp_path, code).outcomes == ["returned"] * 6
+
+
+@pytest.mark.stacks("current")
 def test_the_device_is_checked_before_the_first_step_and_after_the_hosts_have_joined(tmp_path):
     code = """
         from tests.support.loopback import free_port

@@ -170,6 +170,19 @@ def test_the_others_wait_for_a_host_that_saves_or_exports(pod):
 
 
 @ONLY_CURRENT
+def test_a_host_that_waits_for_its_own_input_does_not_wait_for_one_that_saves(pod):
+    script = """
+        def save_model():
+            meet("save")
+        train(lambda: next(batches()) if host == 2 else save_model())
+    """
+    pod.script(script, "--step-timeout", 5, *ONCE)
+    pod.start()
+    assert pod.wait() == [75] * 3, pod.outputs()
+    assert pod.logged(2, "cause") == ["host 2 is waiting for input at step 24"]
+
+
+@ONLY_CURRENT
 def test_a_slow_host_is_named_in_a_warning(pod):
     script = """
         for step in range(10**6):

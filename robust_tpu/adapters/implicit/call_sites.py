@@ -19,6 +19,8 @@ from ...base.stacks import PACKAGE_FOLDER
 ITERATIONS = 3  # A loop that has made the same call this often is a step loop.
 _MOST_CODES = 10_000
 _LOADS_A_VARIABLE = re.compile("LOAD_(FAST|GLOBAL|NAME|DEREF)")
+# The loops in this code run over the leaves of a tree or the arrays of a checkpoint, never over steps.
+_MAKES_NO_STEPS = re.compile(r"jax/_src/|orbax/checkpoint/|-packages/tree/|tensorflow/python/util/")
 
 
 class Loop(NamedTuple):
@@ -44,7 +46,8 @@ class StepLoops:
             path.append((id(frame.f_code), frame.f_lasti))
             loops = [] if is_generator(frame) else self.around([frame])
             if loops:
-                return self._credit(loops[0], tuple(path))
+                is_helper = _MAKES_NO_STEPS.search(frame.f_code.co_filename)
+                return None if is_helper else self._credit(loops[0], tuple(path))
             frame = frame.f_back
         return None
 

@@ -92,12 +92,15 @@ class Watch(monitor.Adapter):
         for warning in requested.new_warnings() if now > self._monitor.options.report_every else ():
             log_later(logging.WARNING, "%s", warning)
 
+    def awaits_input(self) -> bool:
+        owner = self._counters.owner
+        return self._takes_input([frame for frame, _ in read_frames(owner).get(owner, [])])
+
     def add_evidence(self, evidence: diagnosis.Evidence) -> None:
-        counters, self._stalled_in = self._counters, evidence.phase
+        self._stalled_in = evidence.phase
         self._waited.clear()  # A stall stretches no deadline.
-        evidence.endless = counters.endless is not None
-        frames = [frame for frame, _ in read_frames(counters.owner).get(counters.owner, [])]
-        evidence.blocked_on_input |= self._takes_input(frames)
+        evidence.endless = self._counters.endless is not None
+        evidence.blocked_on_input |= self.awaits_input()
 
     def _phase(self, frames: list[tuple[FrameType, int]], loops: list[Loop]) -> str:
         counters = self._counters
