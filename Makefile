@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -q -n 3
 
-.PHONY: demo test test-quick check-install lint docs pins clean
+.PHONY: demo test test-quick check-install lint docs pythons pins clean
 .PRECIOUS: .venvs/%/.ready
 
 demo: .venvs/estimator/.ready
@@ -34,6 +34,10 @@ lint: .venvs/lint/.ready
 # The manual and the API reference, as a site in build/site. A warning is an error.
 docs: .venvs/docs/.ready
 	NO_MKDOCS_2_WARNING=1 .venvs/docs/bin/mkdocs build --strict
+
+# Optional, and needs conda. Environments that are made afterwards use these Pythons.
+pythons:
+	$(PYTHON) tools/envs.py fetch estimator legacy current
 
 # Rewrite requirements/*.txt from requirements/*.in.
 pins:

@@ -17,7 +17,7 @@ def trainer(folder, model_dir):
     return [
         str(Path(sys.executable).with_name("t2t-trainer")),
         *("--generate_data", f"--data_dir={folder}/data", f"--tmp_dir={folder}/tmp", f"--output_dir={model_dir}"),
-        *("--problem=tiny_algo", "--model=transformer", "--hparams_set=transformer_tiny"),
+        *("--problem=tiny_algo", "--model=lstm_seq2seq", "--hparams_set=lstm_seq2seq"),
         *("--hparams=num_hidden_layers=1,batch_size=64", "--schedule=train", "--train_steps=2", "--worker_gpu=1"),
     ]
 

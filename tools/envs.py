@@ -1,4 +1,4 @@
-"""Make the environments under .venvs/, or refresh their pins. Needs only the standard library."""
+"""Make the environments under .venvs/, fetch their Pythons, or refresh their pins. Needs only the standard library."""
 
 import argparse
 import os
@@ -40,23 +40,30 @@ def find_uv():
     return uv
 
 
+def fetch_python(version):
+    """conda-forge's Python of this version, or None without conda. It imports TensorFlow faster than pyenv's."""
+    home = VENVS / f"python{version}"
+    conda = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
+    if conda and not home.exists():
+        run(conda, "create", "-qy", "-p", home, "--override-channels", "-c", "conda-forge", f"python={version}")
+    return home / "bin" / "python" if conda else None
+
+
 def find_python(uv, version):
-    """An installed Python of this version, or else one that uv or conda-forge provides."""
+    """A fetched or installed Python of this version, or else one that uv or conda-forge provides."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    fetched = VENVS / f"python{version}"
-    for python in [*sorted(pyenv.glob(f"versions/{version}.*/bin/python")), fetched / "bin" / "python"]:
-        if python.exists():
-            return python
+    found = [*VENVS.glob(f"python{version}/bin/python"), *sorted(pyenv.glob(f"versions/{version}.*/bin/python"))]
+    if found:
+        return found[0]
     find = (uv, "python", "find", "--system", "--no-project", version)
     if output(*find):
         return output(*find)
     print(f"Fetching Python {version}", flush=True)
     if output(uv, "python", "install", "--no-bin", version) is not None:
         return output(*find)
-    for conda in filter(shutil.which, ["micromamba", "mamba", "conda"]):
-        run(conda, "create", "-qy", "-p", fetched, "--override-channels", "-c", "conda-forge", f"python={version}")
-        return fetched / "bin" / "python"
-    sys.exit(f"Python {version} is missing and could not be fetched. Put python{version} on PATH, or install conda.")
+    return fetch_python(version) or sys.exit(
+        f"Python {version} is missing and could not be fetched. Put python{version} on PATH, or install conda."
+    )
 
 
 def make(uv, name):
@@ -74,6 +81,10 @@ def make(uv, name):
         run(*install, "--target", venv / "oldest-client", OLDEST_CLIENT)
 
 
+def fetch(_uv, name):
+    fetch_python(PYTHONS[name])
+
+
 def pin(uv, name):
     # t5 requires tfds-nightly, which would overwrite the folder of tensorflow-datasets.
     flags = ["--quiet", "--no-header", "--no-annotate", "--no-emit-package", "tfds-nightly"]
@@ -85,12 +96,13 @@ def pin(uv, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["make", "pin"])
+    actions = {"fetch": fetch, "make": make, "pin": pin}
+    parser.add_argument("action", choices=sorted(actions))
     parser.add_argument("names", nargs="+", choices=sorted(PYTHONS))
     args = parser.parse_args()
     uv = find_uv()
     for name in args.names:
-        {"make": make, "pin": pin}[args.action](uv, name)
+        actions[args.action](uv, name)
 
 
 if __name__ == "__main__":
