@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import pytest
@@ -12,6 +13,14 @@ def nothing_stays_armed():
     for leftover in armed:
         leftover.stop()
     assert not armed
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """Collecting all that earlier tests imported and built can take longer than these tests' deadlines."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
