@@ -43,10 +43,11 @@ def find_uv():
 def fetch_python(version):
     """conda-forge's Python of this version, or None without conda. It imports TensorFlow faster than pyenv's."""
     home = VENVS / f"python{version}"
+    python = home / "bin" / "python"
     conda = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
-    if conda and not home.exists():
+    if conda and not python.exists():
         run(conda, "create", "-qy", "-p", home, "--override-channels", "-c", "conda-forge", f"python={version}")
-    return home / "bin" / "python" if conda else None
+    return python if conda else None
 
 
 def find_python(uv, version):
