@@ -48,9 +48,12 @@ class CallThread:
             check()
         result, error = self._outcomes.pop()
         self.busy = False
-        if error is not None:
+        if error is None:
+            return result
+        try:
             raise error
-        return result
+        finally:
+            del error  # Its traceback holds this frame, and that cycle would keep the failed call's objects alive.
 
     def close(self, patience: float = 0.0) -> None:
         """End the thread, giving a call in progress `patience` seconds."""

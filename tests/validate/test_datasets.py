@@ -1,5 +1,6 @@
 """check_dataset: eagerly in TensorFlow 2, and in graphs in TensorFlow 1."""
 
+import gc
 import itertools
 
 import numpy as np
@@ -159,6 +160,25 @@ def test_a_failure_keeps_its_traceback():
     with pytest.raises(ConfigError, match="input-failed") as caught:
         check_dataset(lambda: {}["vocabulary"], global_batch_size=8)
     assert isinstance(caught.value.__cause__, KeyError)
+
+
+@pytest.fixture
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def resource_handles():
+    return sum(type(one).__name__ == "EagerTensor" and one.dtype == tf.resource for one in gc.get_objects())
+
+
+@eager
+@pytest.mark.parametrize("options", [{"steps": 3}, {"mode": "eval"}], ids=["stopped early", "read to its end"])
+def test_no_iterator_is_left_for_the_garbage_collector(no_collections, options):
+    before = resource_handles()
+    assert check(sharded(64, uncountable), host_count=2, **options) == []
+    assert resource_handles() <= before
 
 
 SPINS = """

@@ -152,7 +152,7 @@ class EagerPipeline(Pipeline):
     def __init__(self, make_input: Callable[[], Any], timeout: float) -> None:
         super().__init__(make_input, timeout)
         self._calls = tf_internals.cancellation_manager()
-        self._next: Callable[[], Any] | None = None
+        self._next: Callable[[Any], Any] | None = None
         self._definition: Any = None
 
     def definition(self) -> Any:
@@ -175,12 +175,13 @@ class EagerPipeline(Pipeline):
         with self._tf.device("/device:CPU:0"):
             if self._next is None:  # Unlike `next`, a function can be cancelled.
                 self._iterator = iter(self._dataset)
-                function = self._tf.function(self._dense_batch, autograph=False).get_concrete_function()
+                function = self._tf.function(self._dense_batch, autograph=False).get_concrete_function(self._iterator)
                 self._next = self._calls.get_cancelable_function(function)
-            return {name: tensor.numpy() for name, tensor in self._next().items()}
+            return {name: tensor.numpy() for name, tensor in self._next(self._iterator).items()}
 
-    def _dense_batch(self) -> dict[str, Any]:
-        return {name: leaf for name, leaf in _leaves(self._iterator.get_next()).items() if name in self.tensors}
+    def _dense_batch(self, iterator: Any) -> dict[str, Any]:
+        """A captured iterator would outlive `_close`, and destroying it later can block any thread for a minute."""
+        return {name: leaf for name, leaf in _leaves(iterator.get_next()).items() if name in self.tensors}
 
     def _cardinality(self) -> Any:
         return self._tf.data.experimental.cardinality(self._dataset)
