@@ -49,8 +49,19 @@ def cancellation_manager() -> Any:
 
 def serialized(dataset: Any) -> bytes:
     """An eager dataset's GraphDef."""
+    if _is_version_1():
+        return dataset._as_serialized_graph().numpy()
     ignore_state = tensorflow().data.experimental.ExternalStatePolicy.IGNORE
     return dataset._as_serialized_graph(external_state_policy=ignore_state).numpy()
+
+
+def as_arguments(iterator: Any) -> list[Any]:
+    """How a concrete function takes an iterator."""
+    return tensorflow().nest.flatten(iterator, expand_composites=_is_version_1())
+
+
+def _is_version_1() -> bool:
+    return tensorflow().__version__.startswith("1.")
 
 
 def _is_tpu_config(config: Any) -> bool:

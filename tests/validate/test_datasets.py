@@ -1,4 +1,4 @@
-"""check_dataset: eagerly in TensorFlow 2, and in graphs in TensorFlow 1."""
+"""check_dataset: eagerly in TensorFlow 2, and mostly in graphs in TensorFlow 1."""
 
 import gc
 import itertools
@@ -183,6 +183,8 @@ def test_no_iterator_is_left_for_the_garbage_collector(no_collections, options):
 
 SPINS = """
 import time, tensorflow as tf, robust_tpu
+tf.compat.v1.enable_eager_execution()
+robust_tpu.check_dataset(tf.data.Dataset.range(5).repeat().batch(8, True), global_batch_size=8)
 dataset = tf.data.Dataset.range(5).repeat().filter(lambda _: False).batch(8)
 try:
     robust_tpu.check_dataset(dataset, global_batch_size=8, timeout=3)
@@ -194,7 +196,6 @@ print("idle" if time.process_time() - before < 0.1 else "still spinning")
 """
 
 
-@eager
-def test_a_spinning_dataset_is_named_and_stopped():
+def test_eagerly_a_valid_dataset_passes_and_a_spinning_one_is_named_and_stopped():
     result = processes.python("-c", SPINS)
     assert (result.returncode, result.stdout.splitlines()) == (0, ["input-stalled", "idle"]), result.stderr

@@ -152,7 +152,7 @@ class EagerPipeline(Pipeline):
     def __init__(self, make_input: Callable[[], Any], timeout: float) -> None:
         super().__init__(make_input, timeout)
         self._calls = tf_internals.cancellation_manager()
-        self._next: Callable[[Any], Any] | None = None
+        self._next: Callable[..., Any] | None = None
         self._definition: Any = None
 
     def definition(self) -> Any:
@@ -177,7 +177,8 @@ class EagerPipeline(Pipeline):
                 self._iterator = iter(self._dataset)
                 function = self._tf.function(self._dense_batch, autograph=False).get_concrete_function(self._iterator)
                 self._next = self._calls.get_cancelable_function(function)
-            return {name: tensor.numpy() for name, tensor in self._next(self._iterator).items()}
+            batch = self._next(*tf_internals.as_arguments(self._iterator))
+            return {name: tensor.numpy() for name, tensor in batch.items()}
 
     def _dense_batch(self, iterator: Any) -> dict[str, Any]:
         """A captured iterator would outlive `_close`, and destroying it later can block any thread for a minute."""
