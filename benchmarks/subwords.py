@@ -50,7 +50,8 @@ def write(folder):
 def batch_encoder(model):
     """The library's fastest way from some texts to their ids, on all cores."""
     if model.suffix == ".model":
-        return sentencepiece.SentencePieceProcessor(model_file=str(model)).encode
+        processor = sentencepiece.SentencePieceProcessor(model_file=str(model))
+        return getattr(processor, "encode_as_numpy", processor.encode)
     tokenizer = tokenizers.Tokenizer.from_file(str(model))
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     encode = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)

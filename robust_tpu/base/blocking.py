@@ -42,8 +42,15 @@ class CallThread:
 
     def call(self, function: Callable[..., T], check: Callable[[], None], *args: Any) -> T:
         """Return `function(*args)`, calling `check` often meanwhile. If that raises, the thread stays `busy`."""
+        self.start(function, *args)
+        return self.wait(check)
+
+    def start(self, function: Callable[..., Any], *args: Any) -> None:
+        """The first half of `call`, for a caller that has other work meanwhile."""
         self.busy = True
         self._calls.put((function, args))
+
+    def wait(self, check: Callable[[], None] = lambda: None) -> Any:
         while not self._finished.acquire(timeout=POLL_SECONDS):
             check()
         result, error = self._outcomes.pop()

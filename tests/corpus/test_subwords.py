@@ -102,6 +102,23 @@ def test_only_a_named_function_finds_its_ids_again(tmp_path):
     assert [ids(1), ids(70_000), ids(3, name="v1"), ids(4, name="v1")] == [[[n, 0]] for n in (1, 70_000, 3, 3)]
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint16", ">i4"])
+def test_a_function_may_return_any_array_of_integers(dtype):
+    assert Tokenizer(lambda _: np.arange(1, 6, dtype=dtype)[::2], eos=0).encode("").tolist() == [1, 3, 5, 0]
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "tokenizers"])
+def test_many_groups_keep_their_order_and_a_late_fault_its_line(tmp_path, monkeypatch, kind):
+    path, _, encode = saved(kind, tmp_path)
+    monkeypatch.setattr(encoder, "_CHARACTERS_A_CORE", 1)
+    monkeypatch.setattr("robust_tpu.corpus.archives._CHUNK_BYTES", 512)
+    lines = json_lines(DOCUMENTS)
+    data = dataset(write(tmp_path / "good.jsonl", lines), Tokenizer(path))
+    assert documents(data) == [[*encode(text), 2] for text in DOCUMENTS]
+    with pytest.raises(CorpusError, match=f"line {len(DOCUMENTS) + 1}: no field 'text'"):
+        dataset(write(tmp_path / "bad.jsonl", lines + "{}"), Tokenizer(path))
+
+
 @pytest.mark.parametrize("kind", ["sentencepiece", "tokenizers"])
 def test_worker_processes_give_the_same_ids_and_faults(pattern, tmp_path, monkeypatch, kind):
     path, _, encode = saved(kind, tmp_path)

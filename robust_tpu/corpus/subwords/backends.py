@@ -46,7 +46,8 @@ class SentencePiece(Backend):
         return type(self), (self._model,)
 
     def encode(self, texts: list[str]) -> Iterable[Sequence[int]]:
-        return self._processor.encode(texts, num_threads=parallel.cores())
+        encode = getattr(self._processor, "encode_as_numpy", self._processor.encode)  # It makes no Python ints.
+        return encode(texts, num_threads=parallel.cores())
 
     def decode(self, ids: list[int]) -> str:
         return self._processor.decode(ids)

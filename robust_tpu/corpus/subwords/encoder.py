@@ -6,12 +6,14 @@ may also occur within one.
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator
 
 import numpy as np
 
 from ...base.arrays import Array
+from ...base.blocking import CallThread
 from ...data import parallel
 from ...data.budget import Progress
 from ...data.cache import CacheEntry, Header
@@ -51,16 +53,32 @@ class SubwordScanner(formats.Scanner):
         indexer, stored = Indexer(0), _stored_type(self.backend)
         with Source(file.path) as source, entry.writing_copy() as copy:
             texts = documents.Documents(source, self.reading)
-            for group in texts.groups(_CHARACTERS_A_CORE * parallel.cores() if self.backend.is_library else 0):
-                ids = encode_all(self.backend, group)
+            for ids, done in self._encode_ahead(texts) if self.backend.is_library else self._encode(texts):
                 ends = np.flatnonzero(ids == END) + 1
                 sizes = np.diff(ends, prepend=0)
                 chunk = ids.astype(stored).tobytes()
                 indexer.add(chunk, (ends - sizes) * stored.itemsize, sizes)
                 copy.write(chunk)
-                report(Progress(int(texts.done * file.size), indexer.index_bytes, indexer.position))
+                report(Progress(int(done * file.size), indexer.index_bytes, indexer.position))
             file.require_unchanged()
         return indexer.result(copied=True, looks_like_json=texts.looks_like_json)
+
+    def _encode(self, texts: documents.Documents) -> Iterator[tuple[Array, float]]:
+        """The ids of each group of documents, with the share of the file that ends there."""
+        return ((encode_all(self.backend, group), texts.done) for group in texts.groups(0))
+
+    def _encode_ahead(self, texts: documents.Documents) -> Iterator[tuple[Array, float]]:
+        """As `_encode`, but the library works on one group while the last is stored and the next is read."""
+        groups = texts.groups(_CHARACTERS_A_CORE * parallel.cores())
+        with contextlib.closing(CallThread("tokenizer")) as thread:
+            thread.start(encode_all, self.backend, next(groups))
+            done = texts.done
+            for group in groups:
+                ids = thread.wait()
+                thread.start(encode_all, self.backend, group)
+                yield ids, done
+                done = texts.done
+            yield thread.wait(), done
 
 
 class SubwordEncoder(formats.Encoder):

@@ -98,7 +98,10 @@ def encode_all(backend: Backend, texts: list[str]) -> Array:
     joined = array.array("i")
     for ids in backend.encode(texts):
         try:
-            joined.fromlist(ids if isinstance(ids, list) else list(ids))
+            if isinstance(ids, np.ndarray) and ids.dtype == np.int32 and ids.ndim == 1:
+                joined.frombytes(ids.tobytes())
+            else:
+                joined.fromlist(ids if isinstance(ids, list) else list(ids))
         except (TypeError, OverflowError):
             _refuse_result(ids)
         joined.append(END)
