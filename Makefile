@@ -13,7 +13,8 @@ test: test-estimator
 # For use while working: the parts that start few processes.
 QUICK = tests/base tests/released tests/corpus/test_files.py tests/corpus/test_schedule.py tests/validate/test_config.py \
 	tests/validate/test_mesh.py tests/model_dir/test_names.py tests/prepare/test_internals.py tests/watch/test_timers.py \
-	tests/watch/test_watchdog.py tests/supervise/test_policy.py tests/supervise/test_deadlines.py
+	tests/watch/test_watchdog.py tests/supervise/test_policy.py tests/supervise/test_deadlines.py \
+	--ignore tests/base/test_examples.py
 test-quick: .venvs/estimator/.ready
 	.venvs/estimator/bin/python -m pytest --stack estimator $(PYTEST_ARGS) $(QUICK)
 
