@@ -24,6 +24,10 @@ def tensorflow() -> Any:
     return require("tensorflow", extra="tensorflow", feature="This feature")
 
 
+def is_tensorflow_2() -> bool:
+    return not tensorflow().__version__.startswith("1.")
+
+
 def import_user_module(module: str) -> None:
     """Import what --module-import names."""
     try:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Iterator, NoReturn
 
 from ..base import storage
-from ..base.extras import tensorflow
+from ..base.extras import is_tensorflow_2, tensorflow
 from ..data import batches as stepwise, resume
 from ..data.batches import Share
-from ..data.feed import Feed, is_tensorflow_2
+from ..data.feed import Feed
 from ..errors import ConfigError, Problem
 from . import exit_guard, tfrecords
 from .batches import Batch, TextBatches

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..base import arguments
-from ..base.extras import tensorflow
+from ..base.extras import is_tensorflow_2, tensorflow
 from .batches import Share
 
 _PREFETCH_STEPS = 2
@@ -65,10 +65,6 @@ def batch_size_from(params: Any, default: int | None) -> int:
         fix = "Give the TPUEstimator a batch size for this mode, or pass batch_size to input_fn()."
         arguments.refuse("params['batch_size']", None, "the input needs a batch size", fix)
     return default if size is None else size  # type: ignore[return-value]
-
-
-def is_tensorflow_2() -> bool:
-    return not tensorflow().__version__.startswith("1.")
 
 
 def _pulls_per_replica(config: Any) -> bool:

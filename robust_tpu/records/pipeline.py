@@ -8,10 +8,9 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from ..base.extras import tensorflow
+from ..base.extras import is_tensorflow_2, tensorflow
 from ..data import tfrecord
 from ..data.batches import Share
-from ..data.feed import is_tensorflow_2
 from . import schedule
 from .schedule import Layout, Order
 from .shards import Shard

@@ -7,7 +7,7 @@ import sys
 from typing import Any, Callable
 
 from ..base import arguments
-from ..base.extras import tensorflow
+from ..base.extras import is_tensorflow_2, tensorflow
 from .settings import MODES, TpuSettings
 
 
@@ -49,7 +49,7 @@ def cancellation_manager() -> Any:
 
 def serialized(dataset: Any) -> bytes:
     """An eager dataset's GraphDef."""
-    if _is_version_1():
+    if not is_tensorflow_2():
         return dataset._as_serialized_graph().numpy()
     ignore_state = tensorflow().data.experimental.ExternalStatePolicy.IGNORE
     return dataset._as_serialized_graph(external_state_policy=ignore_state).numpy()
@@ -57,11 +57,7 @@ def serialized(dataset: Any) -> bytes:
 
 def as_arguments(iterator: Any) -> list[Any]:
     """How a concrete function takes an iterator."""
-    return tensorflow().nest.flatten(iterator, expand_composites=_is_version_1())
-
-
-def _is_version_1() -> bool:
-    return tensorflow().__version__.startswith("1.")
+    return tensorflow().nest.flatten(iterator, expand_composites=not is_tensorflow_2())
 
 
 def _is_tpu_config(config: Any) -> bool:
