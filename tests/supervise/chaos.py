@@ -67,8 +67,10 @@ class Chaos:
             self._worker_is_down = True
         elif fault == "cut checkpoint":
             os.truncate(f"{latest_checkpoint(self.model_dir).path}.data-00000-of-00001", 100)
-        if fault in ("kill -9", "cut checkpoint", "SIGSTOP"):
-            os.kill(pid, signal.SIGSTOP if fault == "SIGSTOP" else signal.SIGKILL)
+        elif fault == "SIGSTOP":
+            processes.freeze(pid)
+        if fault in ("kill -9", "cut checkpoint"):
+            os.kill(pid, signal.SIGKILL)
 
     def _revive_worker(self):
         if self._worker_is_down:

@@ -39,7 +39,7 @@ class MeetFaults(tf.train.SessionRunHook):
             while (folder / "waiting").exists():
                 time.sleep(0.01)
             if kind == "SIGSTOP":  # Woken to give its stacks, a job this fast would run on into the next fault.
-                time.sleep(5)
+                time.sleep(3600)
             if kind == "held GIL":
                 lock, native = ctypes.create_string_buffer(64), ctypes.PyDLL(None)
                 native.pthread_mutex_lock(lock)

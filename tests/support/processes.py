@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -53,3 +55,10 @@ def wait_until(condition, timeout=60):
             return value
         time.sleep(0.02)
     raise AssertionError(f"not true after {timeout} s: {condition}")
+
+
+def freeze(pid):
+    """Stop a process, and return once it has stopped: its threads run on until one of them takes the signal."""
+    process = psutil.Process(pid)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)

@@ -1,10 +1,9 @@
 """A real TensorFlow gRPC worker on loopback, in a process that a test can kill or freeze."""
 
-import signal
 import subprocess
 import sys
 
-from . import loopback
+from . import loopback, processes
 
 _SERVE = """
 import os, sys, tensorflow as tf
@@ -53,4 +52,4 @@ class Worker:
             self._process = None
 
     def freeze(self):
-        self._process.send_signal(signal.SIGSTOP)
+        processes.freeze(self.pid)

@@ -54,7 +54,7 @@ with robust_tpu.Watchdog(2, grace=0.5) as watchdog:
 """
     with processes.started(sys.executable, "-c", script) as process:
         process.stdout.readline()
-        process.send_signal(signal.SIGSTOP)
+        processes.freeze(process.pid)
         time.sleep(4)
         process.send_signal(signal.SIGCONT)
         _, errors = process.communicate(timeout=60)
