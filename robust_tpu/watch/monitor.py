@@ -71,7 +71,8 @@ class Monitor:
         self._calling = self._stalling = False  # Stalling lasts from a deadline until its error is raised.
         self._given_up: IdleTime | None = None
         self._stepped_at: float | None = None
-        self._reported, self._stopped = threading.Event(), threading.Event()
+        self._reported = False  # Not an Event: an interrupt calls `check`, which would deadlock inside the Event's lock.
+        self._stopped = threading.Event()
         self.clock = AwakeClock()
         self.timers = Timers(options, self.clock, self._threads)
         self.pace = Pace(self.clock)
@@ -223,12 +224,12 @@ class Monitor:
         """On the owner's thread, raise the stall if there is one. The deadline then starts again."""
         if not self._stalling or threading.get_ident() != self.owner or self.stopped:
             return
-        self._reported.wait()
+        while self._stalling and not self._reported:
+            time.sleep(TICK_SECONDS / 10)
         with lock:
             if self._stalling and self.error is not None:
                 interrupt.withdraw(self.owner)
-                self._stalling, self._given_up = False, None
-                self._reported.clear()
+                self._stalling, self._reported, self._given_up = False, False, None
                 self.timers.stalled()
                 heartbeat.update(stall=None)
                 raise self.error from None
@@ -270,7 +271,7 @@ class Monitor:
         folder = self.options.model_dir or reports.supervised_dir
         beat = Heartbeat(os.getpid(), phase[:100], deadline - idle, self.timers.step, idle=idle, deadline=deadline)
         beat = beat._replace(input_share=self.pace.input_share)
-        if self._reported.is_set() and self.error is not None:
+        if self._reported and self.error is not None:
             beat = beat._replace(stall=self.error.report.summary)
         return beat._replace(report_dir=storage.absolute(folder)) if folder else beat
 
@@ -315,7 +316,7 @@ class Monitor:
             reporting.start(error.report, self.options)
             escalation.count_stall(self._id, self._position(), error.report, self.options.grace)
         finally:
-            self._reported.set()
+            self._reported = True
             if not self._calling and not any(adapter.deliver() for adapter in self._adapters):
                 with lock:
                     if self._stalling:
