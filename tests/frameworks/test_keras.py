@@ -68,13 +68,31 @@ def test_progress_that_leads_nowhere_is_reported(tmp_path, stack, library, backe
 @pytest.mark.parametrize(("library", "backend"), FLAVOURS)
 def test_the_checks_refuse_a_fit(tmp_path, library, backend):
     code = """
-        outcome(fit, one.map(lambda x, y: (x, y * np.nan)))
+        class Linger(keras.callbacks.Callback):  # The loss can then be read before Keras reports its step.
+            def on_train_begin(self, logs=None):
+                step = self.model.train_function
+                self.model.train_function = lambda *args: (step(*args), time.sleep(0.5))[0]
+        outcome(fit, one.map(lambda x, y: (x, y * np.nan)), callbacks=[Linger()])
         robust_tpu.guard_all(require_device="TPU")
         fit(one, callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: print("began"))])
     """
     result = run(tmp_path, library, backend, code, "stop_on_nan=True")
     assert result.outcomes[0].startswith("the loss is NaN at step 1")
     assert (result.returncode, "began" in result.stdout) == (78, False), result.stderr[-3000:]
+
+
+@pytest.mark.stacks("current")
+def test_a_loss_that_keras_logs_under_another_name_is_checked(tmp_path):
+    code = """
+        class Critic(keras.Model):
+            def train_step(self, data):
+                return {"critic_loss": tf.reduce_sum(data[0]) * np.nan}
+        model = Critic()
+        model.compile()
+        outcome(model.fit, one.repeat(10**5), verbose=0, shuffle=False)
+    """
+    result = run(tmp_path, "keras", "tensorflow", code, "stop_on_nan=True")
+    assert result.outcomes[0].startswith("the loss is NaN"), result.stderr[-3000:]
 
 
 @pytest.mark.stacks("current")

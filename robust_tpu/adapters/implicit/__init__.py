@@ -84,6 +84,8 @@ class ImplicitWatchdog(CallCounters):
         self.steps_left -= 1
         if loss is not None:
             self.saw_loss(loss, step)
+        elif source == KERAS:
+            self.has_named_loss = False
 
     def _note_step(self, step: int | None, source: int) -> None:
         if source >= KERAS:

@@ -73,6 +73,7 @@ class _Fit:
         if self.start is None:  # Every callback has had its chance to restore the model.
             self.start = completed_steps(callbacks.model) or epoch * (_steps_per_epoch(callbacks) or 0)
             watchdog.stepped(self.start, KERAS)
+            watchdog.has_named_loss = True  # A guess from the first step's results would name the step before it.
         self.longest_epoch = max(self.longest_epoch, self.in_epoch)
         self.epochs, self.before_epoch, self.in_epoch = self.epochs + 1, self.made, 0
 
