@@ -71,7 +71,7 @@ class Monitor:
         self._calling = self._stalling = False  # Stalling lasts from a deadline until its error is raised.
         self._given_up: IdleTime | None = None
         self._stepped_at: float | None = None
-        self._reported = False  # Not an Event: an interrupt calls `check`, which would deadlock inside the Event's lock.
+        self._reported = False  # Not an Event, whose lock would deadlock an interrupt that re-enters `check`.
         self._stopped = threading.Event()
         self.clock = AwakeClock()
         self.timers = Timers(options, self.clock, self._threads)
