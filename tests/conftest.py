@@ -1,5 +1,6 @@
 """Chooses the tests of one stack, and keeps them on loopback."""
 
+import gc
 import os
 import re
 import signal
@@ -58,3 +59,12 @@ def stack(request):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ROBUST_TPU_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def short_collections(request):
+    """Collecting all that earlier tests imported and built can take longer than a watchdog's deadline or its probes."""
+    if request.path.parent.name in ("watch", "frameworks", "pods"):
+        gc.freeze()
+    yield
+    gc.unfreeze()

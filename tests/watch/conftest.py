@@ -1,4 +1,3 @@
-import gc
 import threading
 
 import pytest
@@ -13,14 +12,6 @@ def nothing_stays_armed():
     for leftover in armed:
         leftover.stop()
     assert not armed
-
-
-@pytest.fixture(autouse=True)
-def short_collections():
-    """Collecting all that earlier tests imported and built can take longer than these tests' deadlines."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture
