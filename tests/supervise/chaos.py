@@ -13,7 +13,7 @@ from pathlib import Path
 from robust_tpu.model_dir.checkpoints import latest_checkpoint
 from tests.support import processes
 
-FAULTS = ("killed worker", "frozen worker", "kill -9", "SIGSTOP", "held GIL", "cut checkpoint")
+FAULTS = ("killed worker", "frozen worker", "kill -9", "SIGSTOP", "held GIL", "truncated checkpoint")
 Step = namedtuple("Step", "number pid time")
 
 
@@ -65,11 +65,11 @@ class Chaos:
         elif fault.endswith("worker"):
             self._worker.kill() if fault == "killed worker" else self._worker.freeze()
             self._worker_is_down = True
-        elif fault == "cut checkpoint":
+        elif fault == "truncated checkpoint":
             os.truncate(f"{latest_checkpoint(self.model_dir).path}.data-00000-of-00001", 100)
         elif fault == "SIGSTOP":
             processes.freeze(pid)
-        if fault in ("kill -9", "cut checkpoint"):
+        if fault in ("kill -9", "truncated checkpoint"):
             os.kill(pid, signal.SIGKILL)
 
     def _revive_worker(self):

@@ -41,6 +41,6 @@ def test_a_disturbed_run_ends_with_the_weights_of_an_undisturbed_one(tmp_path):
     np.testing.assert_equal(weights, expected)
     attempts = read_log(chaos.model_dir)
     assert [attempt["outcome"] for attempt in attempts] == [*(OUTCOMES.get(f, "failed") for f in faults), "finished"]
-    kept = [step // 10 * 10 - 10 * (fault == "cut checkpoint") for step, fault in plan.items()]
+    kept = [step // 10 * 10 - 10 * (fault == "truncated checkpoint") for step, fault in plan.items()]
     assert [attempt["to_step"] for attempt in attempts] == [*kept, STEPS]
     assert sum(attempt["steps_gained"] for attempt in attempts) == STEPS
