@@ -18,7 +18,7 @@ from .layouts import Saved
 SET_ASIDE = "robust_tpu_set_aside"
 _LATEST = 20  # A folder may hold many runs. Only the checkpoints that were written last are checked.
 _NO_OLDER = (
-    "The newest checkpoint looks corrupt ({fault}), and there is no complete one before it. If the command cannot "
+    "The newest checkpoint looks damaged ({fault}), and there is no complete one before it. If the command cannot "
     "read it, restore it, or {fix} to train from the start."
 )
 _STATE_LINE = re.compile(rb"""\s*(\w+ *: *(".*"|'.*'|[0-9.e+-]+))?\s*(#.*)?""")
@@ -53,7 +53,7 @@ def _set_aside_truncated(folder: ModelFolder, members: list[Saved], warn: Callab
         fs.makedirs(posixpath.dirname(storage.join(root, target)), exist_ok=True)
         fs.mv(storage.join(root, saved.name), storage.join(root, target), recursive=True)
         log.warning(
-            "The newest checkpoint is corrupt: %s. Moved it to %s, to resume from %s.", fault, target, older.name
+            "The newest checkpoint is damaged: %s. Moved it to %s, to resume from %s.", fault, target, older.name
         )
     return True
 
@@ -76,7 +76,7 @@ def _repair_tensorflow(folder: ModelFolder, inner: str, warn: Callable[[str], No
     names = names or _up_to_last_complete(model_dir, _indexed(folder, inner))
     if names:
         _resume_from(model_dir, names, timestamps, state)
-        log.warning("The newest checkpoint is corrupt: %s. Resuming from %s.", fault, posixpath.basename(names[-1]))
+        log.warning("The newest checkpoint is damaged: %s. Resuming from %s.", fault, posixpath.basename(names[-1]))
     elif latest:  # Only warn: the command's files may be of another kind, or on other hosts.
         warn(_NO_OLDER.format(fault=fault, fix="move the file 'checkpoint' away"))
     return bool(names)

@@ -84,7 +84,7 @@ def test_a_truncated_orbax_checkpoint_is_set_aside(run, tmp_path, caplog, part):
     before = contents(tmp_path)
     repaired(tmp_path)
     assert (restored_step(run), contents(tmp_path)) == (10, before)
-    assert "corrupt: " in caplog.text
+    assert "damaged: " in caplog.text
 
 
 def test_in_a_bucket_an_orbax_checkpoint_counts_once_it_is_committed(run, monkeypatch):
