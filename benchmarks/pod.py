@@ -14,7 +14,10 @@ import sys
 import time
 
 from robust_tpu.supervise.hosts import Host
-from robust_tpu.supervise.pod.member import Member
+from robust_tpu.supervise.pod import actions
+from robust_tpu.supervise.pod.driver import PodPeers
+from robust_tpu.supervise.settings import RunSettings
+from robust_tpu.watch.options import Options
 from tests.support.bucket import Bucket
 
 SIZES, HOSTS_A_PROCESS = (8, 64, 256), 64
@@ -23,18 +26,25 @@ STEADY_SECONDS, TARGET_SECONDS, TARGET_GROWTH = 40, 30, 1.25
 
 def simulate(model_dir, host, stalled, started):
     """The last host blocks on its input. Host 1 meets its deadline first, while it waits in a collective."""
-    member = Member(model_dir, host, patience=600)
-    member.join()
-    member.gather(lambda: None)
-    member.update_status(state="running", phase="step", step=24, rate=1.0)
-    started.release()
-    while not member.have_ended and not (host.number == 1 and stalled.is_set()):
-        time.sleep(0.1)
-    code = "input" if host.number == host.total - 1 else "peer"
-    member.update_status(outcome="stalled", exit_code=75, stall_code=code, bystander=host.number != 1)
-    verdict = member.settle(lambda verdict: dataclasses.replace(verdict, reason="once is enough"))
+    peers = PodPeers(RunSettings(["train"], Options(model_dir=model_dir), checkpoint_timeout=600, host=host))
+
+    def train():
+        peers.update_status(phase="step", step=24, rate=1.0)
+        started.release()
+        while not peers.view.has_ended and not (host.number == 1 and stalled.is_set()):
+            time.sleep(0.1)
+        code = "input" if host.number == host.total - 1 else "peer"
+        peers.update_status(outcome="stalled", exit_code=75, stall_code=code, bystander=host.number != 1)
+
+    def perform(action):
+        if isinstance(action, actions.Decide):
+            return dataclasses.replace(action.verdict, reason="once is enough")
+        return train() if isinstance(action, actions.Run) else peers.wait()
+
+    peers.arrive()
+    verdict = peers.live(perform)
     named_at = time.time()
-    member.close()
+    peers.close()
     return verdict.cause(), named_at
 
 

@@ -46,7 +46,7 @@ HEALTHY = {  # The outcome of each attempt that the trouble ends.
 FAULTY = {  # The last outcome, the exit code, and the most attempts.
     "error at one step": ("failed", 1, 2),
     "error in the data": ("failed", 1, 2),
-    "error after training": ("failed", 1, 2),
+    "error after training": ("failed", 1, 4),
     "corrupt data": ("bad data", 65, 1),
     "usage error": ("bad config", 2, 1),
     "never resumes": ("failed", 137, 4),
@@ -107,6 +107,8 @@ def wrong_verdict(plan: dict) -> str | None:
     outcomes = [attempt["outcome"] for attempt in attempts]
     if plan["fault"] in FAULTY:
         outcome, code, most = FAULTY[plan["fault"]]
+        if plan["fault"].startswith("error") and not plan["beats"]:  # Only steps show that two errors are the same.
+            most = 4
         right = (outcomes[-1], result.returncode, reported) == (outcome, code, stalls) and len(outcomes) <= most
     else:
         expected = [*[HEALTHY.get(plan["fault"])] * (len(plan["strikes"]) - 1), "finished"]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _NAMES = {
-    "adapters.auto": "guard_all",
+    "child.auto": "guard_all",
     "adapters.estimator.guard": "guard",
     "adapters.estimator.hooks": "RequireDeviceHook StallHook",
     "adapters.keras.callback": "StallCallback",
@@ -41,12 +41,12 @@ def __dir__() -> list[str]:
 
 
 if TYPE_CHECKING:
-    from .adapters.auto import guard_all as guard_all
     from .adapters.estimator.guard import guard as guard
     from .adapters.estimator.hooks import RequireDeviceHook as RequireDeviceHook, StallHook as StallHook
     from .adapters.keras.callback import StallCallback as StallCallback
     from .adapters.loop import Watchdog as Watchdog, beat as beat
     from .base.progress import ProgressEvent as ProgressEvent
+    from .child.auto import guard_all as guard_all
     from .corpus.bilm.counts import write_vocabulary as write_vocabulary
     from .corpus.bilm.vocabulary import UnicodeCharsVocabulary as UnicodeCharsVocabulary, Vocabulary as Vocabulary
     from .corpus.dataset import ShardedLMDataset as ShardedLMDataset

@@ -12,6 +12,7 @@ import pytest
 from tests.support import loopback
 
 STACKS = {(3, 11): "estimator", (3, 7): "legacy", (3, 13): "current"}
+collect_ignore = ["trainers", "slurm"]  # Unless they are named, as by `make test-trainers`.
 
 loopback.confine()
 # `nohup` and a shell's `&` ignore these two signals, and the tests that send them would inherit that.
@@ -45,10 +46,16 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     """Tests of other stacks are left out, never skipped: a missing package fails."""
-    stack = config.getoption("stack")
-    others = {item for item in items if any(stack not in mark.args for mark in item.iter_markers("stacks"))}
+    nowhere = [item.nodeid for item in items if not _stacks_of(item)]
+    if nowhere:
+        raise pytest.UsageError(f"The marks of these tests leave no stack to run them on: {nowhere}")
+    others = {item for item in items if config.getoption("stack") not in _stacks_of(item)}
     config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
+
+
+def _stacks_of(item):
+    return set(STACKS.values()).intersection(*(mark.args for mark in item.iter_markers("stacks")))
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-VENVS = ROOT / ".venvs"
-PYTHONS = {"estimator": "3.11", "legacy": "3.7", "current": "3.13", "lint": "3.11", "docs": "3.11"}
+VENVS = (ROOT / ".venvs").resolve()  # If it is a link, no environment depends on the link.
+STACKS = {"estimator": "3.11", "legacy": "3.7", "current": "3.13"}
+TRAINERS = {"trainers-jax": "3.12", "trainers-tensorflow": "3.11", "trainers-torch": "3.11"}
+PYTHONS = {**STACKS, **TRAINERS, "torch": "3.11", "lint": "3.11", "docs": "3.11"}
 OLDEST_CLIENT = "google-cloud-tpu==1.18.0"  # The lowest that pyproject.toml allows.
 UV = "uv==0.13.15"
 
@@ -67,15 +69,23 @@ def find_python(uv, version):
     )
 
 
+def sources(name):
+    """PyPI has no CPU build of PyTorch. Let uv look where pip would, or else in PyTorch's own index."""
+    if not name.endswith("torch"):
+        return []
+    links = os.environ.get("PIP_FIND_LINKS", "").split()
+    return [f"--find-links={link}" for link in links] or ["--torch-backend=cpu"]
+
+
 def make(uv, name):
     venv = VENVS / name
     python = venv / "bin" / "python"
-    print(f"Setting up {venv.relative_to(ROOT)} (Python {PYTHONS[name]})", flush=True)
+    print(f"Setting up .venvs/{name} (Python {PYTHONS[name]})", flush=True)
     if not python.exists():
         run(uv, "venv", "--quiet", "--clear", "--no-project", "--python", find_python(uv, PYTHONS[name]), venv)
     install = (uv, "pip", "install", "--quiet", "--python", python, "--no-deps")
-    run(*install, "--compile-bytecode", "-r", f"requirements/{name}.txt")
-    if name not in ("lint", "docs"):
+    run(*install, *sources(name), "--compile-bytecode", "-r", f"requirements/{name}.txt")
+    if name in STACKS:  # The trainers get the checkout from PYTHONPATH.
         run(*install, "--editable", ".")
         run(python, "-m", "compileall", "-q", "robust_tpu")  # Under PYTHONDONTWRITEBYTECODE, each process would.
     if name == "estimator":  # A test puts this folder first on its path.
@@ -92,7 +102,7 @@ def pin(uv, name):
     if name == "current":  # Likewise, tf-keras requires tensorflow, and this stack has tensorflow-cpu.
         flags += ["--no-emit-package", "tensorflow"]
     files = [f"requirements/{name}.in", "-o", f"requirements/{name}.txt"]
-    run(uv, "pip", "compile", "--python", find_python(uv, PYTHONS[name]), *flags, *files)
+    run(uv, "pip", "compile", "--python", find_python(uv, PYTHONS[name]), *flags, *sources(name), *files)
 
 
 def main():

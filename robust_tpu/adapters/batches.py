@@ -16,5 +16,5 @@ def install(module: ModuleType, _options: object) -> None:
 def _counted(batches: Iterator[Any]) -> Iterator[Any]:
     watchdog.arm()
     for batch in batches:
-        watchdog.called()
+        watchdog.took_batch()
         yield batch

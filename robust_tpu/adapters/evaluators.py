@@ -36,11 +36,14 @@ def _waiting(folder: Any, wait: Callable[[], Any]) -> Any:
     if threading.current_thread() is not threading.main_thread():  # The main one may well be training.
         return wait()
     watchdog.disarm()
-    heartbeat.update(active=True, waiting=True, **({"evaluator": True} if _is_supervised(folder) else {}))
+    if _is_supervised(folder):
+        heartbeat.report_lifecycle(evaluator=True)
+    heartbeat.report_lifecycle(waiting=True)
     try:
         return wait()
     finally:
-        heartbeat.update(active=True, waiting=False)
+        heartbeat.report_liveness(active=True)
+        heartbeat.report_lifecycle(waiting=False)
 
 
 def _is_supervised(folder: Any) -> bool:

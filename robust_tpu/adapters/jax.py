@@ -1,11 +1,13 @@
-"""Instruments JAX and Orbax. Every private name of theirs that a watchdog relies on is here."""
+"""Instruments JAX. Every private name of its that a watchdog relies on is here."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import importlib
+import inspect
 import numbers
+import re
 import sys
 from types import ModuleType
 from typing import Any, Callable, ContextManager, Iterator
@@ -13,25 +15,33 @@ from typing import Any, Callable, ContextManager, Iterator
 from ..base import heartbeat
 from ..base.patches import Patches
 from ..base.stacks import read_frames
+from ..errors import StallError
 from ..watch.diagnosis import Evidence, awaits_devices
 from . import requested
-from .implicit import PROFILER, SAVER, watchdog
-from .implicit.call_sites import named_in_statement
-from .implicit.results import Results
+from .implicit import PROFILER, watchdog
+from .implicit.bytecode import named_in_statement
+from .implicit.results import Function, Library, Results
+from .implicit.structure import Leaf
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 _DEVICE_FIX = "Install jax[tpu] or jax[cuda], unset JAX_PLATFORMS, and look in JAX's log for why the backend failed."
 _SETTINGS_MODULES = ("config", "mesh", "layout", "api")
+_PMAP_NAMES = ("_fun", "parallel computation")  # What JAX calls a function under `pmap`, from JAX 0.8 and before.
+_MOST_ARGUMENTS_PER_WEIGHT = 4
+
+
+class _Stalled(BaseException):
+    """Carries a StallError past JAX, which takes any Exception for a missing backend and may go on with the CPU."""
 
 
 def install(jax: ModuleType, _options: object) -> None:
-    results = Results(lambda value: isinstance(value, jax.Array) and not value.ndim)
+    results = Results(Library(_is_container, _axes, _describe))
 
-    def after_call(function: Any, _args: Any, _kwargs: Any, output: Any) -> None:
+    def after_call(function: Any, args: Any, kwargs: Any, output: Any) -> None:
         if watchdog.stacks_left > 0:
             watchdog.loops.note_site(sys._getframe(1))
         watchdog.called()
-        scalar = results.offer(function, output)
+        scalar = results.offer(function, args or kwargs, output)
         if scalar is not None:
             watchdog.in_flight.append(scalar)
         if "require_device" in requested.unchecked and watchdog.loops.found:
@@ -53,15 +63,112 @@ def install(jax: ModuleType, _options: object) -> None:
     Patches().wrap(jax.profiler.StepTraceAnnotation, "__init__", annotate)
     Patches().wrap(jax.distributed, "initialize", watchdog.armed_call)
     jax.monitoring.register_event_duration_secs_listener(_on_compiled)
+    _watch_backend_start(_private("xla_bridge"))
+    _offer_other_results(jax, results)
 
 
-def follow_orbax(module: ModuleType, _options: object) -> None:
-    def save(stock: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
-        _stepped(args[0] if args else kwargs.get("step"), SAVER)
-        return stock(manager, *args, **kwargs)
+def _offer_other_results(jax: ModuleType, results: Results) -> None:
+    """The post hook misses a first call and every call with a callback, and has no name for a `Compiled`."""
 
-    for name in ("save", "should_save"):
-        Patches().wrap(module.CheckpointManager, name, save)
+    def after_slow_call(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = sys._getframe(2).f_locals  # Those of `cache_miss`.
+        if call.get("executable") is not None and "fun" in call:  # Otherwise the call is being traced.
+            results.offer(call["fun"], call.get("args_flat"), call.get("outs"))
+        return stock(*args, **kwargs)
+
+    call_compiled = jax.stages.Compiled.__call__
+
+    @functools.wraps(call_compiled)
+    def after_compiled_call(*args: Any, **kwargs: Any) -> Any:
+        output = call_compiled(*args, **kwargs)
+        results.offer(args[0], args[1:] or kwargs, output)
+        return output
+
+    Patches().wrap(_private("pjit"), "_get_fastpath_data", after_slow_call)
+    Patches().replace(jax.stages.Compiled, __call__=after_compiled_call)
+
+
+def _is_container(value: Any) -> bool:
+    return not sys.modules["jax"].tree_util.all_leaves([value])
+
+
+def _axes(value: Any) -> int | None:
+    is_array = isinstance(value, (sys.modules["jax"].Array, sys.modules["numpy"].ndarray))
+    return value.ndim if is_array and "float" in str(value.dtype) else None
+
+
+def _describe(function: Any, arguments: Any, results: list[Leaf]) -> Function:
+    is_mapped = type(function).__name__ == "PmapFunction"
+    source = _unwrapped(function)
+    name = _name(source)
+    if name in _PMAP_NAMES:
+        is_mapped = True
+        source = _mapped_function(source)
+        name = _name(source)
+    elif str(getattr(source, "__module__", "")).startswith("jax._src.") and inspect.isfunction(source):
+        name = ""
+    if name in _PMAP_NAMES:
+        name = "a function under pmap"
+    device_axes = int(is_mapped)
+    return Function(name, _returns_weights(arguments, results, device_axes), source, device_axes)
+
+
+def _unwrapped(function: Any) -> Any:
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return _unwrapped(function.func)
+    return function
+
+
+def _name(function: Any) -> str:
+    jax = sys.modules["jax"]
+    if isinstance(function, jax.stages.Compiled):
+        return re.sub(r"^p?jit\((.*)\)$", r"\1", function._executable.unsafe_call.name)
+    if type(function).__name__ == "PjitFunction":  # The one inside a `Compiled`.
+        return ""
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _mapped_function(wrapper: Any) -> Any:
+    """The user's function inside `pmap`'s wrapper. One that was compiled ahead of time no longer has it."""
+    if not inspect.isfunction(wrapper):
+        return wrapper
+    mapped = inspect.getclosurevars(wrapper).nonlocals.get("fun")
+    return _unwrapped(getattr(mapped, "f", wrapper))
+
+
+def _returns_weights(arguments: Any, results: list[Leaf], device_axes: int) -> bool:
+    """Whether the results have arrays like the first argument's and many others: new weights, or their gradients."""
+    arrays = sys.modules["jax"].tree_util.tree_leaves(arguments)
+    returned = {leaf.value.shape for leaf in results}
+    matches = [array.shape in returned for array in arrays if (_axes(array) or 0) > device_axes]
+    return any(matches[:1]) and sum(matches) * _MOST_ARGUMENTS_PER_WEIGHT >= len(matches)
+
+
+def _watch_backend_start(bridge: Any) -> None:
+    """On a TPU, this waits for the other hosts. The work that follows it has no deadline until a function is called."""
+    has_started = bridge.backends_are_initialized
+
+    def start_all(stock: Callable[[], Any]) -> Any:
+        was_idle = watchdog.armed is None and not has_started()
+        if was_idle:
+            watchdog.arm()
+        try:
+            return stock()
+        except _Stalled as stalled:
+            raise stalled.args[0] from None
+        finally:
+            if was_idle:
+                watchdog.disarm()
+
+    def start_one(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except StallError as error:
+            raise _Stalled(error) from None
+
+    Patches().wrap(bridge, "backends", start_all)
+    Patches().wrap(bridge, "_init_backend", start_one)
 
 
 def follow_preemption(module: ModuleType, _options: object) -> None:
@@ -70,7 +177,7 @@ def follow_preemption(module: ModuleType, _options: object) -> None:
     def reached(stock: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         is_due = stock(*args, **kwargs)
         if is_due:
-            heartbeat.update(notice="JAX reached its preemption sync point")
+            heartbeat.report_lifecycle(notice="JAX reached its preemption sync point")
         return is_due
 
     Patches().wrap(module, "reached_preemption_sync_point", reached)
@@ -85,7 +192,8 @@ def check_device() -> None:
 
 def add_evidence(evidence: Evidence) -> None:
     jax = sys.modules["jax"]
-    if not _private("xla_bridge").backends_are_initialized():
+    bridge = _private("xla_bridge")
+    if bridge._backend_lock.locked() or not bridge.backends_are_initialized():  # A backend that starts has the lock.
         return
     evidence.details["devices"] = jax.default_backend().upper()
     if jax.process_count() > 1:

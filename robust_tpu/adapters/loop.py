@@ -13,7 +13,7 @@ from ..base.stacks import Frame
 from ..base.storage import PathLike
 from ..errors import StallError
 from ..watch.diagnosis import Evidence
-from ..watch.monitor import Adapter, Monitor, running
+from ..watch.monitor import OWN_STEPS, Adapter, Monitor, running
 from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
 from . import implicit, requested, thread_state
 from .evidence import Libraries
@@ -98,7 +98,7 @@ class Watchdog:
     def __enter__(self) -> Watchdog:
         if self._monitor is not None and not self._monitor.stopped:
             raise RuntimeError("This Watchdog is already in use. Use watchdog.phase() inside it, or another Watchdog.")
-        self._monitor = Monitor(self._options, Libraries())
+        self._monitor = Monitor(self._options, Libraries(), work=OWN_STEPS)
         self._task = _Task.of(self._monitor)
         self._pid, self._beaten_at = os.getpid(), 0.0
         _entered.append(self)
@@ -204,7 +204,7 @@ class _Task(Adapter):
 
     @classmethod
     def of(cls, monitor: Monitor) -> _Task | None:
-        with contextlib.suppress(KeyError, RuntimeError):  # No loop is running.
+        with contextlib.suppress(KeyError, AttributeError, RuntimeError):  # Not imported, half imported, or no loop.
             task = sys.modules["asyncio"].current_task()
             return task and cls(task, sys.modules["asyncio"].get_running_loop(), monitor)
         return None

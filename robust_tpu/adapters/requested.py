@@ -6,9 +6,11 @@ import dataclasses
 import os
 import re
 import sys
-from typing import Sequence
+from typing import Iterable, Sequence
 
+from ..base import heartbeat
 from ..errors import ConfigError, Problem
+from ..model_dir import reports
 from ..watch.options import Options
 
 _WHY_UNCHECKED = {
@@ -23,21 +25,27 @@ unchecked: set[str] = set()
 uses_sessions = False  # The program has imported Estimator, or was seen in a session, whose runs are not observed.
 all_adapters_installed = True  # False if an adapter could not be installed.
 _said: set[str] = set()
+_losses: set[str] = set()  # Those that have been announced.
+_supervisor_stops_on_nan = False  # Then the supervisor says which loss is watched, or that none is.
 _pid = os.getpid()
 
 
-def add(new: Options) -> Options:
-    """A later call replaces the timeouts, and adds to the checks. The result is always the same object."""
-    global options
+def add(new: Options, defaulted: Iterable[str] = ()) -> None:
+    """A later call replaces the options that it names, and adds to the checks. `options` stays the same object."""
+    global options, _supervisor_stops_on_nan
+    if options is None and reports.supervised_dir:
+        _supervisor_stops_on_nan = new.stop_on_nan
     unchecked.update(name for name in _WHY_UNCHECKED if getattr(new, name))
+    if _supervisor_stops_on_nan:
+        unchecked.discard("stop_on_nan")
     if options is None:
         options = dataclasses.replace(new)
-    else:
-        checks = {
-            name: getattr(new, name) or getattr(options, name) for name in (*_WHY_UNCHECKED, "substitute_versions")
-        }
-        vars(options).update(vars(new), **checks, ignore=[*options.ignore, *new.ignore])
-    return options
+        return
+    ignore = [*options.ignore, *new.ignore]
+    for name, value in vars(new).items():
+        if name not in defaulted and (value or name == "grace"):  # Only there does None mean "off".
+            setattr(options, name, value)
+    options.ignore = ignore
 
 
 def is_worker_process() -> bool:
@@ -48,7 +56,24 @@ def is_worker_process() -> bool:
 
 
 def is_training_step(function_name: str) -> bool:
-    return _TRAINS.search(function_name) is not None and _EVALUATES.search(function_name) is None
+    return _TRAINS.search(function_name) is not None and not is_evaluation(function_name)
+
+
+def is_evaluation(function_name: str) -> bool:
+    return _EVALUATES.search(function_name) is not None
+
+
+def announce_loss(loss: str) -> None:
+    """Say once that a value is checked for NaN. `loss` completes "--stop-on-nan watches ..."."""
+    if loss in _losses and "stop_on_nan" not in unchecked:
+        return
+    _losses.add(loss)
+    unchecked.discard("stop_on_nan")
+    heartbeat.report_lifecycle(loss=loss)
+    if options is not None and options.stop_on_nan and not _supervisor_stops_on_nan:
+        from ..base.output import log  # Importing logging takes a while.
+
+        log.warning("stop_on_nan watches %s.", loss)
 
 
 def check_device(library: str, found: Sequence[str], fix: str) -> None:

@@ -35,6 +35,13 @@ def integer(field: str, value: Any, *, minimum: int = 1) -> int:
     return int(value)
 
 
+def format_version(what: str, found: object, known: int) -> None:
+    """Refuse a stored record that only a later release can read."""
+    if isinstance(found, int) and found > known:
+        rule = f"{what} in the model folder is from a newer robust_tpu, and this one reads version {known}"
+        refuse("version", found, rule, "Upgrade robust_tpu, on every host of a pod.")
+
+
 def device_type(field: str, value: Any) -> str:
     """`value` as "GPU" or "TPU"."""
     if str(value).upper() not in DEVICE_TYPES:

@@ -14,7 +14,7 @@ import weakref
 from typing import Any, Callable, TypeVar
 
 from ..errors import StallError
-from . import causes
+from . import causes, threads
 from .deadline import Deadline, wait_until
 from .stacks import thread_stacks
 
@@ -35,7 +35,7 @@ class CallThread:
         # timeout passes during a signal handler.
         self._finished = threading.Lock()
         self._finished.acquire()
-        self._thread = threading.Thread(target=self._serve, name=f"robust_tpu {name}", daemon=True)
+        self._thread = threads.Thread(target=self._serve, name=f"robust_tpu {name}", daemon=True)
         self._thread.start()
         self.ident = self._thread.ident or 0
         self.busy = False

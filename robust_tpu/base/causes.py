@@ -71,6 +71,12 @@ NOT_JOINED = Cause(
     "other hosts have not joined",
     "Start the command on every host, with the same coordinator address and number of processes.",
 )
+BACKEND = Cause(
+    "backend",
+    "the devices are not starting",
+    "A TPU starts only once every host of its slice has asked for it: start the command on all of them. On one host, "
+    "look for another process that holds the device.",
+)
 ENDLESS = Cause("endless-evaluation", "evaluation has no end", "Give it a number of steps, or remove repeat().")
 NATIVE_CODE = Cause(
     "native-code",

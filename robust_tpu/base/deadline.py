@@ -53,9 +53,9 @@ class Deadline:
         self._since += seconds
 
 
-def wait_until(condition: Callable[[], object], timeout: float) -> bool:
+def wait_until(condition: Callable[[], object], timeout: float, clock: Clock | None = None) -> bool:
     """Whether `condition()` becomes true within `timeout` seconds."""
-    deadline = Deadline(timeout)
+    deadline = Deadline(timeout, clock)
     while not condition():
         if deadline.expired:
             return False

@@ -12,6 +12,7 @@ from inspect import getattr_static
 from typing import Iterator, TypeVar
 
 from ..errors import EXIT_STALLED, RobustTPUError, StallError
+from . import error_texts
 
 E = TypeVar("E", bound=RobustTPUError)
 LINE_LIMIT = 300
@@ -23,9 +24,6 @@ _TRANSIENT_TYPE = re.compile(
 )
 _TRANSIENT_ERRNOS = {errno.EIO, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENOTCONN}
 TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
-# JAX and TensorStore have one class for every status, and put the status first in the message.
-_TRANSIENT_TEXT = re.compile(r"(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):")
-EXAMPLE_PARSE_ERRORS = "parse serialized Example|parse example input|is required but could not be found"  # A regex.
 _STACK_LINE = re.compile(r'\s*File ".*", line \d+|\s+\S+\.py:\d+ ')
 _NOISE = re.compile(r"\[\[|Detected at|Node: |Graph execution error|in (user|converted) code|Traceback|\d+ (succ|der)")
 _NESTED_ERROR = re.compile(r"[\w.]*(Error|Exception): ")
@@ -105,7 +103,7 @@ def _is_transient_itself(error: BaseException) -> bool:
         any(_TRANSIENT_TYPE.search(parent.__name__) for parent in type(error).__mro__)
         or (isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS)
         or any(isinstance(status, int) and status in TRANSIENT_STATUSES for status in statuses)
-        or _TRANSIENT_TEXT.match(str(error)) is not None
+        or error_texts.TRANSIENT.search(str(error)) is not None
         # Of an error in a dataset's generator, TensorFlow passes on only the text.
         or any(text in str(error) for text in _marked)
     )

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, TypeVar, Union
 
-from .heartbeat import Heartbeat
+from .messages import Heartbeat, Liveness
 
 T = TypeVar("T")
 _LINGER_SECONDS = 1.0
@@ -148,7 +148,8 @@ class Meter:
         if self._last != last:
             begins = last is None or (count.total is None and last.total is not None)
             self._messages.append(self._last._replace(begins=begins))
-        beat = Heartbeat(os.getpid(), count.phase, count.extra_seconds + self._current_excuse(), activity=self.advances)
+        extra_seconds = count.extra_seconds + self._current_excuse()
+        beat = Heartbeat(os.getpid(), Liveness(count.phase, seconds_left=extra_seconds, activity=self.advances))
         if beat != self._beat:
             self._beat = beat
             self._messages.append(beat)

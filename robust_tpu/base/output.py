@@ -12,6 +12,8 @@ import sys
 import threading
 from typing import Any, Callable
 
+from . import threads
+
 log = logging.getLogger("robust_tpu")
 
 
@@ -28,11 +30,11 @@ class WarnOnce:
     def __init__(self) -> None:
         self._logged: set[object] = set()
 
-    def __call__(self, warning: str, key: object = None) -> None:
+    def __call__(self, warning: str, key: object = None, level: int = logging.WARNING) -> None:
         """Warnings with the same `key` count as one."""
         if (key or warning) not in self._logged:
             self._logged.add(key or warning)
-            log.warning("%s", warning)
+            log.log(level, "%s", warning)
 
 
 class Outbox:
@@ -49,9 +51,15 @@ class Outbox:
     def put(self, function: Callable[..., object], *args: Any) -> None:
         with self._lock:
             self._calls.append(lambda: function(*args))
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._drain, name="robust_tpu output", daemon=True)
+            if self._thread is not None:
+                return
+            self._thread = threads.Thread(target=self._drain, name="robust_tpu output", daemon=True)
+            try:
                 self._thread.start()
+                return
+            except RuntimeError:  # No thread can be had, and a call that is made late is better than a lost one.
+                self._thread = None
+        self._drain()
 
     def flush(self, seconds: float) -> bool:
         """Whether all calls are made within `seconds`."""

@@ -10,7 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import psutil
 
@@ -20,6 +20,8 @@ from .deadline import wait_until
 from .output import log
 
 _REAPER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "reaper.py")
+# What schedulers send before a time limit, often to every process of the job.
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU, signal.SIGURG)
 
 
 class ProcessTree:
@@ -30,15 +32,14 @@ class ProcessTree:
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], scratch: str | None = None) -> None:
         self._socket, reapers_end = socket.socketpair()
-        with reapers_end:
+        with reapers_end, signals_blocked() as blocked_before:
             reaper = [sys.executable, _REAPER, str(reapers_end.fileno())]
             reapers_end.set_inheritable(True)
             # Inherited descriptors stay open, for arguments such as the shell's <(...).
             self._reaper = subprocess.Popen(reaper, close_fds=False, start_new_session=True)
         self._messages = self._socket.makefile("rb", buffering=0)
         self._code: int | None = None
-        order = {"command": list(command), "env": {**os.environ, **env}, "scratch": scratch}
-        self._socket.sendall(f"{json.dumps(order)}\n".encode())
+        self._send(command=list(command), env={**os.environ, **env}, scratch=scratch, blocked_signals=blocked_before)
         answer = self._receive()
         self.pid: int = answer.get("pid", 0)
         if not self.pid:
@@ -67,6 +68,11 @@ class ProcessTree:
             with contextlib.suppress(psutil.Error):
                 total += sum(process.cpu_times()[:4])
         return total
+
+    def forward(self, number: int, to_group: bool) -> None:
+        """Pass on a signal that this process has got, unless the command has got it from the same sender."""
+        with contextlib.suppress(OSError):
+            self._send(number=number, target=-self.pid if to_group else self.pid)
 
     def signal_group(self, number: int) -> None:
         """Signal the command's process group, as a terminal would."""
@@ -100,10 +106,26 @@ class ProcessTree:
         self._socket.close()
         self._reaper.wait()
 
+    def _send(self, **message: object) -> None:
+        self._socket.sendall(f"{json.dumps(message)}\n".encode())
+
     def _receive(self) -> dict[str, Any]:
         with contextlib.suppress(ConnectionError):
             return json.loads(self._messages.readline() or "{}")
         return {}
+
+
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[list[int]]:
+    """A helper process that is started in here survives signals that are sent to every process, except for KILL.
+
+    Yields the signals that were blocked before.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, set(signal.Signals) - {signal.SIGTSTP})
+    try:
+        yield list(before)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def python_command(module: str, *args: Any, flags: Sequence[str] = ()) -> list[str]:

@@ -148,15 +148,15 @@ class Reporter:
                 elif isinstance(message, Reading):
                     self._read(message)
                 else:
-                    self.deadline.timeout = self._stall_timeout + message.seconds_left
-                    if (message.pid, message.activity) != self._activity:
-                        self._activity = message.pid, message.activity
+                    self.deadline.timeout = self._stall_timeout + message.liveness.seconds_left
+                    if (message.pid, message.liveness.activity) != self._activity:
+                        self._activity = message.pid, message.liveness.activity
                         self.touch()
 
     def touch(self) -> None:
         """Work advanced. That is progress to watchdogs and to the supervisor too."""
         self.deadline.restart()
-        heartbeat.update(active=True)
+        heartbeat.report_liveness(active=True)
         for listener in listeners:
             listener(*self._origin)
 

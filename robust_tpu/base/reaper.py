@@ -1,13 +1,15 @@
 """The process between a ProcessTree's owner and its command, which ensures that the command leaves no orphan.
 
 It adopts every descendant whose parent ends, and kills them all when its socket closes, as it does however the
-owner ends. It is run by its path, and imports nothing of the package. Messages are lines of JSON.
+owner ends. It is run by its path with its signals blocked, and imports nothing of the package. Messages are lines of
+JSON.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import shutil
@@ -22,6 +24,7 @@ import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _KILL_SECONDS = 10.0
+_BROADCAST_SECONDS = 0.5  # Slurm signals a job's processes one after another.
 
 
 def main(owner: socket.socket) -> None:
@@ -29,25 +32,34 @@ def main(owner: socket.socket) -> None:
     messages = owner.makefile("rb")
     order = json.loads(messages.readline())
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    prepare = functools.partial(_prepare_command, order["blocked_signals"])
     try:
-        command = subprocess.Popen(order["command"], env=order["env"], close_fds=False, preexec_fn=_prepare_command)
+        command = subprocess.Popen(order["command"], env=order["env"], close_fds=False, preexec_fn=prepare)
     except OSError as error:
         _tell(owner, error=error.strerror)
         return
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # A batch system sends these to every process.
-        signal.signal(number, signal.SIG_IGN)
     _tell(owner, pid=command.pid)
     waiter = threading.Thread(target=_reap, args=(owner, command.pid), daemon=True)
     waiter.start()
     with contextlib.suppress(OSError):
-        messages.read()
+        for line in messages:
+            _forward(**json.loads(line))
     _kill_all(waiter, command.pid)
     if order["scratch"]:
         shutil.rmtree(order["scratch"], ignore_errors=True)
 
 
-def _prepare_command() -> None:
+def _forward(number: int, target: int) -> None:
+    """Pass a signal on, unless Slurm has sent it to every process: a second one may interrupt the command's save."""
+    if "SLURM_JOB_ID" in os.environ and signal.sigtimedwait([number], _BROADCAST_SECONDS):
+        return
+    with contextlib.suppress(OSError):
+        os.kill(target, number)
+
+
+def _prepare_command(blocked_signals: list[int]) -> None:
     os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked_signals)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # In case this process is killed together with the owner.
 
 

@@ -25,6 +25,7 @@ INTERRUPT_SIGNAL, SENTINEL_SIGNAL, PARENT_SIGNAL = (
     if hasattr(signal, "SIGRTMIN")
     else (signal.SIGUSR1, signal.SIGUSR2, getattr(signal, "SIGINFO", 0))
 )
+STANDING_BY = "_stand_by"  # The function in which an idle thread of ours waits. Reports leave such a thread out.
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(traceback.__file__) + os.sep
 _INSTALLED = re.compile(r"/(site|dist)-packages/|^<frozen |\.pyx$")
@@ -54,8 +55,12 @@ def read_frames(only: int | None = None) -> dict[int, list[tuple[FrameType, int]
         collecting = gc.isenabled()
         try:
             gc.disable()
-            threads = sys._current_frames().items()  # noqa: TID251
-            return {ident: list(traceback.walk_stack(frame)) for ident, frame in threads if only in (None, ident)}
+            threads = sys._current_frames()  # noqa: TID251
+            # With this frame among its own variables, every thread's frames would live on until a collection.
+            threads[threading.get_ident()] = sys._getframe(1)
+            return {
+                ident: list(traceback.walk_stack(frame)) for ident, frame in threads.items() if only in (None, ident)
+            }
         finally:
             if collecting:
                 gc.enable()
@@ -64,6 +69,16 @@ def read_frames(only: int | None = None) -> dict[int, list[tuple[FrameType, int]
 def is_library(file: str) -> bool:
     """Whether a source file belongs to robust_tpu, to Python or to an installed package, rather than to the user."""
     return file.startswith((PACKAGE_FOLDER, _STANDARD_LIBRARY)) or bool(_INSTALLED.search(file))
+
+
+def is_standard(file: str) -> bool:
+    """Whether a source file belongs to Python itself."""
+    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages/" not in file
+
+
+def is_own_function(file: str, function: str) -> bool:
+    """Whether a frame is in the user's code. A comprehension is part of the function around it."""
+    return not is_library(file) and function not in ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 
 
 def describe(frame: FrameType, line: int) -> Frame:
@@ -81,7 +96,7 @@ def thread_stacks(first: int | None = None, continued_on: int | None = None) -> 
     stacks = {
         ident: [describe(*entry) for entry in reversed(frames)]
         for ident, frames in sorted(read_frames().items(), key=lambda item: item[0] != first)
-        if frames[-1][0].f_code is not _answer_dump_requests.__code__
+        if frames[-1][0].f_code is not _answer_dump_requests.__code__ and frames[0][0].f_code.co_name != STANDING_BY
     }
     if first in stacks and continued_on in stacks:
         stacks[first] += stacks.pop(continued_on)
@@ -100,7 +115,7 @@ def serve_dumps(number: int, path_or_descriptor: str | int) -> None:
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
     descriptor = os.open(str(path_or_descriptor), flags) if is_path else int(path_or_descriptor)
     faulthandler.register(number, descriptor)
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
+    with contextlib.suppress(OSError, RuntimeError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
         requests.bind(_address(os.getpid(), number))
         _thread.start_new_thread(_answer_dump_requests, (requests.detach(), descriptor))
 
@@ -132,7 +147,7 @@ def request_dump(pid: int, number: int, path_or_descriptor: str | int) -> Stacks
     return {
         f"thread {ident}": [_frame(*entry) for entry in re.findall(r'File "(.*)", line (\d+) in (.*)', lines)[::-1]]
         for ident, lines in reversed(threads)
-        if "File" in lines and _answer_dump_requests.__name__ not in lines
+        if "File" in lines and _answer_dump_requests.__name__ not in lines and STANDING_BY not in lines
     }
 
 

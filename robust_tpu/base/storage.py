@@ -17,7 +17,9 @@ from ..errors import MissingExtraError
 from .extras import require
 
 PathLike = Union[str, "os.PathLike[str]"]
+STAGING = ".robust_tpu_staging"  # The suffix of the folder in which a file's next content waits to replace it.
 _APPEND_TRIES = 30
+_last_written: dict[str, tuple[bytes, str]] = {}  # By URL, the content and its generation, which saves two requests.
 
 
 def is_remote(path: PathLike) -> bool:
@@ -107,38 +109,101 @@ def write_bytes(path: PathLike, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
+def replace_if_unchanged(path: PathLike, old: bytes | None, new: bytes) -> bool:
+    """Write a small file, if it still holds `old`, or is missing for None. Returns whether it did.
+
+    Of several writers that have read the same content, at most one succeeds, however late the others come. That holds
+    on a disk and in Cloud Storage. Elsewhere the file is only compared first.
+    """
+    if not is_remote(path):
+        return _replace_on_disk(Path(expand(path)), old, new)
+    if os.fspath(path).startswith(("gs://", "gcs://")):
+        return _replace_in_bucket(os.fspath(path), old, new)
+    if read_if_there(path) != old:
+        return False
+    write_bytes(path, new)
+    return True
+
+
+def _replace_on_disk(path: Path, old: bytes | None, new: bytes) -> bool:
+    """There is no lock for a frozen writer to hold. Instead, a writer removes the staged files of its rivals."""
+    staging = path.with_name(f".{path.name}{STAGING}")
+    try:
+        with writing(path, staging) as file:
+            file.write(new)
+            file.flush()
+            os.fsync(file.fileno())
+            for rival in set(staging.iterdir()) - {Path(file.name)}:
+                with contextlib.suppress(FileNotFoundError):
+                    rival.unlink()
+            if read_if_there(path) != old:
+                raise FileExistsError(path)
+    except (FileExistsError, FileNotFoundError):
+        return False
+    finally:
+        with contextlib.suppress(OSError):
+            staging.rmdir()
+    return True
+
+
+def _replace_in_bucket(url: str, old: bytes | None, new: bytes) -> bool:
+    fs, name = filesystem(url)
+    generation = _generation_holding(url, old)
+    if generation is None:
+        return False
+    bucket, _, key = name.partition("/")
+    upload = fs.base.replace("/storage/", "/upload/storage/") + f"b/{bucket}/o"
+    try:
+        reply = fs.call(
+            "POST", upload, uploadType="media", name=key, ifGenerationMatch=generation, data=new, json_out=True
+        )
+    except Exception as error:
+        if isinstance(error, FileExistsError) or getattr(error, "code", None) == 412:
+            return False
+        raise
+    _last_written[url] = new, reply["generation"]
+    return True
+
+
+def _generation_holding(url: str, content: bytes | None) -> str | None:
+    """The generation in which an object has that content, or None if it has another."""
+    if content is None:
+        return "0"
+    written, generation = _last_written.pop(url, (None, None))
+    if written == content:
+        return generation
+    fs, name = filesystem(url)
+    with contextlib.suppress(FileNotFoundError):
+        generation = fs.info(name).get("generation")
+        if read_bytes(url) == content:
+            return generation
+    return None
+
+
 def append_line(path: PathLike, line: bytes) -> None:
     """Add a line to a small file, losing none that other processes add at the same time."""
-    if not is_remote(path):
-        Path(expand(path)).parent.mkdir(parents=True, exist_ok=True)
-        with open(expand(path), "a+b") as file:
-            with contextlib.suppress(OSError):  # Not every file system has locks.
-                fcntl.lockf(file, fcntl.LOCK_EX)
-            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
-            file.write((b"" if file.read(1) in b"\n" else b"\n") + line + b"\n")
-    elif not os.fspath(path).startswith(("gs://", "gcs://")):
-        write_bytes(path, b"\n".join([*(read_if_there(path) or b"").splitlines(), line, b""]))
-    else:
+    if is_remote(path):
         _append_in_bucket(path, line)
+        return
+    Path(expand(path)).parent.mkdir(parents=True, exist_ok=True)
+    with open(expand(path), "a+b") as file:
+        with contextlib.suppress(OSError):  # Not every file system has locks.
+            fcntl.lockf(file, fcntl.LOCK_EX)
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        file.write((b"" if file.read(1) in b"\n" else b"\n") + line + b"\n")
 
 
 def _append_in_bucket(path: PathLike, line: bytes) -> None:
-    """Cloud Storage cannot append, so the object is replaced, on condition that it is still the one that was read."""
-    fs, name = filesystem(path)
-    bucket, _, key = name.partition("/")
-    url = fs.base.replace("/storage/", "/upload/storage/") + f"b/{bucket}/o"
-    for tries_left in reversed(range(_APPEND_TRIES)):
-        try:
-            generation = fs.info(name).get("generation", 0) if fs.exists(name) else 0
-            lines = (read_if_there(path) or b"").splitlines()
-            if line not in lines:  # A write may have succeeded although its reply was lost.
-                content = b"\n".join([*lines, line, b""])
-                fs.call("POST", url, uploadType="media", name=key, ifGenerationMatch=generation, data=content)
+    """A bucket cannot append, so the object is replaced."""
+    for _ in range(_APPEND_TRIES):
+        old = read_if_there(path)
+        lines = (old or b"").splitlines()
+        if line in lines:  # A write may have succeeded although its reply was lost.
             return
-        except Exception as error:
-            if not tries_left or not (isinstance(error, FileExistsError) or getattr(error, "code", None) == 412):
-                raise
-            time.sleep(random.random())
+        if replace_if_unchanged(path, old, b"\n".join([*lines, line, b""])):
+            return
+        time.sleep(random.random())
+    raise FileExistsError(f"{os.fspath(path)} kept changing")
 
 
 @contextlib.contextmanager

@@ -11,8 +11,11 @@ import shutil
 from ..base import arguments, storage
 from ..base.arguments import DEVICE_TYPES
 from ..base.output import log
+from ..errors import RobustTPUError
+from ..model_dir.attempts import Outcome
 from ..supervise import hosts
 from ..supervise.cloud import CloudTpu
+from ..supervise.outcomes import Ending
 from ..supervise.pod.supervisor import PodSupervisor
 from ..supervise.settings import RunSettings
 from ..supervise.supervisor import Supervisor
@@ -22,6 +25,7 @@ from .durations import duration
 
 _CHECKPOINT_TIMEOUT_IN_STEPS = 3
 _LONGEST_BACKOFF = 86_400
+_HIGHEST_EXIT_CODE = 255
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--ignore", action="append", default=[], metavar="CODE", help="silence a problem; repeatable")
 
     group = parser.add_argument_group("restarts")
+    group.add_argument("--until-step", type=int, metavar="N", help="restart a command that exits with 0 before step N")
     group.add_argument("--max-restarts", type=int, default=RunSettings.max_restarts, metavar="N", help="(%(default)s)")
+    group.add_argument("--give-up-code", type=int, metavar="N", help="exit with N after any final failure")
     _add_seconds(group, "--backoff", RunSettings.backoff, "before a restart; doubles while there is no new checkpoint")
     group.add_argument("--before-restart", metavar="'COMMAND'", help="run this before each restart, without a shell")
     _add_seconds(group, "--recovery-timeout", RunSettings.recovery_timeout, "for that command, and for the TPU")
@@ -60,6 +66,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    give_up_code = args.give_up_code
+    if give_up_code is not None and not 1 <= give_up_code <= _HIGHEST_EXIT_CODE:
+        rule = f"must be an exit code from 1 to {_HIGHEST_EXIT_CODE}"
+        arguments.refuse("--give-up-code", give_up_code, rule, "For example, pass 42.")
+    try:
+        ending = _supervise(args)
+    except RobustTPUError as error:
+        error.exit_code = give_up_code or error.exit_code
+        raise
+    has_given_up = ending.outcome not in (Outcome.FINISHED, Outcome.INTERRUPTED)
+    return give_up_code if give_up_code and has_given_up else ending.exit_code
+
+
+def _supervise(args: argparse.Namespace) -> Ending:
     settings = _settings(args)
     for flag, given in (("--recreate-tpu", args.recreate_tpu), ("--dry-run", args.dry_run)):
         if given and args.cloud_tpu is None:
@@ -71,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
         tpu = CloudTpu(args.cloud_tpu, settings.model_dir, recreate=args.recreate_tpu)
         if args.dry_run:
             print(tpu.dry_run())
-            return 0
+            return Ending(Outcome.FINISHED, "", 0)
     return (PodSupervisor if settings.host.total > 1 else Supervisor)(settings, tpu).run()
 
 
@@ -109,6 +129,7 @@ def _settings(args: argparse.Namespace) -> RunSettings:
         before_restart=_words("--before-restart", args.before_restart or ""),
         recovery_timeout=args.recovery_timeout,
         on_event=_words("--on-event", args.on_event or ""),
+        until_step=None if args.until_step is None else arguments.integer("--until-step", args.until_step),
         host=hosts.find(args.host, os.environ),
     )
 

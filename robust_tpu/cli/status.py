@@ -6,12 +6,11 @@ import argparse
 import json
 from typing import Any, Sequence
 
-from ..base import arguments, causes, storage
-from ..base.blocking import call_with_deadline
+from ..base import arguments, storage
 from ..base.failures import LINE_LIMIT, printable, shorten
 from ..errors import RobustTPUError
 from ..supervise import summary
-from ..supervise.attempt import STORAGE_SECONDS
+from ..supervise.poller import bounded
 from ..units import format_seconds
 from . import status_page, status_tables
 
@@ -40,9 +39,7 @@ def run(args: argparse.Namespace) -> int:
 def _read(folder: str) -> dict[str, Any]:
     """No error may exit with 1, which says that the job has failed."""
     try:
-        return call_with_deadline(
-            lambda: summary.summarize(folder), STORAGE_SECONDS, phase="status", cause=causes.STORAGE
-        )
+        return bounded(lambda: summary.summarize(folder))
     except RobustTPUError:
         raise
     except Exception as error:

@@ -22,7 +22,7 @@ def facts(job: dict[str, Any]) -> Rows:
     rows = {
         "state": job["state"] + (f" ({job['cause']})" if job["cause"] else ""),
         "step": _number(job["step"]),
-        "rate": _rate(job["rate"]),
+        "rate": _rate(job["rate"]) if job["call_rate"] is None else _rate(job["call_rate"], "call"),
         "last checkpoint": saved["path"] if saved else "none",
         "culprit" if job["state"] == "failed" else "last culprit": culprit and culprit["cause"],
         "slow": slow and f"host {slow['host']}: {slow['evidence']}",
@@ -66,7 +66,7 @@ def _number(step: int | None) -> str:
     return "-" if step is None else f"{step:,}"
 
 
-def _rate(rate: float | None) -> str:
+def _rate(rate: float | None, unit: str = "step") -> str:
     if not rate:
         return "-"
-    return f"{rate:,.1f} steps/s" if rate >= 1 else f"{format_seconds(1 / rate)} a step"
+    return f"{rate:,.1f} {unit}s/s" if rate >= 1 else f"{format_seconds(1 / rate)} a {unit}"

@@ -11,7 +11,6 @@ import importlib
 import multiprocessing.connection
 import os
 import queue
-import signal
 import subprocess
 import sys
 import threading
@@ -21,6 +20,7 @@ from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 from ..base.blocking import POLL_SECONDS
 from ..base.deadline import wait_until
 from ..base.failures import transient
+from ..base.process_tree import signals_blocked
 from ..errors import CorpusError
 from .files import File
 
@@ -97,7 +97,7 @@ class _Process(Worker):
         path = [*map(str, sys.path), str(Path(__file__).parents[2])]
         command = [sys.executable, "-S", "-c", _START, str(theirs.fileno()), *path]  # -S: no supervisor's hooks.
         env = dict(os.environ, RAYON_NUM_THREADS=str(self._threads), OPENBLAS_NUM_THREADS="1")
-        with theirs:
+        with theirs, signals_blocked():
             self._child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=env)
         storage_options = getattr(sys.modules.get("fsspec.config"), "conf", {})  # Such as a bucket's credentials.
         self._pipe.send((self._threads, storage_options))
@@ -152,7 +152,6 @@ def _run_threads(work: Callable[[], None], count: int, cancelled: threading.Even
 def serve(descriptor: int) -> None:
     """A worker process's main function."""
     global _cores_for_a_worker
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     pipe = multiprocessing.connection.Connection(descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
         _cores_for_a_worker, storage_options = pipe.recv()

@@ -7,7 +7,6 @@ import functools
 import inspect
 import itertools
 import os
-import tempfile
 import zlib
 from typing import Any, Callable, Iterator, NamedTuple
 
@@ -164,17 +163,3 @@ def _unpacked_size(path: str, advance: Callable[[int], None]) -> int | None:
                 stream = zlib.decompressobj(_GZIP_OR_ZLIB) if stream.eof else stream
                 size, chunk = size + len(stream.decompress(chunk)), stream.unused_data
     return size if stream.eof else None
-
-
-def is_intact_at(path: str, offset: int) -> bool | None:
-    """Whether an uncompressed file is intact at `offset`. None if no record seems to begin there."""
-    if tensorflow().io.gfile.stat(path).length <= offset:
-        return True
-    with tensorflow().io.gfile.GFile(path, "rb") as file, tempfile.NamedTemporaryFile() as record:
-        file.seek(offset)
-        header = file.read(8)
-        if any(header[4:]):  # No record is that long.
-            return None
-        record.write(header + file.read(int.from_bytes(header, "little") + FRAME_BYTES - 8))
-        record.flush()
-        return scan(record.name, "").damage is None

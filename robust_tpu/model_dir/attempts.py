@@ -1,4 +1,4 @@
-"""Where the time went: the log of attempts, and the table at the end of a run."""
+"""The record of an attempt, the log that keeps these, and the table at the end of a run."""
 
 from __future__ import annotations
 
@@ -7,16 +7,27 @@ import dataclasses
 import json
 import re
 import socket
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
-from ..base import storage
+from ..base import arguments, storage
 from ..base.failures import shorten
+from ..base.messages import Code
 from ..units import format_seconds
 
 FORMAT_VERSION = 1
 LOG_FILE = "robust_tpu_attempts.jsonl"
 LOG_FILES = re.compile(r"robust_tpu_attempts(\.host-\d+)?\.jsonl")  # Each host of a pod has its own.
 _ROWS = 20
+
+
+class Outcome(Code):
+    FINISHED = "finished"
+    FAILED = "failed"
+    STALLED = "stalled"
+    PREEMPTED = "preempted"
+    BAD_CONFIG = "bad config"
+    BAD_DATA = "bad data"
+    INTERRUPTED = "interrupted"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,26 +38,42 @@ class Attempt:
     outcome: str
     cause: str
     exit_code: int
-    advanced: bool  # Whether it left a new, complete checkpoint, and resumed from the one before.
+    advanced: bool  # Whether the files show a new, complete checkpoint.
     from_step: int | None
     to_step: int | None
-    last_step: int | None  # The last step that a heartbeat reported.
+    last_step: int | None  # The last step that it reported.
     started_at: float
     waited_seconds: float  # Before it started: backing off, and bringing the TPU back.
     seconds: float
     kept_seconds: float
+    run: str = ""  # Which supervisor made it.
+    job: str = ""
+    final: bool = False  # The job ended with it, so a later supervisor starts with a new budget.
     error_kind: str | None = None  # None for a bare exit code or a signal.
     error_place: str | None = None
-    steps_made: int | None = None  # From its first heartbeat to its last.
-    higher_checkpoint: bool = False  # Whether its new checkpoint has a higher number: of a step, an epoch or a save.
+    first_step: int | None = None
+    steps_made: int | None = None  # From its first step to its last.
+    idle_seconds: float = 0.0  # From its last new step, or without steps its last checkpoint, to its end.
+    step_fell: bool = False  # Its count began again, as in a new fold or trial.
+    step_is_inferred: bool = False  # From an optimizer or TensorBoard, whose count a resume may not restore.
+    began_anew: bool = False  # It did not resume from the job's checkpoint.
+    series: str | None = None  # The series of checkpoints that is known to be the job's own.
+    higher_checkpoint: bool = False  # Whether its new checkpoint is of a later step, epoch, save or trial.
+    stalls_survived: int = 0
     trained: bool = False
     relative_steps: bool = False
     host: int = 0
     host_count: int = 1
     culprit: int | None = None
+    culprit_steps: tuple[int, int] | None = None  # That host's first and last.
     relays: str | None = None  # The run on another machine whose steps it followed.
     split: dict[str, float] = dataclasses.field(default_factory=dict)  # Seconds, by what they went into.
     spans: list[tuple[str, float]] = dataclasses.field(default_factory=list)  # The same in order, and coarser.
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> Attempt:
+        """Fields that a later release has added are ignored."""
+        return arguments.collect(cls, record)
 
     @property
     def lost_seconds(self) -> float:
@@ -58,12 +85,15 @@ class Attempt:
             return None
         return max(self.to_step - (self.from_step or 0), 0) if self.advanced else 0
 
+    def to_record(self) -> dict[str, Any]:
+        record = {"version": FORMAT_VERSION, "hostname": socket.gethostname(), **vars(self)}
+        record.update(steps_gained=self.steps_gained, lost_seconds=self.lost_seconds)
+        return {name: round(value, 3) if isinstance(value, float) else value for name, value in record.items()}
 
-def append(model_dir: str, run: str, attempt: Attempt) -> None:
-    record = {"version": FORMAT_VERSION, "run": run, "hostname": socket.gethostname(), **dataclasses.asdict(attempt)}
-    record.update(steps_gained=attempt.steps_gained, lost_seconds=attempt.lost_seconds)
-    rounded = {name: round(value, 3) if isinstance(value, float) else value for name, value in record.items()}
-    storage.append_line(storage.join(model_dir, _log_file(attempt)), json.dumps(rounded).encode())
+
+def append(model_dir: str, attempt: Attempt) -> None:
+    path = storage.join(model_dir, log_file(attempt.host, attempt.host_count))
+    storage.append_line(path, json.dumps(attempt.to_record()).encode())
 
 
 def read(path: str) -> list[dict[str, Any]]:
@@ -72,21 +102,25 @@ def read(path: str) -> list[dict[str, Any]]:
     for line in storage.read_bytes(path).splitlines():
         with contextlib.suppress(ValueError):
             records.append(json.loads(line))
-    return [record for record in records if isinstance(record, dict) and "outcome" in record]
+    records = [record for record in records if isinstance(record, dict)]
+    for record in records:
+        arguments.format_version("a log of attempts", record.get("version"), FORMAT_VERSION)
+    return [record for record in records if "outcome" in record]
 
 
-def _log_file(attempt: Attempt) -> str:
-    return LOG_FILE if attempt.host_count == 1 else LOG_FILE.replace(".", f".host-{attempt.host}.")
+def log_file(host: int, host_count: int) -> str:
+    return LOG_FILE if host_count == 1 else LOG_FILE.replace(".", f".host-{host}.")
 
 
 def table(attempts: Sequence[Attempt], wall_seconds: float) -> str:
     lines = [f"{'attempt':>7}  {'steps gained':>12}  {'time lost':>12}  cause"]
     if len(attempts) > _ROWS:
-        lines.append(f"{'...':>7}  the first {len(attempts) - _ROWS} are in {_log_file(attempts[0])}")
-    for attempt in attempts[-_ROWS:]:
+        file = log_file(attempts[0].host, attempts[0].host_count)
+        lines.append(f"{'...':>7}  the first {len(attempts) - _ROWS} are in {file}")
+    for number, attempt in list(enumerate(attempts, start=1))[-_ROWS:]:
         gained = "-" if attempt.steps_gained is None else f"{attempt.steps_gained:,}"
         cause = shorten(describe(attempt), 84)
-        lines.append(f"{attempt.number:>7}  {gained:>12}  {format_seconds(attempt.lost_seconds):>12}  {cause}")
+        lines.append(f"{number:>7}  {gained:>12}  {format_seconds(attempt.lost_seconds):>12}  {cause}")
     kept = sum(attempt.kept_seconds for attempt in attempts)
     lines.append(f"{kept / wall_seconds:.0%} of {format_seconds(wall_seconds)} went into steps that were kept.")
     return "\n".join(lines)

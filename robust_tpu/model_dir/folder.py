@@ -7,14 +7,15 @@ import contextlib
 import json
 import posixpath
 import threading
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 from ..base import storage
 from ..base.output import log
 from . import checkpoint_index, checkpoints, layouts, status
-from .activity import OURS, Activity
+from .activity import OURS, shows_life
 from .layouts import Saved
 from .listing import MAX_ENTRIES, FileInfo, Listing, list_folder
+from .summaries import Curve, EventFile, News, is_event_file
 
 KERAS_BACKUP = "training_metadata.json"  # BackupAndRestore's count of epochs.
 LARGEST_POINTER = 16 << 20
@@ -23,6 +24,7 @@ LARGEST_POINTER = 16 << 20
 class Change(NamedTuple):
     saved: dict[str, Saved]  # By series, the last of its checkpoints that are new or rewritten.
     active: str | None  # A file that shows that the job is alive.
+    curves: Sequence[Curve] = ()  # What TensorBoard's event files have gained.
 
 
 class ModelFolder:
@@ -35,12 +37,22 @@ class ModelFolder:
         self.series: dict[str, list[Saved]] = {}
         self.changes: collections.deque[Change] = collections.deque()
         self._pointers: dict[tuple[str, FileInfo], Saved | None] = {}
-        self._activity, self._lock = Activity(path), threading.Lock()
+        self._event_files: dict[str, EventFile] = {}
+        self._lock = threading.Lock()
         self._looked = False
 
     @property
     def newest(self) -> dict[str, Saved]:
         return {key: members[-1] for key, members in self.series.items()}
+
+    @property
+    def host_statuses(self) -> Listing:
+        """Of the status objects, those that hold a HostStatus."""
+        return {
+            name: info
+            for name, info in self.statuses.items()
+            if name.startswith(("run-", "host-")) and name.endswith(".json")
+        }
 
     def refresh(self) -> None:
         with self._lock:
@@ -52,7 +64,7 @@ class ModelFolder:
             if listing != self.listing:
                 series = self._find(listing)
                 if self._looked:
-                    self.changes.append(Change(self._saved_since(series, listing), self._active_file(listing)))
+                    self.changes.append(self._change(series, listing))
                 self.listing, self.series = listing, series
             self._looked = True
 
@@ -97,14 +109,18 @@ class ModelFolder:
                     saved[key] = new
         return saved
 
-    def _active_file(self, listing: Listing) -> str | None:
-        """Recognizing a log takes a read, so documents go last. Every event file is read, to keep up with it."""
-        changed = sorted((path for path, _ in listing.items() - self.listing.items()), key=layouts.is_document)
+    def _change(self, series: dict[str, list[Saved]], listing: Listing) -> Change:
+        changed = [path for path, _ in listing.items() - self.listing.items()]
+        news = {path: self._read_events(path, listing[path].size) for path in changed if is_event_file(path)}
+        others = [path for path in changed if path not in news]
+        others.sort(key=layouts.is_document)  # Recognizing a log takes a read, so documents go last.
+        alive = (path for path in others if shows_life(self.path, path, self.listing.get(path), listing[path]))
+        stepping = (path for path in news if news[path].step_rose)
+        active = next(alive, None) or next(stepping, None)
+        curves = [curve for found in news.values() for curve in found.curves]
+        return Change(self._saved_since(series, listing), active, curves)
 
-        def counts(path: str) -> bool:
-            return self._activity.shown_by(path, self.listing.get(path), listing[path])
-
-        events = [path for path in changed if "tfevents" in path and counts(path)]
-        return next(
-            (path for path in changed if "tfevents" not in path and counts(path)), events[0] if events else None
-        )
+    def _read_events(self, path: str, size: int) -> News:
+        with contextlib.suppress(OSError):  # It may be gone already.
+            return self._event_files.setdefault(path, EventFile(self.path, path)).read(size)
+        return News(False, [])

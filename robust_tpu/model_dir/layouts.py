@@ -16,6 +16,7 @@ from .listing import Listing
 ORBAX_METADATA, ORBAX_COMMIT = "_CHECKPOINT_METADATA", "commit_success.txt"
 STEP, LIKELY_STEP, COUNT, OTHER = "step", "likely step", "count", "other"  # What the number in a name stands for.
 
+_ZARR_METADATA = ("/.zarray", "/zarr.json")  # The numbered files beside it are chunks of one array.
 _ALIKE = 200  # Of the paths that differ only in their digits, this many of the last by name and by time are read.
 _DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 _UNFINISHED = re.compile(r"(?<![a-z])(te?mp|tempstate\d*|partial|incomplete)(?![a-z])|\.(bkp|meta|data-\d+-of-\d+)$")
@@ -60,6 +61,11 @@ def series_of(name: str) -> str:
     return f"{_TIME.sub('#', folder)}/{re.sub('[0-9]+', '#', last)}"
 
 
+def is_at_top(series: str) -> bool:
+    """Whether its checkpoints are in the model folder itself."""
+    return series.startswith("/")
+
+
 def is_document(path: str) -> bool:
     """A configuration, a log, a table or a picture."""
     name = path.rpartition("/")[2].lower()
@@ -69,9 +75,10 @@ def is_document(path: str) -> bool:
 def find(listing: Listing, paths: Iterable[str], remote: bool) -> dict[str, list[Saved]]:
     """The finished checkpoints among `paths`, by series, oldest first."""
     marked = {path.rpartition("/")[0] for path in listing if path.endswith((ORBAX_METADATA, ORBAX_COMMIT))}
+    arrays = {path.rpartition("/")[0] for path in listing if path.endswith(_ZARR_METADATA)}
     found: dict[str, Saved] = {}
     for path in _latest(paths, listing):
-        saved = _marked_folder(path, marked) or _named(path)
+        saved = _marked_folder(path, marked) or _named(_enclosing(path, arrays) or path)
         if saved is not None and not (OURS.search(path) or _UNFINISHED.search(path.lower())):
             written = listing[path].written
             if saved.name not in found or written < found[saved.name].written:  # A folder counts as written once.
@@ -94,15 +101,22 @@ def _latest(paths: Iterable[str], listing: Listing) -> Iterator[str]:
         yield from group
 
 
+def _enclosing(path: str, folders: set[str]) -> str | None:
+    """The outermost of `folders` that holds `path`."""
+    if not folders:
+        return None
+    parents = (path[: slash.start()] for slash in re.finditer("/", path))
+    return next((parent for parent in parents if parent in folders), None)
+
+
 def _marked_folder(path: str, marked: set[str]) -> Saved | None:
     """Orbax's folders may have any prefix, and are numbered by step."""
-    for end in re.finditer("/", path) if marked else ():
-        name = path[: end.start()]
-        if name in marked:
-            number = re.search(r"(\d+)$", name)
-            plain = Saved(name, int(number[1]), LIKELY_STEP) if number and not _TIME.search(number[1]) else Saved(name)
-            return _numbered(name, _LABELLED) or plain
-    return None
+    name = _enclosing(path, marked)
+    if name is None:
+        return None
+    number = re.search(r"(\d+)$", name)
+    plain = Saved(name, int(number[1]), LIKELY_STEP) if number and not _TIME.search(number[1]) else Saved(name)
+    return _numbered(name, _LABELLED) or plain
 
 
 @functools.lru_cache(maxsize=100_000)

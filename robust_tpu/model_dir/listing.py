@@ -41,6 +41,8 @@ def _local(root: str) -> Iterator[tuple[str, FileInfo]]:
         if prefix and not entries:
             yield prefix, FileInfo(0, 0)
         for entry in sorted(entries, key=os.DirEntry.is_symlink):
+            if entry.name.endswith(storage.STAGING):
+                continue
             try:
                 if entry.is_dir():
                     waiting.append(f"{prefix}{entry.name}/")

@@ -1,8 +1,10 @@
-"""Just enough of the protocol buffer format to read integers without TensorFlow."""
+"""Just enough of the protocol buffer format to read a few fields without TensorFlow."""
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Any, Iterator
+
+_VARINT, _FIXED_64, _LENGTH_DELIMITED = 0, 1, 2  # Wire types.
 
 
 class Reader:
@@ -29,12 +31,18 @@ class Reader:
             shift += 7
 
 
-def integers(message: bytes) -> Iterator[tuple[int, int]]:
-    """The field number and the value of each integer field."""
+def fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    """The number and the value of each field: an int for an integer, and bytes for anything else."""
     reader = Reader(message)
     while reader:
         field, wire_type = divmod(reader.varint(), 8)
-        if wire_type == 0:
+        if wire_type == _VARINT:
             yield field, reader.varint()
+        elif wire_type == _LENGTH_DELIMITED:
+            yield field, reader.take(reader.varint())
         else:
-            reader.take(reader.varint() if wire_type == 2 else 8 if wire_type == 1 else 4)
+            yield field, reader.take(8 if wire_type == _FIXED_64 else 4)
+
+
+def integers(message: bytes) -> Iterator[tuple[int, int]]:
+    return ((field, value) for field, value in fields(message) if isinstance(value, int))

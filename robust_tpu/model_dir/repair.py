@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import os
 import posixpath
 import re
 import time
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from ..base import storage
 from ..base.output import log
 from . import checkpoint_index, checkpoints, integrity
 from .folder import LARGEST_POINTER, ModelFolder
 from .layouts import Saved
+from .status import HostStatus
+from .writers import find_writer
 
 SET_ASIDE = "robust_tpu_set_aside"
 _LATEST = 20  # A folder may hold many runs. Only the checkpoints that were written last are checked.
@@ -24,62 +27,94 @@ _NO_OLDER = (
 _STATE_LINE = re.compile(rb"""\s*(\w+ *: *(".*"|'.*'|[0-9.e+-]+))?\s*(#.*)?""")
 
 
-def repair(folder: ModelFolder, warn: Callable[[str], None]) -> bool:
-    """Skip the newest checkpoints of the last refresh if they are truncated. Returns whether any was."""
+class Damage(NamedTuple):
+    fault: str  # It names the file.
+    prefixes: tuple[str, ...]  # Of the paths of the damaged files.
+    skip: Callable[[], None] | None  # Makes the job resume from an older checkpoint, if there is a complete one.
+    manual_fix: str
+
+
+class Repairs(NamedTuple):
+    made: bool
+    left: list[str]  # A sentence about each damaged checkpoint that is still in place.
+
+
+def repair(folder: ModelFolder, own: HostStatus, may_proceed: Callable[[], bool] = lambda: True) -> Repairs:
+    """Skip the newest checkpoints of the last refresh if they are truncated, and nothing is writing them."""
+    made, left = False, []
+    for damage in _find_damage(folder):
+        if damage.skip is None:
+            left.append(_NO_OLDER.format(fault=damage.fault, fix=damage.manual_fix))
+            continue
+        writer = find_writer(folder, damage.prefixes, own)
+        if writer is not None:
+            left.append(f"The newest checkpoint is incomplete ({damage.fault}), and stays in place, as {writer}.")
+        elif may_proceed():
+            damage.skip()
+            made = True
+    return Repairs(made, left)
+
+
+def _find_damage(folder: ModelFolder) -> list[Damage]:
     states = [path for path in folder.listing if f"/{path}".endswith(f"/{checkpoints.STATE_FILE}")]
     states = [path for path in states if folder.listing[path].size <= LARGEST_POINTER and SET_ASIDE not in path]
     states = heapq.nlargest(_LATEST, states, key=lambda path: folder.listing[path].written)
     series = heapq.nlargest(_LATEST, folder.series.values(), key=lambda members: members[-1].written)
-    repaired = [_repair_tensorflow(folder, posixpath.dirname(path), warn) for path in states]
-    return any([*repaired, *(_set_aside_truncated(folder, members, warn) for members in series)])
+    found = [_damage_behind(folder, path) for path in states] + [_damage_in(folder, members) for members in series]
+    return list(filter(None, found))
 
 
-def _set_aside_truncated(folder: ModelFolder, members: list[Saved], warn: Callable[[str], None]) -> bool:
+def _damage_in(folder: ModelFolder, members: list[Saved]) -> Damage | None:
     """Keras and Orbax resume from the highest number, so a truncated checkpoint must be moved away."""
-    truncated, older = [], None
+    faults: dict[str, str] = {}  # By name, the newest first.
+    skip = None
     for saved in reversed(members):
         known, fault = integrity.check(folder.path, saved.name, folder.listing)
         if fault is None:
-            older = saved if known and saved.number is not None else None
+            if known and saved.number is not None:
+                skip = functools.partial(_set_aside, folder.path, faults, saved.name)
             break
-        truncated.append((saved, fault))
-    if truncated and older is None:
-        warn(_NO_OLDER.format(fault=truncated[0][1], fix="move it away"))
-    if not truncated or older is None:
-        return False
-    fs, root = storage.filesystem(folder.path)
-    for saved, fault in truncated:
-        target = f"{SET_ASIDE}/{_now()}/{saved.name}.truncated"
+        faults[saved.name] = fault
+    if not faults:
+        return None
+    return Damage(next(iter(faults.values())), tuple(faults), skip, "move it away")
+
+
+def _set_aside(model_dir: str, faults: dict[str, str], older: str) -> None:
+    fs, root = storage.filesystem(model_dir)
+    for name, fault in faults.items():
+        target = f"{SET_ASIDE}/{_now()}/{name}.truncated"
         fs.makedirs(posixpath.dirname(storage.join(root, target)), exist_ok=True)
-        fs.mv(storage.join(root, saved.name), storage.join(root, target), recursive=True)
-        log.warning(
-            "The newest checkpoint is damaged: %s. Moved it to %s, to resume from %s.", fault, target, older.name
-        )
-    return True
+        fs.mv(storage.join(root, name), storage.join(root, target), recursive=True)
+        log.warning("The newest checkpoint is damaged: %s. Moved it to %s, to resume from %s.", fault, target, older)
 
 
-def _repair_tensorflow(folder: ModelFolder, inner: str, warn: Callable[[str], None]) -> bool:
-    """Make the `checkpoint` file name the newest complete checkpoint, and keep the old file under another name."""
+def _damage_behind(folder: ModelFolder, state_file: str) -> Damage | None:
+    """TensorFlow resumes from what its `checkpoint` file names, so that must name a complete checkpoint."""
+    inner = posixpath.dirname(state_file)
     model_dir = storage.join(folder.path, inner).rstrip("/")
     state = checkpoints.read_state(model_dir)
     if state is None:
-        return False
+        return None
     latest = checkpoints.state_field(state, "model_checkpoint_path")
     if latest and _STATE_LINE.fullmatch(state.rpartition(b"\n")[2]):
         fault, listed = _damage(model_dir, latest[0]), checkpoints.state_field(state, "all_model_checkpoint_paths")
     else:  # TensorFlow would ignore such a file, and train from the start.
         fault, listed = "the file 'checkpoint' is truncated", []
     if fault is None:
-        return False
+        return None
     names = _up_to_last_complete(model_dir, listed)
     timestamps = _timestamps(state, len(names)) if names else []
     names = names or _up_to_last_complete(model_dir, _indexed(folder, inner))
-    if names:
+    if not names and not latest:  # The command's file of that name is of another kind.
+        return None
+
+    def skip() -> None:
         _resume_from(model_dir, names, timestamps, state)
         log.warning("The newest checkpoint is damaged: %s. Resuming from %s.", fault, posixpath.basename(names[-1]))
-    elif latest:  # Only warn: the command's files may be of another kind, or on other hosts.
-        warn(_NO_OLDER.format(fault=fault, fix="move the file 'checkpoint' away"))
-    return bool(names)
+
+    prefixes = (state_file, *(posixpath.join(inner, posixpath.basename(name)) for name in latest))
+    return Damage(fault, prefixes, skip if names else None, "move the file 'checkpoint' away")
 
 
 def _up_to_last_complete(model_dir: str, names: list[str]) -> list[str]:

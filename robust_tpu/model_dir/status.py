@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import json
@@ -12,11 +13,12 @@ import threading
 import time
 import uuid
 from dataclasses import dataclass, field
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
 
-from ..base import causes, storage
+from ..base import arguments, causes, storage, threads
 from ..base.blocking import call_with_deadline
 from ..base.failures import why_it_failed
+from ..base.messages import Heartbeat, Liveness, PhaseKind
 from ..base.output import log_later
 
 T = TypeVar("T")
@@ -24,6 +26,7 @@ FORMAT_VERSION = 1
 FOLDER, POD_FILE = "robust_tpu_status", "pod.json"
 # A host's states. At ENDING it has announced its attempt's end, and at ENDED its processes are gone.
 WAITING, RUNNING, ENDING, ENDED, EXITED = "waiting", "running", "ending", "ended", "exited"
+_READERS = 16
 _BRIEF_SECONDS = 0.3  # A shorter phase is not reported to the other hosts.
 
 
@@ -39,6 +42,10 @@ class Timing(NamedTuple):
         return cls(2.0, 5.0, 30.0) if storage.is_remote(model_dir) else cls(0.25, 1.0, 10.0)
 
 
+def new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
 @dataclass(frozen=True)
 class HostStatus:
     """Later releases may add fields, and change none."""
@@ -46,7 +53,7 @@ class HostStatus:
     host: int = 0
     host_count: int = 1
     hostname: str = field(default_factory=socket.gethostname)
-    run: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # On a pod, the same for all hosts.
+    run: str = field(default_factory=new_id)  # On a pod, the same for all hosts.
     round: int = 0  # On a pod, which of its joint attempts this is about.
     serial: int = 0  # Grows with each write.
     updated_at: float = 0.0  # A Unix time, for people: no decision depends on another machine's clock.
@@ -59,6 +66,7 @@ class HostStatus:
     step: int | None = None
     first_step: int | None = None
     rate: float | None = None  # Steps a second.
+    call_rate: float | None = None  # Where there is no step number: the step loop's calls a second.
     idle: float = 0.0
     between_steps: float = 0.0  # For how long it has been in other phases than a step.
     wait_share: float | None = None  # Of a step's time, what goes into waiting for the devices or the other hosts.
@@ -71,9 +79,21 @@ class HostStatus:
     exit_code: int | None = None
     error_kind: str | None = None
     error_place: str | None = None
+    lost_peer: bool = False  # Its error only follows from the loss of another host.
+    from_runtime: bool = False  # Its error comes from the devices' runtime, which also passes on other hosts' faults.
+    meeting: str | None = None  # The save or barrier in which it waited for the other hosts.
     stall_code: str | None = None  # Where it was blocked, whether or not its deadline had passed.
     stall_place: str | None = None
     bystander: bool = False  # It was ended because another host's attempt had.
+    open_attempt: dict[str, Any] | None = None  # Until it is logged: its record, in case this supervisor is lost.
+    # The rest is set on a pod only.
+    supervisor: str = ""  # Which one writes this.
+    machine: str = ""  # Supervisors with the same value exclude each other by a lock.
+    job: str = ""
+    is_newcomer: bool = False  # This supervisor has not run the command yet.
+    has_finished: bool = False  # The command has, in this round, whatever became of its supervisor.
+    finished_jobs: Sequence[str] = ()  # Those that the pod has finished in this folder before.
+    final: bool = False  # The job has ended, and this supervisor knows it.
 
     @property
     def file_name(self) -> str:
@@ -92,7 +112,13 @@ class HostStatus:
 
     @property
     def is_stepping(self) -> bool:
-        return self.phase in ("step", "input")
+        return self.as_heartbeat().liveness.is_stepping
+
+    def as_heartbeat(self) -> Heartbeat:
+        """For a supervisor that follows this host from another machine."""
+        kind = None if self.phase is None else PhaseKind.of(self.phase)
+        liveness = Liveness(self.phase, kind, idle=self.idle, step=self.step, first_step=self.first_step, activity=1)
+        return Heartbeat(-1, liveness)
 
 
 def path(model_dir: str, name: str = "") -> str:
@@ -100,15 +126,19 @@ def path(model_dir: str, name: str = "") -> str:
 
 
 def encode(record: Any) -> bytes:
-    return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(record)}).encode()
+    return json.dumps({"version": FORMAT_VERSION, **vars(record)}).encode()
 
 
 def decode(cls: Callable[..., T], content: bytes | None) -> T | None:
-    """None for anything but such a record."""
-    known = {one.name for one in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+    """None for anything but such a record. Raises a ConfigError for one in a newer format."""
+    try:
         fields = json.loads(content or b"")
-        return cls(**{name: value for name, value in fields.items() if name in known}) if fields["version"] else None
+        version = fields["version"]
+    except (KeyError, TypeError, ValueError):
+        return None
+    arguments.format_version("a status", version, FORMAT_VERSION)
+    with contextlib.suppress(TypeError):
+        return arguments.collect(cls, fields)
     return None
 
 
@@ -119,12 +149,22 @@ def read(cls: Callable[..., T], model_dir: str, name: str) -> T | None:
     return decode(cls, content)
 
 
-class StatusWriter:
-    """Rewrites one host's status on a thread, so that slow or unreachable storage blocks nothing.
+def read_files(model_dir: str, names: Sequence[str]) -> list[bytes | None]:
+    paths = [path(model_dir, name) for name in names]
+    if len(paths) < 2:
+        return list(map(storage.read_if_there, paths))
+    with concurrent.futures.ThreadPoolExecutor(_READERS) as readers:
+        return list(readers.map(storage.read_if_there, paths))
 
-    On a pod it also rewrites an empty alert object when the situation changes. One listing of the alerts then tells
-    the leader whose status is worth reading.
-    """
+
+def read_hosts(model_dir: str, names: Iterable[str]) -> list[HostStatus]:
+    """Those of the named statuses that can be read, in the same order."""
+    with concurrent.futures.ThreadPoolExecutor(_READERS) as readers:
+        return list(filter(None, readers.map(lambda name: read(HostStatus, model_dir, name), names)))
+
+
+class StatusWriter:
+    """Rewrites the status of a job on one host, on a thread, so that slow or unreachable storage blocks nothing."""
 
     def __init__(self, model_dir: str, status: HostStatus) -> None:
         self.status = status
@@ -132,7 +172,7 @@ class StatusWriter:
         self._name = status.file_name
         self._written: HostStatus | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._keep_writing, name="robust_tpu status", daemon=True)
+        self._thread = threads.Thread(target=self._keep_writing, name="robust_tpu status", daemon=True)
         self._serial, self._has_warned, self._exists = 0, False, False
 
     def start(self) -> None:
@@ -157,16 +197,14 @@ class StatusWriter:
             is_news = self._written is None or status.situation != self._written.situation
             if is_news or time.monotonic() - written_at >= self._timing.keepalive:
                 written_at = time.monotonic()
-                self._try_writing(status, is_news)
+                self._try_writing(status)
             if is_last:
                 return
             time.sleep(self._timing.poll / 2)
 
-    def _try_writing(self, status: HostStatus, is_news: bool) -> None:
+    def _try_writing(self, status: HostStatus) -> None:
         def write() -> None:
             self._write(path(self._model_dir, self._name), encode(stamped))
-            if is_news and status.host_count > 1:
-                storage.write_bytes(path(self._model_dir, f"alert-{status.host}"), b"")
 
         self._serial += 1
         stamped = dataclasses.replace(status, serial=self._serial, updated_at=time.time())
@@ -181,11 +219,11 @@ class StatusWriter:
             self._has_warned = True
 
     def _write(self, file: str, content: bytes) -> None:
-        """On a disk, a lone host rewrites in place: a new file would fail a script that is deleting the folder.
+        """On a disk, it is rewritten in place: a new file would fail a script that is deleting the folder.
 
         BackupAndRestore does that when training ends. So a file that has vanished is made again only the next time.
         """
-        if self._exists and self.status.host_count == 1 and not storage.is_remote(file):
+        if self._exists and not storage.is_remote(file):
             self._exists = False
             with contextlib.suppress(FileNotFoundError), open(file, "r+b", buffering=0) as existing:
                 existing.write(content.ljust(os.fstat(existing.fileno()).st_size))

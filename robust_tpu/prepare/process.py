@@ -17,7 +17,7 @@ from typing import Iterator
 from ..base import arguments, stacks
 from ..base.deadline import Deadline
 from ..base.failures import transient
-from ..base.heartbeat import Heartbeat
+from ..base.messages import Heartbeat, Liveness
 from ..base.meter import Reading
 from ..base.process_tree import ProcessTree, python_command
 from ..base.progress import Reporter
@@ -46,7 +46,8 @@ def run_build(plan: Plan, options: PrepareOptions, reporter: Reporter) -> None:
         arguments.refuse("dataset", plan.target.name, "is prepared again by its own builder or module", fix)
     with contextlib.closing(Streams()) as streams:
         order = job.pack(plan, options, streams)
-        reporter.receive([Reading(True, "start", "modules", 0), Heartbeat(0, seconds_left=stalls.IMPORT_TIMEOUT)])
+        importing = Heartbeat(0, Liveness(seconds_left=stalls.IMPORT_TIMEOUT))
+        reporter.receive([Reading(True, "start", "modules", 0), importing])
         worker = _idle_worker(options) or _Worker(options.offline, is_remote(plan.target.root))
         try:
             worker.build(str(plan.target.folder), order, reporter)

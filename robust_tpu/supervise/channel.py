@@ -1,4 +1,4 @@
-"""The supervisor's end of the channel to the Python processes of one attempt. `link` is the other end."""
+"""The supervisor's end of the channel to the Python processes of one attempt. `child.link` is the other end."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from ..base import arguments, causes, stacks
-from ..base.heartbeat import Decoder, Heartbeat
+from ..base import arguments, stacks
+from ..base.messages import Decoder, Heartbeat
 from ..base.process_tree import is_alive
+from ..child.link import BUSY_PEER_FILE, OPTIONS_FILES, PIPE_FILE, STACKS_FILE
+from ..child.script_end import RELEASE_FILE
 from ..watch.options import Options
-from .link import BUSY_PEER_FILE, OPTIONS_FILES, PIPE_FILE, STACKS_FILE
-from .script_end import RELEASE_FILE
 
 
 class Channel:
@@ -52,7 +52,7 @@ class Channel:
     def read(self) -> list[Heartbeat]:
         """The messages that have come since the last call."""
         with contextlib.suppress(BlockingIOError):
-            return [_with_cause(beat) for beat in self._decoder.feed(os.read(self._pipe, 1 << 20))]
+            return self._decoder.feed(os.read(self._pipe, 1 << 20))
         return []
 
     def why_unguarded(self, pid: int) -> str | None:
@@ -68,9 +68,12 @@ class Channel:
             (self.folder / RELEASE_FILE.format(pid=pid)).touch()
 
     def show_busy_peer(self, is_busy: bool) -> None:
+        file = self.folder / BUSY_PEER_FILE
         with contextlib.suppress(OSError):
-            file = self.folder / BUSY_PEER_FILE
-            file.touch() if is_busy else file.unlink()
+            if is_busy:
+                file.touch()
+            else:
+                file.unlink()
 
     def read_stacks(self, pid: int) -> stacks.Stacks:
         return stacks.request_dump(pid, stacks.PARENT_SIGNAL, str(self.folder / STACKS_FILE))
@@ -80,12 +83,6 @@ def is_connected(beat: Heartbeat) -> bool:
     """Whether the sender still runs. After `exec` its process lives on, but no longer catches our signal."""
     with contextlib.suppress(OSError):  # Linux only.
         caught = re.findall(r"SigCgt:\s*(\w+)", Path(f"/proc/{beat.pid}/status").read_text("latin-1"))
-        if caught and not beat.held_by and not int(caught[0], 16) >> (stacks.PARENT_SIGNAL - 1) & 1:
+        if caught and not beat.lifecycle.held_by and not int(caught[0], 16) >> (stacks.PARENT_SIGNAL - 1) & 1:
             return False
     return is_alive(beat.pid)
-
-
-def _with_cause(beat: Heartbeat) -> Heartbeat:
-    """The first release sent no codes, and this is the one that the policy needs."""
-    lost_worker = beat.cause is None and (beat.error or "").startswith(causes.WORKER.text)
-    return beat._replace(cause=causes.WORKER.code) if lost_worker else beat

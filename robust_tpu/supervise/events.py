@@ -1,49 +1,94 @@
-"""`--on-event`: notifies the user's command of a stall, a restart, a give-up or the finish."""
+"""All that can happen during an attempt. `sources.py` finds these, and `AttemptState.apply` takes them in."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
-import signal
-import subprocess
-import sys
-import time
-from typing import Any, Sequence
+from typing import NamedTuple, Union
 
-from ..base.output import Outbox, log
-from ..units import format_seconds
-
-FORMAT_VERSION = 1
-STALL, RESTART, GIVE_UP, FINISH = "stall", "restart", "give-up", "finish"
-LONGEST_SECONDS = 60.0
+from ..base.messages import Heartbeat
+from ..base.stacks import Stacks
+from ..model_dir.folder import Change
+from ..model_dir.status import HostStatus
 
 
-class Events:
-    """Runs the command once for each event, in order, beside the job."""
+class PodView(NamedTuple):
+    """What an attempt needs to know of the other hosts. The defaults are those of a single host."""
 
-    def __init__(self, command: Sequence[str], timeout: float) -> None:
-        self._command, self._timeout = command, min(timeout, LONGEST_SECONDS)
-        self._outbox = Outbox()
+    has_ended: bool = False  # Another host's attempt has ended, so this one must.
+    is_busy: bool = False  # Another host compiles, saves or evaluates, so this one's step may have to wait.
+    one_has_finished: bool = False
+    is_running: bool = False  # Another host's script has yet to end.
+    is_replaced: bool = False  # Another supervisor has taken this host's place.
 
-    def send(self, event: str, **fields: Any) -> None:
-        if self._command:
-            record = {"version": FORMAT_VERSION, "event": event, "time": time.time(), **fields}
-            self._outbox.put(self._run, json.dumps(record))
 
-    def close(self) -> None:
-        """The last attempt has two events at most. Earlier ones in the queue get no extra time."""
-        self._outbox.flush(3 * self._timeout + 1)
+class TrainerStatus(NamedTuple):
+    """What an evaluator's supervisor has read of the job that saves the checkpoints."""
 
-    def _run(self, record: str) -> None:
-        env = {**os.environ, "ROBUST_TPU_EVENT": record}
-        pipe = subprocess.PIPE
-        with subprocess.Popen(self._command, stdin=pipe, stdout=sys.stderr, env=env, start_new_session=True) as process:
-            try:
-                process.communicate(f"{record}\n".encode(), self._timeout)
-            except subprocess.TimeoutExpired:
-                log.warning("Ending --on-event, which has run for %s.", format_seconds(self._timeout))
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        if process.returncode > 0:
-            log.warning("--on-event failed with exit code %d.", process.returncode)
+    gave_up: str | None  # Why, if it has.
+    is_recent: bool  # If not, it did so before this attempt, and may be about to be started again.
+
+
+class Started(NamedTuple):
+    pid: int
+
+
+class Disconnected(NamedTuple):
+    """A Python that sent heartbeats has ended, or replaced itself with another program."""
+
+    pid: int
+
+
+class Unguarded(NamedTuple):
+    """The command is a Python that cannot import robust_tpu."""
+
+    reason: str
+
+
+class Exited(NamedTuple):
+    code: int  # Negative for a signal.
+
+
+class Signalled(NamedTuple):
+    """The supervisor got a signal that ends the run."""
+
+    number: int
+
+
+class TpuLost(NamedTuple):
+    cause: str
+
+
+class Looked(NamedTuple):
+    """The model folder has just been listed, because the judge asked for that."""
+
+    cpu_seconds: float  # Those of all the command's processes, so far.
+    is_writing: bool = False  # One of them has a file open in the folder that may be a checkpoint.
+    error: str | None = None  # Why the folder cannot be read.
+
+
+class StacksRead(NamedTuple):
+    by_process: dict[int, Stacks]
+
+
+class Released(NamedTuple):
+    """A lingering process has been asked to exit."""
+
+    pid: int
+
+
+# A HostStatus is that of a command on another machine.
+Event = Union[
+    Heartbeat,
+    Change,
+    HostStatus,
+    PodView,
+    TrainerStatus,
+    Started,
+    Disconnected,
+    Unguarded,
+    Exited,
+    Signalled,
+    TpuLost,
+    Looked,
+    StacksRead,
+    Released,
+]

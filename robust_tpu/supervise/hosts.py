@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
+from pathlib import Path
 from typing import Mapping, NamedTuple
 
 from ..base import arguments
+from ..errors import ConfigError
 
 MAX_HOSTS = 4096
+_ADDRESSES_FILE = "TPU_PROCESS_ADDRESSES_PATH"
 _JOB_SIZES = ("NUM_HOSTS", "JOB_COMPLETIONS", "NNODES", "WORLD_SIZE")  # Kubernetes sets the index, but no count.
 
 
@@ -29,9 +31,12 @@ def find(flag: str | None, env: Mapping[str, str]) -> Host:
             )
         return _checked(Host(int(match[1]), int(match[2]), "--host"))
     for read in (_tpu_vm, _tf_config, _slurm, _indexed_job):
-        host = Host()
-        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):  # Not that launcher's environment.
+        try:
             host = read(env)
+        except ConfigError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError):  # Not that launcher's environment.
+            continue
         if host.total > 1:
             return _checked(host)
     return Host()
@@ -47,9 +52,27 @@ def _checked(host: Host) -> Host:
 
 
 def _tpu_vm(env: Mapping[str, str]) -> Host:
-    size = len(list(filter(None, env["TPU_WORKER_HOSTNAMES"].split(","))))
-    slices, this_slice = int(env.get("MEGASCALE_NUM_SLICES", 1)), int(env.get("MEGASCALE_SLICE_ID", 0))
-    return Host(this_slice * size + int(env["TPU_WORKER_ID"]), slices * size, "TPU_WORKER_ID")
+    """As JAX numbers its processes."""
+    in_slice = int(env["TPU_WORKER_ID"])
+    slice_size = len(list(filter(None, _tpu_addresses(env).split(","))))
+    slices = int(env.get("MEGASCALE_NUM_SLICES") or 1)
+    this_slice = int(env.get("MEGASCALE_SLICE_ID") or 0)
+    return Host(this_slice * slice_size + in_slice, slices * slice_size, "TPU_WORKER_ID")
+
+
+def _tpu_addresses(env: Mapping[str, str]) -> str:
+    """Where a VM runs two containers, the addresses list each, and the host names only the VM."""
+    path = env.get(_ADDRESSES_FILE)
+    if not path:
+        return env.get("TPU_PROCESS_ADDRESSES") or env["TPU_WORKER_HOSTNAMES"]
+    fix = "List the hosts in it, or pass --host I/N."
+    try:
+        addresses = Path(path).read_text(errors="replace").strip()
+    except OSError as error:
+        arguments.refuse(_ADDRESSES_FILE, path, f"cannot be read ({error.strerror})", fix)
+    if not addresses:
+        arguments.refuse(_ADDRESSES_FILE, path, "is empty", fix)
+    return addresses
 
 
 def _tf_config(env: Mapping[str, str]) -> Host:

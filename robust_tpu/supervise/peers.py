@@ -2,40 +2,48 @@
 
 from __future__ import annotations
 
+import abc
+
 from ..model_dir.status import HostStatus, StatusWriter
+from .events import PodView
 
 
-class Peers:
-    """The single-host case, with no peers. A pod's `Member` overrides the properties."""
-
-    def __init__(self, writer: StatusWriter) -> None:
-        self._writer = writer
-
+class Peers(abc.ABC):
     @property
-    def status(self) -> HostStatus:
-        return self._writer.status
+    @abc.abstractmethod
+    def status(self) -> HostStatus: ...
 
     @property
     def leads(self) -> bool:
         return True
 
     @property
-    def have_ended(self) -> bool:
-        """Whether this attempt must end because another host's has."""
-        return False
+    def view(self) -> PodView:
+        return PodView()
+
+    def may_repair(self) -> bool:
+        """Asked right before a checkpoint is set aside."""
+        return True
+
+    @abc.abstractmethod
+    def start_writing(self) -> None: ...
+
+    @abc.abstractmethod
+    def update_status(self, **fields: object) -> None: ...
+
+    @abc.abstractmethod
+    def close(self, **fields: object) -> None: ...
+
+
+class NoPeers(Peers):
+    """For a job on one host."""
+
+    def __init__(self, model_dir: str) -> None:
+        self._writer = StatusWriter(model_dir, HostStatus())
 
     @property
-    def are_busy(self) -> bool:
-        """Whether another host compiles, saves or evaluates, so that this one's step may have to wait."""
-        return False
-
-    @property
-    def one_has_finished(self) -> bool:
-        return False
-
-    @property
-    def are_running(self) -> bool:
-        return False
+    def status(self) -> HostStatus:
+        return self._writer.status
 
     def start_writing(self) -> None:
         self._writer.start()

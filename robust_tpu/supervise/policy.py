@@ -1,28 +1,27 @@
-"""Whether to restart, and when. No I/O."""
+"""Whether to restart a job, and when, given its attempts so far. No I/O.
+
+Random faults come at unrelated points, and a long job meets many. So a job is given up on only when its failures
+resemble each other more than chance would explain.
+"""
 
 from __future__ import annotations
 
-import signal
 from typing import NamedTuple, Sequence
 
-from ..base.heartbeat import BAD_CONFIG as BAD_CONFIG, BAD_DATA as BAD_DATA, UNCLASSIFIED
-from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, EXIT_STALLED
-from ..model_dir.attempts import Attempt
+from ..base.messages import ErrorKind
+from ..model_dir.attempts import Attempt, Outcome
+from . import repeats
+from .signals import FROM_A_KEYBOARD
 
-MAX_FAILURES = 3  # In a row, without a new checkpoint.
-MAX_PREEMPTIONS = 20  # Likewise.
+# With no progress in between, a job is given up on after this many attempts that:
+SAME_POINT = 3  # failed at the same point, or did not resume;
+SIMILAR_TIME = 5  # failed after a similar time;
+ANY_FAILURES = 10  # failed at all;
+PREEMPTIONS = 20  # were preempted.
 MAX_BACKOFF_SECONDS = 300.0
 
-FINISHED, FAILED, STALLED, PREEMPTED = "finished", "failed", "stalled", "preempted"
-INTERRUPTED = "interrupted"
-_USAGE_CODES = (2, 64, 126, 127)  # By convention: a wrong command line, or a command that cannot be run.
-_OUTCOMES = {
-    0: FINISHED,
-    EXIT_STALLED: STALLED,
-    EXIT_BAD_CONFIG: BAD_CONFIG,
-    EXIT_BAD_DATA: BAD_DATA,
-    128 + signal.SIGTERM: PREEMPTED,  # How a scheduler gives notice.
-}
+_LONG_SECONDS = 600.0
+_TAKEN_AWAY = (Outcome.PREEMPTED, Outcome.INTERRUPTED)
 
 
 class Decision(NamedTuple):
@@ -31,59 +30,125 @@ class Decision(NamedTuple):
     reason: str = ""  # Why not, where that needs saying.
 
 
-def outcome_of(exit_code: int) -> str:
-    return _OUTCOMES.get(exit_code, FAILED)
-
-
 def decide(attempts: Sequence[Attempt], *, max_restarts: int, backoff: float, jitter: float) -> Decision:
     """What to do after the last of `attempts`. `jitter` is a random number from 0 to 1."""
-    outcome = attempts[-1].outcome
-    if outcome in (FINISHED, INTERRUPTED):
+    last = attempts[-1]
+    if last.outcome in (Outcome.FINISHED, Outcome.INTERRUPTED):
         return Decision(False)
-    if outcome in (BAD_CONFIG, BAD_DATA):
-        return Decision(False, reason=f"a restart cannot fix {outcome}")
-    repetition = why_deterministic(attempts)
-    if repetition:
-        return Decision(False, reason=repetition)
-    fruitless = attempts[max((i + 1 for i, attempt in enumerate(attempts) if attempt.advanced), default=0) :]
-    preemptions = sum(attempt.outcome == PREEMPTED for attempt in fruitless)
-    failures = len(fruitless) - preemptions
-    if failures >= MAX_FAILURES:
-        return Decision(False, reason=f"{failures} attempts in a row failed without a new checkpoint in --model-dir")
-    if preemptions >= MAX_PREEMPTIONS:
-        return Decision(False, reason=f"{preemptions} attempts in a row were preempted before a new checkpoint")
-    if len(attempts) > max_restarts:
-        return Decision(False, reason=f"--max-restarts is {max_restarts}")
-    longest = min(backoff * 2 ** len(fruitless), max(backoff, MAX_BACKOFF_SECONDS))
+    if last.outcome in (Outcome.BAD_CONFIG, Outcome.BAD_DATA):
+        return Decision(False, reason=f"a restart cannot fix {last.outcome}")
+    if last.error_kind == ErrorKind.NO_TRAINER:
+        return Decision(False, reason="no more checkpoints will come")
+    fruitless = since_progress(attempts)
+    reason = repeats.why_deterministic(attempts) or _why_hopeless(fruitless) or _why_stuck(attempts)
+    if reason:
+        return Decision(False, reason=reason)
+    if sum(attempt.outcome != Outcome.INTERRUPTED for attempt in attempts) > max_restarts:
+        return out_of_restarts(max_restarts)
+    is_outage = _is_transient(last) and last.last_step is None  # A busy device or a bucket that is away needs time.
+    growth = 4 if is_outage else 2
+    longest = min(backoff * growth ** min(len(fruitless), PREEMPTIONS), max(backoff, MAX_BACKOFF_SECONDS))
     return Decision(True, longest * (1 + jitter) / 2)
 
 
-def why_deterministic(attempts: Sequence[Attempt]) -> str | None:
-    """The evidence that another attempt would end like the last, or succeed only by skipping the fault."""
-    *earlier, last = attempts
-    if last.outcome != FAILED:
-        return None
-    if last.error_kind is None:
-        twice = bool(earlier) and earlier[-1].exit_code == last.exit_code in _USAGE_CODES
-        is_usage = twice and not any(one.advanced or one.last_step is not None for one in attempts[-2:])
-        return f"exit code {last.exit_code} came twice before any progress, as a usage error does" if is_usage else None
-    if last.error_kind != UNCLASSIFIED:
-        return None
-    if last.trained and last.relative_steps:
-        return "the error came after train(steps=...) had finished, and a restart would train as many steps again"
-    alike = [at for at, one in enumerate(earlier) if (one.outcome, one.error_place) == (FAILED, last.error_place)]
-    how = _repetition(earlier[alike[-1]], attempts[alike[-1] + 1 :]) if alike else None
-    return how and f"the same error came again {how} ({last.error_place})"
+def out_of_restarts(max_restarts: int) -> Decision:
+    return Decision(False, reason=f"--max-restarts is {max_restarts}")
 
 
-def _repetition(before: Attempt, since: Sequence[Attempt]) -> str | None:
-    last = since[-1]
-    if last.trained:
-        return "after training had finished"
-    if last.last_step is not None and last.last_step == before.last_step:
-        return f"at step {last.last_step}"
-    first, second = (one.steps_made or one.steps_gained or 0 for one in (before, last))
-    if first and abs(first - second) <= first // 100:  # Prefetching moves a bad record by a few steps.
-        return f"after {second} steps, as it does when a restart reads the same data again"
-    stepped_on = last.last_step is not None and last.last_step > (before.last_step or 0)
-    return None if stepped_on or any(one.higher_checkpoint for one in since) else "with no sign of a higher step"
+def is_final(attempt: Attempt, decision: Decision) -> bool:
+    """Whether the job ends here. If a scheduler has taken its machine away, another supervisor may go on with it."""
+    is_taken_away = attempt.outcome == Outcome.INTERRUPTED and attempt.cause not in FROM_A_KEYBOARD
+    return not decision.restart and not is_taken_away
+
+
+def since_progress(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """The attempts after the last one that made progress.
+
+    The proof of progress is that the next attempt starts from a higher step. Until one has started, the files are
+    believed, unless they have misled since the last progress.
+    """
+    has_steps = any(attempt.first_step is not None for attempt in attempts)
+    fruitless: list[Attempt] = []
+    files_misled = False
+    for attempt, next_start in zip(attempts, _next_starts(attempts)):
+        if not has_steps:
+            progressed = attempt.advanced
+        elif attempt.first_step is None:
+            progressed = attempt.higher_checkpoint
+        elif next_start is None:
+            progressed = attempt.advanced and not files_misled
+        else:
+            progressed = next_start > attempt.first_step or _progressed_uncounted(attempt)
+        files_misled = not progressed and (files_misled or attempt.advanced)
+        fruitless = [] if progressed else [*fruitless, attempt]
+    return fruitless
+
+
+def _next_starts(attempts: Sequence[Attempt]) -> list[int | None]:
+    """For each attempt, the first step of the next one that has any."""
+    starts: list[int | None] = [None]
+    for attempt in reversed(attempts[1:]):
+        starts.append(starts[-1] if attempt.first_step is None else attempt.first_step)
+    return starts[::-1]
+
+
+def _progressed_uncounted(attempt: Attempt) -> bool:
+    """Only the files show progress where the count begins again: in each fold or trial, or in each attempt."""
+    if attempt.step_fell:
+        return attempt.advanced
+    saved_its_own_count = attempt.to_step is not None and attempt.to_step <= (attempt.last_step or 0) + 1
+    if saved_its_own_count:
+        return False
+    if attempt.step_is_inferred:
+        return attempt.advanced
+    return (attempt.first_step or 0) <= 1 and attempt.higher_checkpoint
+
+
+def _why_hopeless(fruitless: Sequence[Attempt]) -> str | None:
+    if not fruitless:
+        return None
+    last = fruitless[-1]
+    failures = [attempt for attempt in fruitless if attempt.outcome not in _TAKEN_AWAY]
+    if last.outcome in _TAKEN_AWAY:
+        preemptions = len(fruitless) - len(failures)
+        is_over = preemptions >= PREEMPTIONS
+        return f"{preemptions} attempts in a row were preempted before a new checkpoint" if is_over else None
+    same = repeats.count_alike(failures, repeats.at_the_same_point)
+    similar = repeats.count_alike(failures, repeats.after_a_similar_time)
+    if same >= _limit_at_one_point(last):
+        where = "" if last.last_step is None else f", {same} of them at step {last.last_step}"
+    elif sum(attempt.began_anew for attempt in failures) >= SAME_POINT:
+        where = ", as the command does not resume"
+    elif similar >= SIMILAR_TIME or len(failures) >= ANY_FAILURES:
+        where = ""
+    else:
+        return None
+    return f"{len(failures)} attempts in a row failed without a new checkpoint in --model-dir{where}"
+
+
+def _why_stuck(attempts: Sequence[Attempt]) -> str | None:
+    """Whether no attempt gets past some step, although files change or a save on a notice brings it closer."""
+    last = attempts[-1]
+    if last.outcome in _TAKEN_AWAY or last.first_step is None:
+        return None
+    has_resumed = any(last.first_step > attempt.first_step for attempt in attempts if attempt.first_step is not None)
+    if last.higher_checkpoint and not has_resumed:  # Each attempt counts its steps anew.
+        return None
+    count = repeats.count_at_last_step(attempts)
+    return (
+        f"{count} attempts ended in the same way at step {last.last_step}"
+        if count >= _limit_at_one_point(last)
+        else None
+    )
+
+
+def _limit_at_one_point(attempt: Attempt) -> int:
+    if _is_transient(attempt):
+        return SIMILAR_TIME
+    # With no step to go by, unrelated hangs look alike, as each lasts about the timeout.
+    is_long_stall = attempt.outcome == Outcome.STALLED and attempt.seconds > _LONG_SECONDS
+    return SAME_POINT + 1 if is_long_stall and attempt.last_step is None else SAME_POINT
+
+
+def _is_transient(attempt: Attempt) -> bool:
+    return attempt.outcome == Outcome.FAILED and attempt.error_kind == ErrorKind.TRANSIENT

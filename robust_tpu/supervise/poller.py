@@ -6,10 +6,18 @@ import threading
 import time
 from typing import Callable, Generic, TypeVar
 
+from ..base import causes
+from ..base.blocking import call_with_deadline
 from ..base.output import log
 
 T = TypeVar("T")
 _REST, _LONGEST_REST = 30, 300.0  # After a call, rest this many times as long as it took, but no longer than this.
+_STORAGE_SECONDS = 120.0
+
+
+def bounded(function: Callable[[], T]) -> T:
+    """Call a function that uses the model folder, and raise a StallError if it does not return."""
+    return call_with_deadline(function, _STORAGE_SECONDS, phase="model folder", cause=causes.STORAGE)
 
 
 class Poller(Generic[T]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
+from ..model_dir import journal
 from ..watch.options import Options
 from .hosts import Host
 
@@ -22,6 +23,7 @@ class RunSettings:
     before_restart: Sequence[str] = ()
     recovery_timeout: float = 3600.0
     on_event: Sequence[str] = ()
+    until_step: int | None = None
     host: Host = Host()  # noqa: RUF009
 
     @property
@@ -29,8 +31,19 @@ class RunSettings:
         return str(self.options.model_dir)
 
     @property
+    def patience(self) -> float:
+        """How long to wait for the storage, or for a lost host, to come back."""
+        return min(self.recovery_timeout, self.options.startup_timeout)
+
+    @property
+    def job(self) -> str:
+        return journal.job_id(self.command)
+
+    @property
     def checks(self) -> str:
-        """The flags that ask for a check, with their verb, as in "--tpu-type was". Empty if there are none."""
-        names = [name for name in ("require_device", "tpu_type", "stop_on_nan") if getattr(self.options, name)]
-        flags = " and ".join(f"--{name.replace('_', '-')}" for name in names)
-        return flags and f"{flags} {'were' if names[1:] else 'was'}"
+        """The flags that ask the guard for a check, if any, with their verb: "--tpu-type was"."""
+        names = [name for name in ("require_device", "tpu_type") if getattr(self.options, name)]
+        flags = [f"--{name.replace('_', '-')}" for name in names]
+        if not flags:
+            return ""
+        return f"{' and '.join(flags)} {'were' if len(flags) > 1 else 'was'}"

@@ -7,10 +7,11 @@ import os
 import signal
 from typing import Any, Iterator
 
-from ..base.process_tree import ProcessTree
+from ..base.process_tree import WARNING_SIGNALS, ProcessTree
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_PASSED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+FROM_A_KEYBOARD = ("SIGINT", "SIGQUIT")  # These stop the job. A scheduler's signals only take a host away.
+_PASSED = (*WARNING_SIGNALS, signal.SIGWINCH)
 
 
 class Interrupted(BaseException):
@@ -36,6 +37,11 @@ class Signals:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
+    @property
+    def is_hurried(self) -> bool:
+        """Whether the user has pressed Ctrl-C while the run was ending already."""
+        return any(map(_is_from_a_keyboard, self.received[1:]))
+
     @contextlib.contextmanager
     def forwarded_to(self, tree: ProcessTree) -> Iterator[None]:
         self._tree = tree
@@ -59,16 +65,21 @@ class Signals:
         if number == signal.SIGTSTP:
             self._suspend()
         elif number in _ENDING:
-            self.received.append(number)
-            if self._tree is not None:
-                self._tree.signal_group(number)
-                self._tree.signal_group(signal.SIGCONT)
-            if self._interruptible:
-                self._interruptible = False
-                raise Interrupted
+            self._end_the_run(number)
         elif self._tree is not None:
-            with contextlib.suppress(OSError):
-                os.kill(self._tree.pid, number)  # Not its group: these end a process that doesn't expect them.
+            self._tree.forward(number, to_group=False)  # These end a process that doesn't expect them.
+
+    def _end_the_run(self, number: int) -> None:
+        """A scheduler's further signals change nothing: Slurm sends TERM twice at a time limit."""
+        if self.received and not _is_from_a_keyboard(number):
+            return
+        self.received.append(number)
+        if self._tree is not None:
+            self._tree.forward(number, to_group=True)
+            self._tree.signal_group(signal.SIGCONT)
+        if self._interruptible:
+            self._interruptible = False
+            raise Interrupted
 
     def _suspend(self) -> None:
         if self._tree is not None:
@@ -76,3 +87,7 @@ class Signals:
         os.kill(os.getpid(), signal.SIGSTOP)
         if self._tree is not None:
             self._tree.signal_group(signal.SIGCONT)
+
+
+def _is_from_a_keyboard(number: int) -> bool:
+    return signal.Signals(number).name in FROM_A_KEYBOARD

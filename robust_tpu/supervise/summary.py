@@ -10,11 +10,11 @@ from typing import Any, Callable, Iterable, TypeVar
 from ..base import arguments, storage
 from ..base.deadline import wait_until
 from ..model_dir import attempts, status
+from ..model_dir.attempts import Outcome
 from ..model_dir.folder import ModelFolder
 from ..model_dir.listing import list_folder
 from ..model_dir.status import HostStatus, Timing
 from ..watch import time_split
-from . import policy
 from .pod.culprit import Verdict
 from .pod.shared import DONE, PodStatus
 
@@ -51,6 +51,7 @@ def summarize(model_dir: str) -> dict[str, Any]:
         "cause": cause,
         "step": lead.step if lead else next((one["last_step"] for one in joint[::-1] if one.get("last_step")), None),
         "rate": lead.rate if lead else None,
+        "call_rate": next((host.call_rate for host in hosts if host.call_rate), None),
         "last_checkpoint": _last_checkpoint(folder),
         "culprit": _culprit(pod, state),
         "slow": dict(zip(("host", "evidence"), pod.slow)) if pod and pod.slow and state == RUNNING else None,
@@ -74,7 +75,7 @@ def _current_hosts(folder: ModelFolder) -> tuple[list[HostStatus], list[HostStat
     names = sorted(folder.statuses, key=lambda name: folder.statuses[name].written, reverse=True)
     runs = [name for name in names if name.startswith("run-")][:_MOST_RUNS]
     wanted = [name for name in names if name.endswith(".json") and (name.startswith("host-") or name in runs)]
-    found = [one for one in _read_all(lambda name: status.read(HostStatus, folder.path, name), wanted) if one]
+    found = status.read_hosts(folder.path, wanted)
     trainers = [host for host in found if not host.evaluator] or found
     direct = [host for host in trainers if not host.relays] or trainers
     hosts = sorted((host for host in direct if host.run == direct[0].run), key=lambda host: host.host)
@@ -110,9 +111,9 @@ def _state(hosts: list[HostStatus], lost: set[str], joint: list[Any], pod: PodSt
         outcome, cause = pod.verdict["outcome"], Verdict.of(pod.verdict).cause()
     else:
         last = next((host for host in hosts if host.state == status.EXITED), None)
-        is_pod = pod is not None and last is not None and last.outcome == policy.FINISHED
+        is_pod = pod is not None and last is not None and last.outcome == Outcome.FINISHED
         outcome, cause = (last.outcome, last.cause) if last and not is_pod else ("lost", _LOST)
-    return (FINISHED, "") if outcome == policy.FINISHED else (FAILED, f"{outcome}: {cause}".rstrip(": "))
+    return (FINISHED, "") if outcome == Outcome.FINISHED else (FAILED, f"{outcome}: {cause}".rstrip(": "))
 
 
 def _culprit(pod: PodStatus | None, state: str) -> dict[str, Any] | None:
@@ -137,7 +138,7 @@ def _host_row(host: HostStatus, history: list[dict[str, Any]], is_lost: bool) ->
     return {
         **{name: getattr(host, name) for name in ("host", "hostname", "step", "rate", "cause", "updated_at")},
         "state": "lost" if is_lost else host.outcome if is_over else host.state,
-        "phase": None if host.outcome == policy.FINISHED else host.phase,
+        "phase": None if host.outcome == Outcome.FINISHED else host.phase,
         "idle_seconds": host.idle,
         "timeline": [{"started_at": one["started_at"], "spans": _spans(one)} for one in own],
     }

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import re
 from dataclasses import dataclass, field
-from typing import Any, Sequence
+from typing import Any, Hashable, Sequence
 
 from ..base import causes
+from ..base.messages import Meeting
 from ..base.stacks import Frame, Stacks, read_frames
 
 RESETS_IN_A_LOOP = 3
@@ -16,6 +17,7 @@ CHECKPOINT, COMPILATION, EVALUATION, CALLBACKS = "checkpoint", "compilation", "e
 
 # Each is searched for in a frame's "file:function".
 _JOINING = re.compile(r"jax/_src/distributed.py:initialize|collective_all_reduce_strategy.py:_initialize_multi_worker")
+_STARTING = re.compile(r"jax/_src/xla_bridge.py:backends$")
 _CONNECTING = re.compile(r"eager/remote.py:connect_to|eager/context.py:(set|update)_server_def|tpu_strategy_util.py")
 _BARRIER = re.compile(r"multihost_utils.py|orbax/.*multihost.py:.*(sync|barrier)|jax/_src/distributed.py:shutdown")
 _COMPILING = re.compile(
@@ -52,6 +54,7 @@ class Evidence:
     in_session_call: bool = False
     in_collective: bool = False  # The job has several hosts, and this one waits for its devices.
     endless: bool = False
+    work: Hashable = None  # What the stall has interrupted, as `setbacks` names it.
     details: dict[str, Any] = field(default_factory=dict)
 
 
@@ -81,10 +84,16 @@ def cause_in(stack: list[Frame]) -> causes.Cause | None:
     return cause or (causes.CHECKPOINT if slow_phase(stack[-_CALLERS:]) == CHECKPOINT else None)
 
 
+def meeting_in(stack: Sequence[Frame]) -> Meeting | None:
+    if not any(_BARRIER.search(_place(frame)) for frame in stack):
+        return None
+    return Meeting.SAVE if is_library_saving(stack) else Meeting.BARRIER
+
+
 def cause_of_freeze(stacks: Stacks) -> causes.Cause | None:
     """TensorFlow holds the GIL while it waits for its cluster, so that no watchdog can report."""
     cause = cause_in(next(iter(stacks.values()), []))
-    return cause if cause in (causes.NOT_JOINED, causes.WORKER) else None
+    return cause if cause in (causes.NOT_JOINED, causes.WORKER, causes.BACKEND) else None
 
 
 def slow_phase(stack: list[Frame]) -> str | None:
@@ -121,6 +130,12 @@ def awaits_input(stacks: Stacks) -> bool:
     return cause_in(next(iter(stacks.values()), [])) is causes.INPUT or input_thread(stacks) is not None
 
 
+def is_saving(stack: list[Frame]) -> bool:
+    """Whether a thread seems to be writing a checkpoint, rather than waiting for the next one to write."""
+    awaits_work = any(_place(frame).endswith("queue.py:get") for frame in stack)
+    return slow_phase(stack) == CHECKPOINT and not awaits_work and not _is_idle_event_loop(stack)
+
+
 def is_library_saving(stack: Sequence[Frame]) -> bool:
     return any(_LIBRARY_SAVING.search(frame.file) for frame in stack)
 
@@ -138,6 +153,12 @@ def is_debugging() -> bool:
     return any(code.co_name == "interaction" and code.co_filename.endswith(("pdb.py", "debugger.py")) for code in codes)
 
 
+def _is_idle_event_loop(stack: list[Frame]) -> bool:
+    """Orbax keeps such threads for good. A loop that runs until some task is complete is not idle."""
+    functions = [frame.function for frame in stack]
+    return functions[-3:] == ["run_forever", "_run_once", "select"] and "run_until_complete" not in functions
+
+
 def _place(frame: Frame) -> str:
     return f"{frame.file}:{frame.function}"
 
@@ -146,6 +167,7 @@ def _place(frame: Frame) -> str:
 def _cause_at(frame: Frame) -> causes.Cause | None:
     patterns = (
         (_JOINING, causes.NOT_JOINED),
+        (_STARTING, causes.BACKEND),
         (_CONNECTING, causes.WORKER),
         (_BARRIER, causes.PEER),
         (_COMPILING, causes.COMPILE),

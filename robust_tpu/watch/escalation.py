@@ -11,6 +11,7 @@ import time
 from ..base import heartbeat
 from ..base.deadline import Deadline
 from ..base.failures import exit_at_once
+from ..base.messages import Failure, Heartbeat, Liveness
 from ..base.output import log_later
 from ..errors import EXIT_STALLED, StallError
 from ..report import StallReport
@@ -26,7 +27,7 @@ def count_stall(watchdog: int, position: object, report: StallReport, grace: flo
     _grace.timeout = grace or math.inf
     _grace.restart()
     streak.add(watchdog, position, report.idle_seconds)
-    heartbeat.update(stalls=streak.count, cause=report.code, stall=report.summary)
+    heartbeat.report_liveness(stalls=streak.count, cause=report.code, stall=report.summary)
     in_notebook = isinstance(getattr(sys, "last_value", None), StallError)  # Nothing caught an earlier one.
     if streak.should_exit(_grace.timeout) and not in_notebook:
         log_later(logging.ERROR, "%d stalls in a row were caught. Ending the process.", streak.count)
@@ -37,8 +38,8 @@ def count_stall(watchdog: int, position: object, report: StallReport, grace: flo
 def bound_the_exit() -> None:
     """After a stall, exit handlers and other threads may well be waiting for the same thing."""
     if streak.count and math.isfinite(_grace.timeout) and (hasattr(sys, "last_value") or not _grace.expired):
-        error = "a thread or an exit handler keeps the process alive after its StallError"
-        last_resort.send(heartbeat.Heartbeat(os.getpid(), "exit", _grace.timeout, error=error))
+        failure = Failure("a thread or an exit handler keeps the process alive after its StallError")
+        last_resort.send(Heartbeat(os.getpid(), Liveness("exit", seconds_left=_grace.timeout), failure=failure))
 
 
 os.register_at_fork(after_in_child=streak.clear)

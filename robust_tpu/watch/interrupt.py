@@ -6,12 +6,19 @@ import contextlib
 import ctypes
 import signal
 import threading
-from typing import Any, Callable
+import time
+from typing import Callable
 
 from ..base.stacks import INTERRUPT_SIGNAL
 from ..errors import StallError
 
+_TURNS_TO_ARRIVE = 1000  # Far more than it takes.
+_set_pending_error = ctypes.pythonapi.PyThreadState_SetAsyncExc
 _pending: list[Callable[[], None]] = []
+
+
+class _AllClear(BaseException):
+    """Raised and caught in `withdraw`."""
 
 
 def prepare_this_thread() -> None:
@@ -26,7 +33,7 @@ def interrupt(thread: int, error: StallError, check: Callable[[], None]) -> None
     A signal also wakes the main thread from a sleep, a lock or a socket. Nothing wakes another thread.
     """
     if thread != threading.main_thread().ident:
-        _set_pending_error(thread, ctypes.py_object(_error_class(error, check)))
+        _set_pending_error(ctypes.c_ulong(thread), ctypes.py_object(_error_class(error, check)))
     else:
         call_on_main_thread(check)
 
@@ -39,17 +46,23 @@ def call_on_main_thread(function: Callable[[], None]) -> None:
 
 def withdraw(thread: int) -> None:
     """Take back an interrupt that has not arrived. The main thread's is harmless: its check then does nothing."""
-    if thread != threading.main_thread().ident:
-        _set_pending_error(thread, None)
+    if thread in (threading.main_thread().ident, threading.get_ident()):  # This thread's own has arrived by now.
+        return
+    # Python stays on the alert until some thread takes an error. Meanwhile, on Python 3.11, a thread with a profile or
+    # trace function spins forever at its next call. So this thread takes one, and calls no Python function before.
+    this_thread, all_clear = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(_AllClear)
+    try:
+        _set_pending_error(ctypes.c_ulong(thread), None)
+        _set_pending_error(this_thread, all_clear)
+        for _ in range(_TURNS_TO_ARRIVE):
+            time.sleep(0)
+    except _AllClear:
+        pass
 
 
 def _run_pending(*_: object) -> None:
     while _pending:
         _pending.pop()()
-
-
-def _set_pending_error(thread: int, error_class: Any) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error_class)
 
 
 def _error_class(error: StallError, check: Callable[[], None]) -> type:

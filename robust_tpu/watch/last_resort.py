@@ -12,9 +12,9 @@ import sys
 import tempfile
 
 from ..base import stacks
-from ..base.heartbeat import Heartbeat
+from ..base.messages import Heartbeat
 from ..base.output import log_later
-from ..base.process_tree import python_command
+from ..base.process_tree import python_command, signals_blocked
 from ..errors import EXIT_STALLED
 
 _SIGEV_THREAD = 2
@@ -57,7 +57,7 @@ class _LastResort:
         self._failed = False
 
     def send(self, beat: Heartbeat | None) -> None:
-        """Have the process ended unless another call comes within `beat.seconds_left`. None cancels that."""
+        """Have the process ended unless another call comes within its `seconds_left`. None cancels that."""
         if self._socket is not None:
             try:
                 self._socket.send((beat or Heartbeat(0)).encode(), getattr(socket, "MSG_NOSIGNAL", 0))
@@ -86,7 +86,7 @@ class _LastResort:
                 self._descriptors = [os.dup(dumps.fileno())]
             self._descriptors += [_open_exit_trigger()] if sys.platform == "linux" else []
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, signals_blocked():
             ours.send(beat.encode())
             ours.setblocking(False)
             command = python_command(f"{__package__}.sentinel", *self._descriptors, flags=["-I", "-S"])

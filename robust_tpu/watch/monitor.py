@@ -11,12 +11,13 @@ import math
 import os
 import threading
 import time
-from typing import Any, Callable, Iterator, TypeVar
+from typing import Any, Callable, Hashable, Iterator, TypeVar
 
-from ..base import causes, heartbeat, progress, storage
+from ..base import causes, heartbeat, progress, storage, threads
 from ..base.blocking import CallThread
 from ..base.deadline import AwakeClock
-from ..base.heartbeat import Heartbeat, lock
+from ..base.heartbeat import lock
+from ..base.messages import Liveness, PhaseKind
 from ..base.output import log_later, logs
 from ..base.patches import at_script_end
 from ..base.stacks import thread_stacks
@@ -26,15 +27,17 @@ from ..report import StallReport
 from . import diagnosis, escalation, interrupt, observers, reporting
 from .options import Options
 from .pace import Pace
-from .timers import STEP, IdleTime, Timers
+from .setbacks import TRAINING, setbacks
+from .timers import STEP, Calls, IdleTime, Place, Timers
 
 T = TypeVar("T")
+OWN_STEPS = "own steps"  # The work under a Watchdog.
 TICK_SECONDS = 0.1
 UNWIND_SECONDS = 0.3  # The time that an abandoned call is given to end.
-STEPS_STANDING_STILL = 10_000  # This many runs without a new step are a stall, even before the deadline.
 
 _ids = itertools.count(1)
 running: dict[int, Monitor] = {}
+_is_active = False  # The script has done some work since the last heartbeat.
 _enclosing: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("robust_tpu_watchdogs", default=())
 
 
@@ -61,15 +64,23 @@ class Adapter:
 
 
 class Monitor:
-    """Armed from its creation until `stop`. The owner is the thread whose work it watches."""
+    """Armed from its creation until `stop`. The owner is the thread whose work it watches.
 
-    def __init__(self, options: Options, *adapters: Adapter, owner: int = 0) -> None:
+    Its beats are progress of `work`, as `setbacks` names it. If it is `automatic`, the script has not asked for its
+    errors, so a stall is a setback even if the script catches it.
+    """
+
+    def __init__(
+        self, options: Options, *adapters: Adapter, owner: int = 0, work: str | None = None, automatic: bool = False
+    ) -> None:
+        self._work, self.automatic = work, automatic
         self._id, self._adapters = next(_ids), list(adapters)
         self._outer = tuple(filter(running.__contains__, _enclosing.get()))
         self._threads = [owner or threading.get_ident(), 0]  # The owner and, during a call, the thread that makes it.
         self._calls: CallThread | None = None
         self._calling = self._stalling = False  # Stalling lasts from a deadline until its error is raised.
         self._given_up: IdleTime | None = None
+        self._interrupted: Hashable = None  # The work that the latest stall has interrupted.
         self._stepped_at: float | None = None
         self._reported = False  # Not an Event, whose lock would deadlock an interrupt that re-enters `check`.
         self._stopped = threading.Event()
@@ -77,7 +88,8 @@ class Monitor:
         self.timers = Timers(options, self.clock, self._threads)
         self.pace = Pace(self.clock)
         self.error: StallError | None = None  # The latest one.
-        self._thread = threading.Thread(target=self._watch, name="robust_tpu watchdog", daemon=True)
+        self._thread = threads.Thread(target=self._watch, name="robust_tpu watchdog", daemon=True)
+        threads.reserve()
         interrupt.prepare_this_thread()
         _enclosing.set((*self._outer, self._id))
         with lock:
@@ -100,10 +112,6 @@ class Monitor:
     def owner(self) -> int:
         return self._threads[0]
 
-    @owner.setter
-    def owner(self, thread: int) -> None:
-        self._threads[0] = thread
-
     @property
     def stopped(self) -> bool:
         return self._id not in running
@@ -116,12 +124,15 @@ class Monitor:
             if self._stalling:
                 interrupt.withdraw(self.owner)
             self._stalling = False
+            if self._stepped_at is not None and threading.get_ident() == self.owner:
+                self._note_trainer(self.timers.step)
             escalation.streak.end(self._position(), self.error is not None, finished)
             self._publish()
-            trained = {"trained": True} if finished and self.timers.step is not None else {}
-            heartbeat.update(stalls=escalation.streak.count, stall=None, **trained)
+            heartbeat.report_liveness(stalls=escalation.streak.count, stall=None)
+            if finished and self.timers.step is not None:
+                heartbeat.report_lifecycle(trained=True)
         self._stopped.set()
-        if threading.current_thread() is not self._thread and self._thread.is_alive():
+        if threading.get_ident() != self._thread.ident and self._thread.is_alive():
             self._thread.join()
         if self._calls is not None:
             for adapter in self._adapters if self._calls.busy and self.error is None else ():
@@ -136,10 +147,14 @@ class Monitor:
     def detach(self, adapter: Adapter) -> None:
         self._adapters.remove(adapter)
 
+    def carry_on(self, step: int | None, longest_turns: dict[Hashable, float]) -> None:
+        with lock:
+            self.timers.carry_on(step, longest_turns)
+
     def resumed_at(self, step: int | None) -> None:
         if self.timers.step is None and step is not None:
             self.timers.step = step
-            heartbeat.update(first_step=step, trained=False)
+            heartbeat.report_training_from(step)
 
     def beat(self, step: int | None = None, runs: int = 1) -> None:
         """Runs returned. That is progress, unless `step` is the same as last time."""
@@ -148,23 +163,31 @@ class Monitor:
             before = self.timers.step
             took = self.timers.beat(step, self._threads if thread in self._threads else [thread], runs)
             if before is None and step is not None:
-                heartbeat.update(first_step=step, trained=False)
+                heartbeat.report_training_from(step)
             if took is not None:
                 self.pace.add_steps(1 if step is None or before is None else max(step - before, 1), took)
             if not self.timers.unmoved_steps:
                 self._stepped_at = time.time()
+                self._note_progress(step)
             self._announce()
 
     def touch(self) -> None:
         """Record progress that is less than a step."""
+        note_activity()
         with lock:
             self.timers.restart()
 
-    def advance(self) -> None:
-        """A call returned that may be a step, or a small part of one."""
+    def observe(self, thread: int, place: Place, calls: Calls) -> None:
+        """For a script that declares no phases. `thread` is the owner from now on."""
         with lock:
-            self.timers.unnumbered_steps += 1
-            self.timers.restart()
+            self._threads[0] = thread
+            self.timers.observe(place, calls)
+            self._announce()
+
+    def read(self) -> IdleTime:
+        with lock:
+            reading = self.timers.read()
+        return reading._replace(deadline=math.inf) if self.clock.paused else reading
 
     def give_up(self, phase: str, idle: float, deadline: float) -> None:
         """Declare a stall that the timers cannot see."""
@@ -231,7 +254,9 @@ class Monitor:
                 interrupt.withdraw(self.owner)
                 self._stalling, self._reported, self._given_up = False, False, None
                 self.timers.stalled()
-                heartbeat.update(stall=None)
+                if self.automatic:  # Not at the deadline: steps made before the error arrives would withdraw it.
+                    setbacks.report_stall(self.error.report, self._interrupted)
+                heartbeat.report_liveness(stall=None)
                 raise self.error from None
 
     def _follow_work(self, thread: int, began_at: float) -> None:
@@ -241,13 +266,19 @@ class Monitor:
         if not self._stalling and not (beside_steps and time.time() - stepped_at > self.options.slow_timeout):
             self.touch()
 
+    def _note_progress(self, step: int | None) -> None:
+        note_activity()
+        self._note_trainer(step)
+        if self._work is not None:
+            setbacks.note_progress(self._work if step is None else TRAINING)
+
+    def _note_trainer(self, step: int | None) -> None:
+        """A run with no step numbers trains only if the script counts its steps itself."""
+        if self._work is not None and (step is not None or (self._work == OWN_STEPS and self.timers.step is None)):
+            setbacks.note_trainer(self._work)
+
     def _position(self) -> object:
         return self.timers.step, self.timers.unnumbered_steps
-
-    def _read(self) -> IdleTime:
-        with lock:
-            reading = self.timers.read()
-        return reading._replace(deadline=math.inf) if self.clock.paused else reading
 
     def _announce(self) -> None:
         with lock:
@@ -257,23 +288,33 @@ class Monitor:
 
     def _send_heartbeat(self) -> None:
         with lock:
-            self._announced = observers.AnnouncedDeadline(self._read().deadline)
+            self._announced = observers.AnnouncedDeadline(self.read().deadline)
             self._publish()
 
     def _publish(self) -> None:
         """While an inner watchdog's clock runs, only its deadline applies."""
+        global _is_active
+        is_active, _is_active = _is_active, False
         waiting = {outer for inner in running.values() if not inner.clock.paused for outer in inner._outer}
         armed = [monitor for number, monitor in running.items() if number not in waiting]
-        observers.publish([(monitor._heartbeat(), monitor.options.grace) for monitor in armed], self.timers.step)
+        observers.publish([(one._liveness(), one.options.grace) for one in armed], self.timers.step, is_active)
 
-    def _heartbeat(self) -> Heartbeat:
-        (phase, idle, _), deadline = self._read(), self._announced.seconds
+    def _liveness(self) -> Liveness:
+        phase, idle, _ = self.read()
+        deadline = self._announced.seconds
         folder = self.options.model_dir or reports.supervised_dir
-        beat = Heartbeat(os.getpid(), phase[:100], deadline - idle, self.timers.step, idle=idle, deadline=deadline)
-        beat = beat._replace(input_share=self.pace.input_share)
-        if self._reported and self.error is not None:
-            beat = beat._replace(stall=self.error.report.summary)
-        return beat._replace(report_dir=storage.absolute(folder)) if folder else beat
+        return Liveness(
+            phase=phase[:100],
+            phase_kind=PhaseKind.of(phase),
+            paused=self.clock.paused and deadline == math.inf,  # A fast loop does not announce each pause.
+            seconds_left=deadline - idle,
+            idle=idle,
+            deadline=deadline,
+            step=self.timers.step,
+            stall=self.error.report.summary if self._reported and self.error else None,
+            input_share=self.pace.input_share,
+            report_dir=storage.absolute(folder) if folder else None,
+        )
 
     def _watch(self) -> None:
         while not self._stopped.wait(TICK_SECONDS):
@@ -285,15 +326,15 @@ class Monitor:
     def _tick(self) -> None:
         if not all(adapter.is_running() for adapter in self._adapters):
             return self.stop()
-        phase, idle, deadline = self._read()
+        phase, idle, deadline = self.read()
         if idle > min(deadline / 10, 1.0) and (diagnosis.is_debugging() or self._awaits_a_busy_host(phase)):
             self.touch()
         with lock:
             for outer in () if self.clock.paused else filter(None, map(running.get, self._outer)):
                 outer.touch()
             self._send_heartbeat()
-            reading = self._given_up or self._read()
-            is_due = reading.idle > reading.deadline or self.timers.unmoved_steps >= STEPS_STANDING_STILL
+            reading = self._given_up or self.read()
+            is_due = reading.idle > reading.deadline or self._given_up is not None
             if self._stalling or self.stopped:
                 return None
             if not is_due:
@@ -311,8 +352,10 @@ class Monitor:
     def _stall(self, reading: IdleTime) -> None:
         self.error = error = StallError(StallReport(*reading))
         try:
+            seen = self._gather_evidence(reading)
             # Filled in place: gathering evidence cancels the session, whose next run then raises this very error.
-            vars(error.report).update(vars(self._diagnose(reading)))
+            vars(error.report).update(vars(self._diagnose(reading, seen)))
+            self._interrupted = seen.work
             reporting.start(error.report, self.options)
             escalation.count_stall(self._id, self._position(), error.report, self.options.grace)
         finally:
@@ -322,18 +365,28 @@ class Monitor:
                     if self._stalling:
                         interrupt.interrupt(self.owner, error, self.check)
 
-    def _diagnose(self, reading: IdleTime) -> StallReport:
+    def _gather_evidence(self, reading: IdleTime) -> diagnosis.Evidence:
         caller = self._threads[1] if self._calling else None
         seen = diagnosis.Evidence(reading.phase, thread_stacks(self.owner, caller), caller or self.owner)
+        seen.work = self._work
         if self.timers.repeating_for > reading.idle / 3:  # One skipped update before a hang is not its cause.
             seen.unmoved_steps = seen.details["steps since the count moved"] = self.timers.unmoved_steps
         for adapter in list(self._adapters):
             adapter.add_evidence(seen)
+        return seen
+
+    def _diagnose(self, reading: IdleTime, seen: diagnosis.Evidence) -> StallReport:
         cause, feeder = diagnosis.likely_cause(seen), diagnosis.input_thread(seen.stacks)
         stacks = {feeder: [], **seen.stacks} if feeder and cause is causes.INPUT else seen.stacks
         report = cause.report(*reading, stacks, details=seen.details, usual_step_seconds=self.pace.usual_step_seconds)
         report.last_step, report.last_step_at = self.timers.step, self._stepped_at
         return report
+
+
+def note_activity() -> None:
+    """The script is at work, which the supervisor must hear of while every watchdog is paused."""
+    global _is_active
+    _is_active = True
 
 
 def _follow_work(thread: int, began_at: float) -> None:

@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Sequence
 
 from ..base import heartbeat
-from ..base.heartbeat import Heartbeat
+from ..base.messages import Heartbeat, Liveness
 from .last_resort import last_resort
 
 _EXACT_CHANGES = 6  # Between two regular heartbeats.
+_OF_THE_NEAREST = ("phase", "phase_kind", "paused", "seconds_left", "idle", "deadline", "input_share")
 
 
-def publish(beats: Sequence[tuple[Heartbeat, float | None]], step: int | None) -> None:
-    """Each observer gets the most urgent of the armed watchdogs' heartbeats, which come with their grace periods."""
-    extended = [beat._replace(seconds_left=beat.seconds_left + grace) for beat, grace in beats if grace is not None]
-    last_resort.send(min(extended, key=lambda beat: beat.seconds_left, default=None))
-    nearest = min((beat for beat, _ in beats), key=lambda beat: beat.seconds_left, default=Heartbeat(0))
-    fields = {name: getattr(nearest, name) for name in ("phase", "seconds_left", "idle", "deadline", "input_share")}
-    heartbeat.update(active=True, **fields, **({} if step is None else {"step": step}))
+def publish(armed: Sequence[tuple[Liveness, float | None]], step: int | None, is_active: bool) -> None:
+    """Each observer hears of the most urgent of the armed watchdogs, which come with their grace periods.
+
+    While all are paused the supervisor's deadline runs, and only a script that `is_active` restarts it.
+    """
+    extended = [one._replace(seconds_left=one.seconds_left + grace) for one, grace in armed if grace is not None]
+    last_resort.send(Heartbeat(os.getpid(), _most_urgent(extended)) if extended else None)
+    nearest = _most_urgent([one for one, _ in armed])
+    fields = {name: getattr(nearest, name) for name in _OF_THE_NEAREST}
+    if step is not None:
+        fields["step"] = step
+    heartbeat.report_liveness(active=is_active or not nearest.paused, **fields)
+
+
+def _most_urgent(watchdogs: Sequence[Liveness]) -> Liveness:
+    return min(watchdogs, key=lambda one: (one.seconds_left, one.paused), default=Liveness())
 
 
 class AnnouncedDeadline:

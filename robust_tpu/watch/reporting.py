@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-import threading
+import weakref
 from typing import Callable
 
+from ..base import threads
 from ..base.blocking import call_with_deadline
 from ..base.output import log_later, logs
 from ..model_dir import reports
@@ -14,7 +15,8 @@ from .options import Options
 
 WAIT_SECONDS = 0.5  # How long the error waits for the save and the callback.
 LIMIT_SECONDS = 15.0  # How long the end of the process waits for each.
-_THREAD_NAME = "robust_tpu report"
+
+_under_way: weakref.WeakSet[threads.Thread] = weakref.WeakSet()
 
 
 def start(report: StallReport, options: Options) -> None:
@@ -24,16 +26,16 @@ def start(report: StallReport, options: Options) -> None:
         logs.flush(WAIT_SECONDS)
 
     log_later(logging.ERROR, "%s; likely cause: %s", report.headline, report.cause)
-    thread = threading.Thread(target=run, name=_THREAD_NAME, daemon=False)
+    thread = threads.Thread(target=run, name="robust_tpu report", daemon=False)
     thread.start()
+    _under_way.add(thread)
     thread.join(WAIT_SECONDS)
 
 
 def finish(report: StallReport) -> None:
     """Call this before `os._exit`. It also saves a report that no watchdog made, such as a build's."""
-    for thread in threading.enumerate():
-        if thread.name == _THREAD_NAME:
-            thread.join()
+    for thread in list(_under_way):
+        thread.join()
     if report.path is None:
         _attempt("save the stall report", lambda: reports.save(report, None))
     logs.flush(WAIT_SECONDS)

@@ -17,7 +17,7 @@ import psutil
 from ..base import causes, stacks
 from ..base.blocking import call_with_deadline
 from ..base.deadline import AwakeClock, Deadline
-from ..base.heartbeat import Decoder, Heartbeat
+from ..base.messages import Decoder, Heartbeat
 from ..model_dir import reports
 from .diagnosis import cause_of_freeze
 
@@ -25,8 +25,6 @@ _TICK_SECONDS, _REPORT_SECONDS = 0.2, 5.0
 
 
 def main(dump_file: int, exit_trigger: int | None = None) -> None:
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # It ends with its standard input instead.
-        signal.signal(number, signal.SIG_IGN)
     pid = os.fork()  # So that it is not a child of the job, which may wait for all its children, or kill them.
     if pid:
         print(pid, flush=True)
@@ -47,17 +45,17 @@ def _wait_for_overdue() -> Heartbeat | None:
     """None if the job ends first."""
     clock, decoder, beat = AwakeClock(2 * _TICK_SECONDS), Decoder(), Heartbeat(0)
     deadline = Deadline(0, clock)
-    while not (deadline.expired and beat.phase is not None):
+    while not (deadline.expired and beat.liveness.phase is not None):
         if select.select([0], [], [], _TICK_SECONDS)[0]:
             received = os.read(0, 1 << 16)
             if not received:
                 return None
             for beat in decoder.feed(received):
-                deadline = Deadline(beat.seconds_left, clock)
+                deadline = Deadline(beat.liveness.seconds_left, clock)
             clock.paused = False
         else:
             clock.paused = _is_stopped(beat.pid)
-    return beat._replace(idle=beat.idle + deadline.idle)
+    return beat._replace(liveness=beat.liveness._replace(idle=beat.liveness.idle + deadline.idle))
 
 
 def _is_stopped(pid: int) -> bool:
@@ -68,14 +66,17 @@ def _is_stopped(pid: int) -> bool:
 
 def _explain(beat: Heartbeat, dump: stacks.Stacks) -> None:
     """Save and print the report, with timeouts in case the disk or the pipe blocks."""
+    last = beat.liveness
     seen = cause_of_freeze(dump) or causes.NATIVE_CODE
-    report = seen.report(str(beat.phase), beat.idle, beat.deadline, dump, last_step=beat.step)
-    cause = report.cause if beat.stall is None else f"{report.cause} (likely cause: {beat.stall})"
-    why = beat.error or f"{report.headline} (last step: {beat.step}), and no StallError could be raised: {cause}"
-    has_better_report = beat.stall is not None and not beat.stall.startswith(causes.UNKNOWN.text)
+    report = seen.report(str(last.phase), last.idle, last.deadline, dump, last_step=last.step)
+    cause = report.cause if last.stall is None else f"{report.cause} (likely cause: {last.stall})"
+    why = f"{report.headline} (last step: {last.step}), and no StallError could be raised: {cause}"
+    if beat.failure is not None:
+        why = beat.failure.error
+    has_better_report = last.stall is not None and not last.stall.startswith(causes.UNKNOWN.text)
     if not has_better_report:
         with contextlib.suppress(Exception):
-            call_with_deadline(lambda: reports.save(report, beat.report_dir), _REPORT_SECONDS, phase="saving")
+            call_with_deadline(lambda: reports.save(report, last.report_dir), _REPORT_SECONDS, phase="saving")
     with contextlib.suppress(Exception):
         text = f"robust_tpu: {why}. Ending the process.\n{stacks.format_stacks(dump)}"
         call_with_deadline(lambda: print(text, file=sys.stderr, flush=True), _REPORT_SECONDS, phase="printing")

@@ -2,26 +2,55 @@
 
 The run's threads are those that make the steps. Of their phases, only the innermost one's time runs. A phase on any
 other thread is background work, which the run may be waiting for: it holds the run's time until its own is up.
+
+A script that declares no phases is observed instead: the timers are told where it was found, and what it has called.
 """
 
 from __future__ import annotations
 
+import collections
 import math
-from typing import Container, NamedTuple
+from typing import Container, Hashable, NamedTuple, Sequence
 
 from ..base.deadline import Clock, Deadline
-from .options import Options
+from .diagnosis import CHECKPOINT
+from .options import GRACE, Options
 
 STEP, FIRST_STEP, RECOVERY = "step", "first step", "recovery"
 GROWTH = 3.0  # The step deadline is at least this many times the longest step seen.
 ALLOWANCE = 3.0  # Between two steps, the phases of one name hold the time around them for this many of their timeouts.
 NAMES = 16  # Between two steps, any further names share one allowance.
+LATE_CALL_SECONDS = 1.0  # A call on another thread that comes this long after a step is more than a prefetch.
 
 
 class IdleTime(NamedTuple):
     phase: str
     idle: float
     deadline: float
+
+
+class Place(NamedTuple):
+    """Where an observed thread was found."""
+
+    phase: str
+    turning: Sequence[Hashable] = ()  # The loops to whose usual turn this time belongs.
+    step_loop: Hashable = None  # The innermost one around it.
+    reports_steps: bool = False  # That loop does.
+    is_rare: bool = False  # This is work that may take long, and that only a few steps do.
+
+    @property
+    def is_step(self) -> bool:
+        return self.step_loop is not None and not self.is_rare
+
+
+class Calls(NamedTuple):
+    """What an observed script has done since it was last observed."""
+
+    own: bool = False  # On the observed thread.
+    elsewhere: bool = False
+    has_repeated: bool = False  # It has reported the same step again.
+    has_stepped: bool = False
+    is_endless: bool = False  # They belong to an evaluation that has no end.
 
 
 class Phase(Deadline):
@@ -46,6 +75,11 @@ class Timers:
         self._wait = Phase("startup", options.startup_timeout, self._time)  # For the next step.
         self._phases: list[Phase] = []  # The open ones, oldest first.
         self._used: dict[object, float] = {}  # Of each allowance.
+        self._place = Place("startup")
+        self._turns: dict[Hashable, float] = collections.defaultdict(float)  # Each loop's time since the last progress.
+        self._longest_turns: dict[Hashable, float] = {}
+        self._awaits_others = self._has_bystanders = False
+        self._stalled_in: str | None = None
         self._set_timeouts()
 
     @property
@@ -76,6 +110,24 @@ class Timers:
         """Rename the wait for the next step, and change its timeout. The time already waited still counts."""
         self._wait.name, self._wait.given = name, timeout
         self._set_timeouts()
+
+    def carry_on(self, step: int | None, longest_turns: dict[Hashable, float]) -> None:
+        """Go on from earlier timers of the same script. What is learned is added to `longest_turns`."""
+        self.step, self._longest_turns = step, longest_turns
+
+    def observe(self, place: Place, calls: Calls) -> None:
+        """Count the calls if they are progress, and set the deadline that holds at this place."""
+        self._catch_up()
+        if calls.elsewhere and place.is_step:
+            self._has_bystanders |= self._place.is_step
+            self._awaits_others |= self._wait.idle > LATE_CALL_SECONDS
+        if calls.has_stepped or self._is_progress(place, calls):
+            self.unnumbered_steps += not calls.has_stepped
+            self._stalled_in = None
+            self._restart()
+        self._place = place
+        is_brief = calls.has_stepped and place.step_loop is not None  # So it goes into the step's time.
+        self.expect(STEP if is_brief else place.phase, self._timeout_at(place))
 
     def warmed_up(self) -> None:
         """A TPU has made a step, so the rest of its first run needs no time for compiling."""
@@ -119,10 +171,37 @@ class Timers:
 
     def stalled(self) -> None:
         """The error was raised. If it is caught, the run gets its deadlines anew."""
-        self.unmoved_steps = 0
-        self.restart()
+        self._catch_up()
+        self.unmoved_steps, self._stalled_in = 0, self._place.phase
+        self._turns.clear()  # A stall stretches no deadline.
+        self._restart()
+
+    def _is_progress(self, place: Place, calls: Calls) -> bool:
+        stands_still = calls.has_repeated or (self.unmoved_steps and place.reports_steps)
+        if stands_still or calls.is_endless:
+            return False
+        # The thread may be waiting for others that work, but not for those that also call during its steps.
+        is_beside_steps = place.is_step or (place.step_loop is not None and self._has_bystanders)
+        return calls.own or (calls.elsewhere and not is_beside_steps and place.phase != CHECKPOINT)
+
+    def _timeout_at(self, place: Place) -> float:
+        """In a step loop, only the time of its usual work uses up the step deadline."""
+        long = self.options.slow_timeout
+        timeout = max(self.options.step_timeout, GROWTH * self._longest_turns.get(place.step_loop, 0.0))
+        if place.is_step and not self._awaits_others:
+            other_work = self._wait.idle - self._turns[place.step_loop]
+            timeout += round(min(other_work, long), 3)
+        else:
+            timeout = max(timeout, long)
+        if place.phase == self._stalled_in:  # On its way out, the script may well wait for the same thing again.
+            return min(timeout, GRACE)
+        return timeout
 
     def _restart(self) -> None:
+        for loop, seconds in self._turns.items():
+            self._longest_turns[loop] = max(seconds, self._longest_turns.get(loop, 0.0))
+        self._turns.clear()
+        self._awaits_others = False
         self._used.clear()
         self._step_work = 0.0
         for phase in [self._wait, *self._phases]:
@@ -145,6 +224,8 @@ class Timers:
         """Charge the time since the last call to the deadlines that were running."""
         now = self._clock()
         elapsed = now - self._now
+        for loop in self._place.turning:
+            self._turns[loop] += elapsed
         if not self._phases:
             self._step_work += elapsed
         elif elapsed:

@@ -9,8 +9,8 @@ import pytest
 import requests
 
 from robust_tpu import ConfigError, CorpusError
-from robust_tpu.adapters.uncaught import classify
 from robust_tpu.base.failures import LINE_LIMIT, summary_line, transient
+from robust_tpu.child.uncaught import classify, describe
 from robust_tpu.cli.durations import duration
 
 
@@ -39,10 +39,12 @@ KINDS = {
         RuntimeError("UNAVAILABLE: the peer is gone"),
         caused(zipfile.BadZipFile(), TimeoutError()),
         transient(CorpusError("cannot be read")),
+        RuntimeError("Unable to initialize backend 'tpu': UNKNOWN: open(/dev/vfio/0): Device or resource busy"),
     ],
     "bad data": [
         zipfile.BadZipFile(),
         raised_by(gzip.decompress, gzip.compress(b"text")[:-3]),
+        ValueError("DATA_LOSS: Error reading local file"),
         caused(RuntimeError(), CorpusError("line 3")),
     ],
     "bad config": [ConfigError([])],
@@ -54,6 +56,14 @@ KINDS = {
 def test_the_kind_of_an_error(kind, error):
     assert classify(error).kind == kind
     assert (classify(error).exit_code == 65) == (kind == "bad data")
+
+
+@pytest.mark.stacks("estimator", "current")
+def test_data_loss_from_jaxs_runtime_is_a_lost_slice():
+    from jax.errors import JaxRuntimeError
+
+    failure = describe(JaxRuntimeError("DATA_LOSS: the worker is gone"))
+    assert (failure.kind, failure.exit_code, failure.lost_peer) == ("transient", None, True)
 
 
 def test_a_long_message_keeps_its_end_and_cannot_control_the_terminal():

@@ -1,6 +1,7 @@
 import gc
 import sys
 import threading
+import weakref
 
 import pytest
 
@@ -91,3 +92,27 @@ def test_another_process_gives_its_stacks_and_gets_the_signal_only_if_it_holds_t
         dump = request_dump(process.pid, PARENT_SIGNAL, str(tmp_path / "dumps"))
         assert [stack[0].function for stack in dump.values()] == ["<module>", "_bootstrap"][:threads]
         assert state != "busy" or process.poll() is None
+
+
+def test_reading_the_stacks_keeps_no_other_threads_variables_alive():
+    """They may be a device's arrays, or a buffer whose collection crashes Python 3.12.1."""
+
+    def work(variable):
+        done.wait()
+
+    done, variable = threading.Event(), {1}
+    reference = weakref.ref(variable)
+    thread = threading.Thread(target=work, args=[variable])
+    del variable
+    gc.disable()
+    try:
+        thread.start()
+        processes.wait_until(
+            lambda: "work" in [frame.function for stack in thread_stacks().values() for frame in stack]
+        )
+        done.set()
+        thread.join()
+        assert reference() is None
+    finally:
+        done.set()
+        gc.enable()

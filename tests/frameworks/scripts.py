@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import textwrap
 
 from tests.support import processes
@@ -26,11 +27,11 @@ def hang(*_):
 """
 
 
-def run(folder, code, options="step_timeout=1.5, startup_timeout=100", **env):
+def run(folder, code, options="step_timeout=1.5, startup_timeout=100", python=sys.executable, **env):
     """The result also has `outcomes`: one for each call of `outcome`."""
     script = folder / "script.py"
     guard = f"robust_tpu.guard_all({options})\n" if options is not None else ""
     script.write_text(_PRELUDE + guard + textwrap.dedent(code))
-    result = processes.python(script, env={**os.environ, **env}, cwd=folder)
+    result = processes.run(python, script, env={**os.environ, **env}, cwd=folder)
     result.outcomes = [json.loads(line) for line in result.stdout.splitlines() if line.startswith('"')]
     return result

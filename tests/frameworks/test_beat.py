@@ -8,8 +8,6 @@ from tests.support import docs
 
 from . import scripts
 
-pytestmark = pytest.mark.stacks("current", "legacy")
-
 
 def test_it_does_nothing_when_nothing_watches(caplog):
     robust_tpu.beat(object(), loss=float("nan"))
@@ -137,7 +135,7 @@ def test_after_its_loop_a_supervised_script_lives_by_its_files(job):
     assert (result.returncode, job.logged("last_step")) == (0, [8]), result.stderr
 
 
-@pytest.mark.parametrize("library", ["jax", "keras", "tensorflow"])
+@pytest.mark.parametrize("library", ["jax", "keras", "tensorflow", "torch"])
 def test_a_library_whose_hook_point_has_moved_gets_one_warning_and_no_deadline(tmp_path, library):
     (tmp_path / f"{library}.py").write_text("__version__ = '99.0'")
     result = scripts.run(tmp_path, f"import {library}; beat(); time.sleep(5)", "step_timeout=1, startup_timeout=4")

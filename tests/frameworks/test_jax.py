@@ -1,5 +1,6 @@
 """JAX under `guard_all`, and its settings on the call thread."""
 
+import os
 import textwrap
 
 import pytest
@@ -105,22 +106,31 @@ def test_the_device_is_checked_before_the_first_step_and_after_the_hosts_have_jo
     assert "JAX has no TPU, so the job would run on the CPU" in result.stderr
 
 
-@pytest.mark.stacks("current")
-def test_only_the_loss_of_a_training_step_is_taken_for_one(tmp_path):
+BLOCKED_BACKEND = """
+import jax.extend
+jax.extend.backend.register_backend_factory("tpu", lambda: time.sleep(3600), priority=300, fail_quietly=True)
+"""
+
+
+def test_a_backend_that_does_not_start_is_named_and_the_work_after_one_that_does_has_no_deadline(tmp_path):
     code = """
-        def train(function):
-            for step in range(20):
-                function(jnp.float32(step))
-                time.sleep(0.1)
-        def eval_step(x): return x * jnp.nan
-        def update(x): return x, x * jnp.nan
-        def train_step(x): return x[None], {"norm": x * jnp.nan, "loss": x}
-        def step(x): return x[None], x * jnp.nan
-        for function in (eval_step, update, train_step, step):
-            outcome(train, jax.jit(function))
+        deadlines(1, 1)
+        outcome(jax.devices)
+        jax.extend.backend.register_backend_factory("tpu", lambda: None, priority=300, fail_quietly=True)
+        deadlines(100, 100)
+        jax.devices()
+        deadlines(1, 1)
+        outcome(time.sleep, 2)
     """
-    outcomes = run(tmp_path, code, "stop_on_nan=True").outcomes
-    assert [text[:15] for text in outcomes] == ["returned"] * 3 + ["the loss is NaN"]
+    result = run(tmp_path, BLOCKED_BACKEND + textwrap.dedent(code), JAX_PLATFORMS="")
+    assert result.outcomes == ["backend in startup", "returned"], result.stderr
+
+
+@pytest.mark.stacks("current")
+def test_the_supervisor_names_a_backend_that_does_not_start(job):
+    script = job.python(BLOCKED_BACKEND + "robust_tpu.guard_all(step_timeout=1, startup_timeout=1)\njax.devices()")
+    result = job.run(script, "--max-restarts", 0, env={**os.environ, "JAX_PLATFORMS": ""})
+    assert (result.returncode, job.logged("cause")) == (75, ["the devices are not starting, in phase 'startup'"])
 
 
 @pytest.mark.stacks("current")

@@ -81,6 +81,37 @@ def test_the_checks_refuse_a_fit(tmp_path, library, backend):
     assert (result.returncode, "began" in result.stdout) == (78, False), result.stderr[-3000:]
 
 
+@pytest.mark.parametrize(("library", "backend"), FLAVOURS)
+def test_the_step_is_the_optimizers_count(tmp_path, stack, library, backend):
+    code = """
+        from robust_tpu.adapters.implicit import watchdog
+        from robust_tpu.base import heartbeat
+        def compare(data, callbacks, optimizer=None, **options):
+            steps = []
+            watchdog.forget()
+            heartbeat.report_liveness(step=None)
+            heartbeat.subscribers[:] = [lambda beat: steps.append(beat.liveness.step or 0)]
+            model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+            model.compile(keras.optimizers.SGD(**optimizer or {}), "mse", steps_per_execution=4)
+            linger = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: time.sleep(0.05))
+            model.fit(data, epochs=2, callbacks=[*callbacks, linger], verbose=0, shuffle=False, **options)
+            watchdog.disarm()
+            print(json.dumps(f"{steps[-1]} {max(steps)} {int(np.array(model.optimizer.iterations))}"))
+        for callbacks in ([robust_tpu.StallCallback()], []):
+            if not callbacks:
+                robust_tpu.guard_all()
+            compare(one.repeat(7), callbacks)
+            if hasattr(keras, "ops"):  # Keras 2 refuses these. Keras 3 rounds steps_per_epoch up to whole executions.
+                compare(one.repeat(7).filter(lambda *_: True), callbacks)
+                compare(one.repeat(), callbacks, {"gradient_accumulation_steps": 5}, steps_per_epoch=7)
+    """
+    result = run(tmp_path, library, backend, code, None)
+    assert result.returncode == 0, result.stderr[-3000:]
+    cases = ["14 14 14", "14 14 14", "3 3 3"] if (library, stack) == ("keras", "current") else ["14 14 14"]
+    assert result.outcomes == 2 * cases
+    assert "input ended" not in result.stderr
+
+
 @pytest.mark.stacks("current")
 def test_a_loss_that_keras_logs_under_another_name_is_checked(tmp_path):
     code = """

@@ -1,7 +1,10 @@
 """What the supervisor does with a model folder, in one call each."""
 
+from unittest import mock
+
 from robust_tpu.model_dir import repair
 from robust_tpu.model_dir.folder import ModelFolder
+from robust_tpu.model_dir.status import HostStatus, Timing
 
 
 def looked_at(path):
@@ -17,9 +20,8 @@ def newest(path):
 
 def repaired(path):
     """Repair the folder, and return the warnings about what could not be."""
-    warnings = []
-    repair.repair(looked_at(path), warnings.append)
-    return "\n".join(warnings)
+    with mock.patch.object(Timing, "of", return_value=Timing(poll=0, keepalive=0, silence=0)):  # Nothing else writes.
+        return "\n".join(repair.repair(looked_at(path), HostStatus()).left)
 
 
 def write(root, *names, content=b"x"):

@@ -114,7 +114,7 @@ def test_among_very_many_numbered_files_the_highest_and_the_rewritten_are_seen(t
     assert newest(tmp_path) == [("step_2000", 2000)]
     (tmp_path / "step_2000").unlink()
     folder.refresh()
-    assert folder.changes.pop() == ({}, None)
+    assert folder.changes.pop() == ({}, None, [])
     os.utime(tmp_path / "step_1500", (2**32, 2**32))
     folder.refresh()
     assert [saved.step for saved in folder.changes.pop().saved.values()] == [1500]

@@ -47,12 +47,19 @@ class Pod(contextlib.ExitStack):
 
     def start(self, *hosts):
         for host in hosts or range(self.count):
-            words = run_command(self.model_dir, "--host", f"{host}/{self.count}", "--grace", 2, *self.flags)
-            output = self.enter_context(open(self.folder / f"output-{host}", "a"))  # noqa: SIM115
-            started = processes.started(
-                *words, *self.command, host, self.count, stdout=output, stderr=output, env=self.env
-            )
-            self.supervisors[host] = self.enter_context(started)
+            self.supervisors[host] = self.launch(host)
+
+    def launch(self, host, *arguments, count=None):
+        """A supervisor that `wait` does not wait for."""
+        words = run_command(self.model_dir, "--host", f"{host}/{count or self.count}", "--grace", 2, *self.flags)
+        output = self.enter_context(open(self.folder / f"output-{host}", "a"))  # noqa: SIM115
+        command = *words, *self.command, host, self.count, *arguments
+        return self.enter_context(processes.started(*command, stdout=output, stderr=output, env=self.env))
+
+    def starts(self):
+        """By host, how often its script has started."""
+        files = [self.folder / f"starts-{host}" for host in range(self.count)]
+        return [file.stat().st_size if file.exists() else 0 for file in files]
 
     def wait(self, timeout=120):
         """The exit codes."""

@@ -68,3 +68,15 @@ def test_each_fault_has_the_right_culprit_and_the_weights_are_unchanged(tmp_path
     assert [cause[: len(start)] for cause, start in zip(said, wanted)] == wanted, causes
     assert causes[1 : -len(PLAN)] in ([], causes[:1])
     assert [np.load(tmp_path / f"weights-{n}.npy").tobytes() for n in range(count)] == [expected.tobytes()] * count
+
+
+@pytest.mark.parametrize(
+    ("what", "said"), [("save", "saves a checkpoint alone"), ("barrier", "enters a barrier alone")]
+)
+def test_a_host_that_waits_alone_for_the_others_is_named(tmp_path, what, said):
+    with Pod(tmp_path, 2) as pod:
+        pod.command = [sys.executable, TRAINERS.with_name("alone.py"), what, pod.model_dir, loopback.free_port()]
+        pod.env, pod.flags = loopback.server_env(), ("--step-timeout", 8, "--startup-timeout", 40, "--max-restarts", 0)
+        pod.start()
+        assert 0 not in pod.wait(200), pod.outputs()
+    assert pod.logged(0, "cause")[0].startswith(f"waiting for host 1, which {said}"), pod.outputs()

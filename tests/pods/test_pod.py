@@ -10,8 +10,8 @@ import pytest
 from tests.support.bucket import Bucket
 from tests.support.processes import wait_until
 
-pytestmark = pytest.mark.stacks("current", "legacy")
-ONLY_CURRENT = pytest.mark.stacks("current")
+pytestmark = pytest.mark.stacks("estimator", "legacy")
+ONE_STACK = pytest.mark.stacks("estimator")
 ONCE = ("--max-restarts", 0)
 FAULTS = {
     "input": ("next(batches())", "stalled", "is waiting for input at step 24"),
@@ -23,7 +23,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", [pytest.param(f, marks=[] if f == "input" else ONLY_CURRENT) for f in FAULTS])
+@pytest.mark.parametrize("fault", [pytest.param(f, marks=[] if f == "input" else ONE_STACK) for f in FAULTS])
 def test_every_host_names_the_culprit_and_all_restart(pod, fault):
     code, outcome, what = FAULTS[fault]
     timeout = 600 if fault in ("crash", "killed") else 6  # Those must end the others at once.
@@ -36,7 +36,7 @@ def test_every_host_names_the_culprit_and_all_restart(pod, fault):
     assert pod.logged(0, "culprit") == [2, None]
 
 
-@ONLY_CURRENT
+@ONE_STACK
 def test_all_give_up_together_with_one_event_and_can_be_launched_again(pod):
     tell = f"{sys.executable} -c \"import sys; open('{pod.folder}/events', 'a').write(sys.stdin.read())\""
     pod.script("train(lambda: host == 1 and sys.exit(65))", "--on-event", tell, "--grace", 20)
@@ -51,7 +51,7 @@ def test_all_give_up_together_with_one_event_and_can_be_launched_again(pod):
     assert pod.status()[0] == 0
 
 
-@ONLY_CURRENT
+@ONE_STACK
 @pytest.mark.parametrize(("lost", "number"), [(0, signal.SIGKILL), (2, signal.SIGTERM)])
 def test_a_supervisor_that_comes_back_rejoins(pod, lost, number):
     pod.script(f"train(lambda: host == {lost} and (time.sleep(1), (here / 'now').touch(), time.sleep(3600)))")
@@ -66,7 +66,7 @@ def test_a_supervisor_that_comes_back_rejoins(pod, lost, number):
     assert pod.logged(1, "outcome") == ["preempted", "finished"]
 
 
-@ONLY_CURRENT
+@ONE_STACK
 def test_a_pod_that_was_killed_is_lost_and_starts_again_at_no_cost_in_restarts(pod):
     pod.script("train(lambda: (time.sleep(2), (here / 'now').touch(), time.sleep(3600)))", *ONCE)
     pod.start()
@@ -80,7 +80,7 @@ def test_a_pod_that_was_killed_is_lost_and_starts_again_at_no_cost_in_restarts(p
     assert pod.wait() == [0, 0, 0], pod.outputs()
 
 
-@ONLY_CURRENT
+@ONE_STACK
 def test_the_pod_gives_up_on_a_host_that_stays_away(pod):
     pod.script(
         "train(lambda: host == 1 and (time.sleep(1), (here / 'now').touch(), time.sleep(3600)))",
@@ -94,7 +94,7 @@ def test_the_pod_gives_up_on_a_host_that_stays_away(pod):
     assert "waiting for host 1, which did not come back" in pod.output(2)
 
 
-@ONLY_CURRENT
+@ONE_STACK
 def test_a_host_that_is_stopped_while_it_waits_for_the_rest_logs_its_attempt(pod):
     pod.script("time.sleep(3600 * host)", *ONCE)
     pod.start()
@@ -103,7 +103,7 @@ def test_a_host_that_is_stopped_while_it_waits_for_the_rest_logs_its_attempt(pod
     assert (pod.supervisors[0].wait(60), pod.logged(0, "outcome")) == (143, ["interrupted"])
 
 
-@ONLY_CURRENT
+@ONE_STACK
 def test_ctrl_c_on_one_host_stops_all(pod):
     pod.script("train(lambda: host == 1 and (time.sleep(1), (here / 'now').touch(), time.sleep(3600)))")
     pod.start()
@@ -112,7 +112,7 @@ def test_ctrl_c_on_one_host_stops_all(pod):
     assert pod.wait() == [130] * 3, pod.outputs()
 
 
-@ONLY_CURRENT
+@ONE_STACK
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_host_that_never_started_is_named(pod, absent):
     pod.script("train()", "--startup-timeout", 4, *ONCE)
@@ -122,18 +122,17 @@ def test_a_host_that_never_started_is_named(pod, absent):
     assert pod.status()[1]["hosts"][absent]["state"] == "never started"
 
 
-@ONLY_CURRENT
-@pytest.mark.parametrize("when", ["starts-0", "model/robust_tpu_attempts.host-0.jsonl"])
-def test_a_host_that_starts_after_the_others_have_finished_still_runs_its_command(pod, when):
+@ONE_STACK
+def test_the_pod_waits_for_a_host_that_starts_after_the_others_have_finished(pod):
     pod.script("", *ONCE)
     pod.start(0, 1)
-    wait_until((pod.folder / when).exists)
+    wait_until(lambda: "There is no status from host 2" in pod.output(1))
     pod.start(2)
     assert pod.wait() == [0, 0, 0], pod.outputs()
-    assert [(pod.folder / f"starts-{host}").read_text() for host in range(3)] == ["x"] * 3
+    assert pod.starts() == [1, 1, 1]
 
 
-@ONLY_CURRENT
+@ONE_STACK
 def test_only_the_leader_repairs_and_every_host_runs_before_restart(pod):
     script = """
         import zipfile
@@ -152,7 +151,7 @@ def test_only_the_leader_repairs_and_every_host_runs_before_restart(pod):
     assert [pod.output(host).count("set up") for host in range(3)] == [1, 1, 1]
 
 
-@ONLY_CURRENT
+@ONE_STACK
 def test_the_others_wait_for_a_host_that_saves_or_exports(pod):
     script = """
         import atexit
@@ -169,7 +168,7 @@ def test_the_others_wait_for_a_host_that_saves_or_exports(pod):
     assert pod.status()[1]["time"]["saving"] > 5
 
 
-@ONLY_CURRENT
+@ONE_STACK
 def test_a_host_that_waits_for_its_own_input_does_not_wait_for_one_that_saves(pod):
     script = """
         def save_model():
@@ -182,7 +181,7 @@ def test_a_host_that_waits_for_its_own_input_does_not_wait_for_one_that_saves(po
     assert pod.logged(2, "cause") == ["host 2 is waiting for input at step 24"]
 
 
-@ONLY_CURRENT
+@ONE_STACK
 def test_a_slow_host_is_named_in_a_warning(pod):
     script = """
         for step in range(10**6):
@@ -198,7 +197,7 @@ def test_a_slow_host_is_named_in_a_warning(pod):
     assert pod.wait() == [0, 0, 0], pod.outputs()
 
 
-@ONLY_CURRENT
+@ONE_STACK
 def test_in_a_bucket_an_outage_ends_nothing_and_the_shared_object_is_not_written_twice_in_a_second(pod):
     with Bucket() as bucket:
         pod.model_dir, pod.env = bucket.url("model"), {**os.environ, **bucket.gcsfs_env()}
@@ -213,9 +212,11 @@ def test_in_a_bucket_an_outage_ends_nothing_and_the_shared_object_is_not_written
         pod.script(script, *ONCE)
         pod.start()
         wait_until((pod.folder / "stepped").exists)
+        arrivals = len(bucket.requests)  # Several hosts try to create the object, and only one does.
 
         def pod_writes():
-            return [one.time for one in bucket.requests if one.operation == "write" and one.name.endswith("pod.json")]
+            later = bucket.requests[arrivals:]
+            return [one.time for one in later if one.operation == "write" and one.name.endswith("pod.json")]
 
         writes = wait_until(lambda: len(pod_writes()) >= 3 and pod_writes())
         bucket.before = lambda _: 503
@@ -225,3 +226,10 @@ def test_in_a_bucket_an_outage_ends_nothing_and_the_shared_object_is_not_written
         (pod.folder / "enough").touch()
         assert pod.wait() == [0, 0, 0], pod.outputs()
     assert min(later - at for at, later in zip(writes, writes[1:])) > 0.9
+
+
+def test_a_pod_that_exits_short_of_the_step_is_restarted_as_one(pod):
+    pod.script("train(steps=5 * attempt)", "--until-step", 10)
+    pod.start()
+    assert pod.wait() == [0, 0, 0], pod.outputs()
+    assert pod.logged(2, "cause") == ["exit code 0 at step 5, short of --until-step 10", ""]

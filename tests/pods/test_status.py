@@ -15,7 +15,7 @@ from tests.supervise.harness import run_command
 from tests.support import processes
 from tests.support.bucket import Bucket
 
-pytestmark = pytest.mark.stacks("legacy")
+pytestmark = pytest.mark.stacks("estimator")
 HOSTILE = "<script>alert(1)</script>\x1b]0;owned\x07"
 
 

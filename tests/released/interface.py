@@ -1,4 +1,4 @@
-"""Describes the public interface as JSON. `samples/interface.json` is this description of the release."""
+"""Describes the public interface as JSON. Each release's `interface.json` is this description of it."""
 
 import argparse
 import importlib
@@ -27,6 +27,8 @@ def members(name, thing):
         for key, value in vars(parent).items() if parent.__module__.startswith("robust_tpu") else ():
             if inspect.isfunction(value) and (key in ("__init__", "__enter__") or not key.startswith("_")):
                 found[f"{name}.{key}"] = parameters(value)
+            elif isinstance(value, (classmethod, staticmethod)) and not key.startswith("_"):
+                found[f"{name}.{key}"] = parameters(getattr(thing, key))
             elif isinstance(value, property) and not key.startswith("_"):
                 found[f"{name}.{key}"] = []
     return found

@@ -1,6 +1,5 @@
-"""A program written against the release keeps working."""
+"""A program written against a release keeps working."""
 
-import json
 import re
 
 import pytest
@@ -9,11 +8,22 @@ import robust_tpu
 from tests.support.processes import ROOT
 
 from . import interface
+from .releases import RELEASES, SECOND
 
-RELEASED = json.loads((ROOT / "tests/released/samples/interface.json").read_text("utf-8"))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
-# What the release took as **options.
+# What the first release took as **options.
 OPTIONS = {"grace": [60.0], "report_every": [60.0], "model_dir": [None], "on_stall": [None]}
+
+
+@pytest.fixture(params=RELEASES, ids=str)
+def released(request):
+    return request.param.json("interface.json")
+
+
+def known_causes():
+    from robust_tpu.base import causes
+
+    return [cause for cause in vars(causes).values() if isinstance(cause, causes.Cause)]
 
 
 def accepts_the_calls_of(old, new):
@@ -27,10 +37,10 @@ def accepts_the_calls_of(old, new):
 
 
 @pytest.mark.stacks("current")
-def test_every_released_call_is_accepted():
+def test_every_released_call_is_accepted(released):
     now = interface.signatures(robust_tpu.__all__)
-    assert set(RELEASED["names"]) <= set(robust_tpu.__all__)
-    assert [name for name, old in RELEASED["signatures"].items() if not accepts_the_calls_of(old, now[name])] == []
+    assert set(released["names"]) <= set(robust_tpu.__all__)
+    assert [name for name, old in released["signatures"].items() if not accepts_the_calls_of(old, now[name])] == []
 
 
 @pytest.mark.parametrize(
@@ -50,21 +60,26 @@ def test_the_types_that_users_received_keep_their_import_paths():
     assert issubclass(MissingExtraError, ImportError)
 
 
-def test_every_released_flag_keeps_its_form_and_default():
+def test_every_released_flag_keeps_its_form_and_default(released):
     now = interface.flags()
-    assert {flag: now.get(flag) for flag in RELEASED["flags"]} == RELEASED["flags"]
+    assert {flag: now.get(flag) for flag in released["flags"]} == released["flags"]
 
 
-def test_every_released_problem_code_is_still_raised():
+def test_every_released_problem_code_is_still_raised(released):
     from tests.validate.test_codes import emitted
 
-    assert set(RELEASED["problem codes"]) <= emitted("robust_tpu")
+    assert set(released["problem codes"]) <= emitted("robust_tpu")
 
 
-def test_every_released_cause_keeps_its_text_and_has_a_documented_code():
-    from robust_tpu.base import causes
-
-    known = [cause for cause in vars(causes).values() if isinstance(cause, causes.Cause)]
+def test_every_released_cause_keeps_its_text_and_has_a_documented_code(released):
+    known = known_causes()
     manual = (ROOT / "docs/troubleshooting.md").read_text("utf-8")
-    assert set(RELEASED["causes"]) <= {cause.text for cause in known}
+    assert set(released["causes"]) <= {cause.text for cause in known}
     assert sorted(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == sorted(cause.code for cause in known)
+
+
+def test_every_released_code_of_a_cause_keeps_its_text():
+    """The first release had no codes."""
+    assert (
+        SECOND.json("interface.json")["cause codes"].items() <= {one.code: one.text for one in known_causes()}.items()
+    )

@@ -8,7 +8,8 @@ from pathlib import Path
 from robust_tpu.model_dir.attempts import LOG_FILE
 from tests.support import processes
 
-# What every script can use: `model`, `attempt` (from 1), `save(step)`, `mark(name)` and `hang()`.
+# What every script can use: `model`, `attempt` (from 1), `save(step)`, `mark(name)`, `hang()` and `await_signal()`.
+# The last naps, since a signal that comes just before a long sleep is not handled until after it.
 _PRELUDE = """\
 import os, signal, subprocess, sys, time, robust_tpu
 from pathlib import Path
@@ -21,10 +22,14 @@ attempt = (here / "starts").stat().st_size
 def save(step):
     (model / f"step-{step}").touch()
 def mark(name, pid=None):
-    (here / "mark").write_text(str(pid or os.getpid()))
-    (here / "mark").rename(here / name)
+    staged = here / f"mark-{time.monotonic_ns()}"  # A signal's handler may interrupt another call.
+    staged.write_text(str(pid or os.getpid()))
+    staged.rename(here / name)
 def hang():
     time.sleep(3600)
+def await_signal():
+    while True:
+        time.sleep(0.1)
 """
 
 

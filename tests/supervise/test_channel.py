@@ -32,4 +32,5 @@ def test_the_stacks_of_a_process_that_ends_right_after_giving_them_are_kept(monk
                     child.wait(60)
 
             monkeypatch.setattr(os, "kill", kill_and_see_it_end)
-            assert [stack[-1].function for stack in channel.read_stacks(child.pid).values()] == ["stuck"]
+            # On its way out it may answer a second time, with the threads that it has by then.
+            assert "stuck" in [stack[-1].function for stack in channel.read_stacks(child.pid).values()]

@@ -1,5 +1,7 @@
 """The verdicts that need real TensorFlow or Orbax in the command."""
 
+import sys
+
 import pytest
 
 from tests.support.loopback import free_port
@@ -133,3 +135,14 @@ sys.exit(3)
 """
     result = job.run(job.python(script), "--checkpoint-timeout", 1.2, *ONCE)
     assert (result.returncode, job.logged("advanced"), job.logged("to_step")) == (3, [False], [None]), result.stderr
+
+
+def test_an_evaluator_stops_when_its_trainer_gives_up(job):
+    evaluator = job.python("import tensorflow as tf; mark('up'); list(tf.train.checkpoints_iterator(str(model)))")
+    with job.started(evaluator, "--grace", 1) as run:
+        job.wait_for("up")
+        trainer = job.run([sys.executable, "-c", "import robust_tpu; robust_tpu.beat(1); {}['label']"], *ONCE)
+        said = run.communicate(timeout=60)[1]
+    assert (trainer.returncode, run.returncode) == (1, 1), said
+    assert "the trainer has given up (KeyError: 'label')" in said
+    assert job.logged("outcome") == ["failed", "failed"]

@@ -1,5 +1,6 @@
 """Signals reach the command, and no process is left behind."""
 
+import contextlib
 import os
 import signal
 import time
@@ -27,7 +28,7 @@ def test_a_signal_is_forwarded_once_and_ends_the_run(job, number):
     script = f"""
         signal.signal({int(number)}, lambda *_: (print("saving"), time.sleep(0.3), save(9), sys.exit(3)))
         mark("up")
-        hang()
+        await_signal()
     """
     with job.started(job.python(script)) as run:
         job.wait_for("up")
@@ -37,7 +38,9 @@ def test_a_signal_is_forwarded_once_and_ends_the_run(job, number):
 
 
 def test_a_trainer_may_finish_saving_after_its_shell_has_died(job):
-    script = "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), save(9), sys.exit())); mark('up'); hang()"
+    script = (
+        "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), save(9), sys.exit())); mark('up'); await_signal()"
+    )
     with job.started(shell('"$@"; true', job.python(script))) as run:
         job.wait_for("up")
         run.terminate()
@@ -51,7 +54,7 @@ def test_a_process_in_another_session_gets_term_too(job):
             subprocess.call([sys.executable, __file__], start_new_session=True)
         signal.signal(signal.SIGTERM, lambda *_: (save(9), sys.exit()))
         mark("up")
-        hang()
+        await_signal()
     """
     with job.started(job.python(script), "--grace", 3600) as run:
         job.wait_for("up")
@@ -62,7 +65,7 @@ def test_a_process_in_another_session_gets_term_too(job):
 
 def test_a_second_signal_kills_a_command_that_ignores_the_first(job):
     with job.started(
-        job.python("signal.signal(2, lambda *_: mark('heard')); mark('up'); hang()"), "--grace", 3600
+        job.python("signal.signal(2, lambda *_: mark('heard')); mark('up'); await_signal()"), "--grace", 3600
     ) as run:
         job.wait_for("up")
         run.send_signal(signal.SIGINT)
@@ -71,8 +74,41 @@ def test_a_second_signal_kills_a_command_that_ignores_the_first(job):
         assert run.wait(60) == 128 + signal.SIGKILL
 
 
+def test_a_repeated_term_leaves_the_grace_period(job):
+    script = (
+        "signal.signal(15, lambda *_: (mark('heard'), time.sleep(2), save(9), sys.exit())); mark('up'); await_signal()"
+    )
+    with job.started(job.python(script), "--grace", 3600, "--give-up-code", 42) as run:
+        job.wait_for("up")
+        run.terminate()
+        job.wait_for("heard")
+        run.terminate()
+        assert run.wait(60) == 128 + signal.SIGTERM
+    assert job.logged("to_step") == [9]
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU])
+def test_a_signal_to_every_process_kills_no_helper(job, number):
+    script = f"""
+        signal.signal({int(number)}, lambda *_: mark("heard"))
+        robust_tpu.beat(1)
+        mark("up")
+        while not (here / "enough").exists():
+            time.sleep(0.1)
+    """
+    with job.started(job.python(script), "--max-restarts", 0) as run:
+        job.wait_for("up")
+        everyone = [*psutil.Process(run.pid).children(recursive=True), psutil.Process(run.pid)]
+        for process in everyone:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        job.wait_for("heard")
+        (job.folder / "enough").touch()
+        assert run.wait(60) == 0
+
+
 def test_a_user_signal_is_passed_on_and_the_run_goes_on(job):
-    script = "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(1)); mark('up'); attempt == 1 and hang()"
+    script = "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(1)); mark('up'); attempt == 1 and await_signal()"
     with job.started(job.python(script)) as run:
         job.wait_for("up")
         run.send_signal(signal.SIGUSR1)

@@ -13,7 +13,6 @@ from tests.support.bucket import Bucket
 
 from .harness import read_log, run_command
 
-pytestmark = pytest.mark.stacks("legacy", "current")
 CONFIG_ERROR = "robust_tpu.Watchdog(step_timeout=-1)"
 
 
@@ -144,6 +143,7 @@ def test_checkpoints_are_followed_in_a_bucket_without_tensorflow(job, monkeypatc
         (["--model-dir", "GS://bucket/model", "--", "true"], "Use 'gs://bucket/model'"),
         (["--grace", "0m", "--", "true"], "--grace=0.0"),
         (["--backoff", "inf", "--", "true"], "--backoff=inf"),
+        (["--until-step", "0", "--", "true"], "--until-step=0"),
         (["--max-restarts", "-1", "--", "true"], "--max-restarts=-1"),
         (["--before-restart", "true && true", "--", "true"], "is not run by a shell"),
         (["--before-restart", "echo 'a", "--", "true"], "no closing quotation"),
@@ -154,7 +154,7 @@ def test_checkpoints_are_followed_in_a_bucket_without_tensorflow(job, monkeypatc
         (["--model-dir", sys.executable, "--", "true"], "cannot be read"),
     ],
 )
-@pytest.mark.stacks("current")
+@pytest.mark.stacks("estimator")
 def test_bad_flags_are_refused_before_anything_runs(job, words, message):
     result = processes.cli("run", "--model-dir", job.model_dir, *words)
     assert result.returncode == 78
@@ -171,3 +171,17 @@ def test_the_manual_covers_every_flag_and_every_field_of_the_log(job):
     job.run(["true"])
     assert "--step-timeout" in flags
     assert [name for name in [*flags, *read_log(job.model_dir)[0]] if f"`{name}" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "code"),
+    [("sys.exit(65)", [], 42), ("sys.exit(3)", [], 42), ("", ["--grace", 0], 42), ("", [], 0)],
+)
+def test_the_give_up_code_is_that_of_any_final_failure(job, script, flags, code):
+    assert job.run(job.python(script), "--give-up-code", 42, *flags).returncode == code
+
+
+@pytest.mark.parametrize("code", [0, 256])
+def test_a_give_up_code_must_be_a_failure(job, code):
+    result = job.run(["true"], "--give-up-code", code)
+    assert (result.returncode, "--give-up-code" in result.stderr) == (78, True)

@@ -12,8 +12,6 @@ from tests.support import processes
 from .harness import run_command
 from .test_restarts import shell
 
-pytestmark = pytest.mark.stacks("current", "legacy")
-
 ONCE = ("--max-restarts", 0)
 QUICK = ("--startup-timeout", "3s", "--checkpoint-timeout", "1.5s", "--grace", 1)
 RESUME = "start = max([int(path.name[5:]) for path in model.glob('step-*')], default=0)\n"
@@ -51,8 +49,9 @@ def test_no_file_written_during_startup_cuts_it_short(job):
 
 
 def test_a_verdict_rests_on_a_fresh_look_however_rarely_the_folder_is_polled(job):
-    slow_polls = "from robust_tpu.supervise import attempt; attempt.AttemptRunner._poll_folder = lambda self: "
-    slow_polls += "attempt.Poller('', int, None, 600); import robust_tpu.__main__"
+    slow_polls = (
+        "from robust_tpu.supervise import poller; poller.Poller._poll = lambda _: None; import robust_tpu.__main__"
+    )
     words = [sys.executable, "-c", slow_polls, *run_command(job.model_dir, *QUICK, *ONCE)[3:]]
     script = "for step in range(1, 13): save(step); time.sleep(0.4)"
     assert processes.run(*words, *job.python(script)).returncode == 0
@@ -79,7 +78,7 @@ DETERMINISTIC = {
 @pytest.mark.parametrize("evidence", DETERMINISTIC)
 def test_a_deterministic_error_stops_the_run_although_checkpoints_appear(job, evidence):
     result = job.run(job.python(TRAIN + DETERMINISTIC[evidence]))
-    assert (result.returncode, job.logged("error_kind")) == (1, ["unclassified"] * 2)
+    assert (result.returncode, job.logged("error_kind")) == (1, ["unclassified"] * (3 if "no sign" in evidence else 2))
     assert f"Giving up: the same error came again {evidence}" in result.stderr
 
 
@@ -138,7 +137,7 @@ def save_and_exit(*_):
 signal.signal(signal.SIGTERM, save_and_exit)
 assert signal.getsignal(signal.SIGTERM) is save_and_exit
 mark("up")
-attempt == 1 and hang()
+attempt == 1 and await_signal()
 """
 
 

@@ -14,6 +14,7 @@ import hashlib
 import importlib.util
 import itertools
 import json
+import math
 import os
 import re
 import sys
@@ -30,6 +31,16 @@ Request = namedtuple("Request", "time operation name")
 Reply = namedtuple("Reply", "status body headers", defaults=(b"", {}))
 Blob = namedtuple("Blob", "content generation")  # The generation is the time of writing, in microseconds.
 
+_PERMISSIONS = {
+    "bucket": set(),
+    "list": {"list"},
+    "stat": {"get"},
+    "read": {"get"},
+    "start upload": {"create"},
+    "write": {"create"},
+    "copy": {"get", "create"},
+    "delete": {"delete"},
+}
 NO_PLUGIN = Path(__file__).with_name("no_gcs_plugin")
 _PIECE = 4096  # TensorFlow's plugin corrupts its heap unless a download comes in small HTTP chunks, with a length.
 
@@ -61,6 +72,8 @@ class Bucket:
 
     `requests` logs each operation: bucket, list, stat, read, start upload, write, copy or delete.
     `before`, if set, is called with each Request first. It may block, or return an HTTP status to fail with.
+    `permissions` are those of every client. As in the service, replacing an object needs "delete" too, and a second
+    write to an object within a second fails with 429.
     """
 
     def __init__(self, latency=0.0):
@@ -69,6 +82,8 @@ class Bucket:
         self.objects = Objects()
         self.requests = []
         self.before = None
+        self.permissions = {"get", "list", "create", "delete"}
+        self._written_at = {}
         self._uploads = {}
         self._lock = threading.Lock()
         self._server = QuietServer(("127.0.0.1", 0), _Handler)
@@ -131,6 +146,8 @@ class Bucket:
         status = self.before(request) if self.before else None
         if status or bucket != self.name:
             return _error(status or 404)
+        if not _PERMISSIONS[operation] <= self.permissions:
+            return _forbidden()
         with self._lock:
             if operation in ("stat", "read", "copy", "delete") and name not in self.objects:
                 return _error(404)
@@ -220,8 +237,19 @@ class Bucket:
         expected = call.query.get("ifGenerationMatch") or call.headers.get("x-goog-if-generation-match")
         if expected and int(expected) != self.objects.blobs.get(name, Blob(b"", 0)).generation:
             return _error(412, "At least one of the pre-conditions you specified did not hold.")
+        refusal = self._refusal_to_write(name)
+        if refusal:
+            return refusal
         self.objects[name] = call.body
         return _json(self._describe(name))
+
+    def _refusal_to_write(self, name):
+        if name in self.objects and "delete" not in self.permissions:
+            return _forbidden()
+        if time.monotonic() - self._written_at.get(name, -math.inf) < 1:
+            return _error(429, f"The object {name} exceeded the rate limit for object mutation operations.")
+        self._written_at[name] = time.monotonic()
+        return None
 
     def _start_upload(self, name, call):
         token = uuid.uuid4().hex
@@ -240,6 +268,9 @@ class Bucket:
         return self._put(name, upload)
 
     def _copy(self, source, target, move):
+        refusal = _forbidden() if move and "delete" not in self.permissions else self._refusal_to_write(target)
+        if refusal:
+            return refusal
         self.objects[target] = self.objects.pop(source) if move else self.objects[source]
         resource = self._describe(target)
         sizes = dict.fromkeys(["totalBytesRewritten", "objectSize"], resource["size"])
@@ -261,6 +292,10 @@ def _json(value, status=200):
 
 def _error(status, message="The emulator says no."):
     return _json({"error": {"code": status, "message": message}}, status)
+
+
+def _forbidden():
+    return _error(403, "Provided scope(s) are not authorized")
 
 
 def _split_multipart(call):

@@ -24,7 +24,7 @@ class InterruptAtLine(Adapter):
         return True
 
     def trace(self, frame, event, argument):
-        if event == "line" and self.monitor._heartbeat().stall is not None:
+        if event == "line" and self.monitor._liveness().stall is not None:
             self.lines_left -= 1
             if self.lines_left == 0:
                 self.monitor.check()

@@ -17,7 +17,6 @@ from tests.support.workers import Worker
 
 from . import jobs
 
-pytestmark = pytest.mark.stacks("legacy", "current")
 TIMEOUT = 1.0
 SLOW = 1.6
 

@@ -18,7 +18,7 @@ from robust_tpu.watch import escalation, monitor
 from robust_tpu.watch.options import Options
 from robust_tpu.watch.streak import MAX_STALLS, Streak
 
-pytestmark = pytest.mark.stacks("current")
+pytestmark = pytest.mark.stacks("estimator")
 
 SEQUENCES = 10_000
 STEP, STARTUP, LONG = 2, 4, 5  # Timeouts, in ticks.
@@ -185,8 +185,9 @@ HANGS = "blocked repeating_a_step retrying retrying_under_new_names beside_a_bus
 def current(monkeypatch):
     """Cuts the Monitor off from real time, threads, signals and files. `current.program` stands in for them."""
     current = SimpleNamespace(program=None)
-    no_thread = SimpleNamespace(start=int, is_alive=bool)
-    threads = {**vars(threading), "get_ident": lambda: current.program.thread, "Thread": lambda **_: no_thread}
+    no_thread = SimpleNamespace(start=int, is_alive=bool, ident=0)
+    threads = {**vars(threading), "get_ident": lambda: current.program.thread}
+    monkeypatch.setattr(monitor, "threads", SimpleNamespace(Thread=lambda **_: no_thread, reserve=int))
     monkeypatch.setattr(monitor, "threading", SimpleNamespace(**threads))
     monkeypatch.setattr(monitor, "AwakeClock", lambda: AwakeClock(source=lambda: current.program.now))
     monkeypatch.setattr(escalation, "streak", Streak())

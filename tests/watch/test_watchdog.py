@@ -137,7 +137,7 @@ def test_the_shorter_deadline_after_warming_up_is_told_at_once(monkeypatch):
     run = monitor.Monitor(Options(step_timeout=60, startup_timeout=600))
     run.expect(FIRST_STEP, 600)
     run.warmed_up()
-    assert beats[-1].seconds_left <= 60
+    assert beats[-1].liveness.seconds_left <= 60
     run.stop()
 
 

@@ -18,7 +18,7 @@ from ...watch.monitor import Monitor
 from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
 from .. import requested, tf_internals, thread_state
 from . import workers
-from .hooks import GuardHook, RequireDeviceHook
+from .hooks import GuardHook, RequireDeviceHook, StallHook
 
 E = TypeVar("E")
 T = TypeVar("T")
@@ -80,7 +80,8 @@ def guard(
     _validate(estimator, options, mode="any")
     for name in _PARAMETERS:
         # A bound method, because train_and_evaluate may copy the estimator.
-        setattr(estimator, name, types.MethodType(_guarded(getattr(type(estimator), name), name, options), estimator))
+        guarded = _guarded(getattr(type(estimator), name), name, options, automatic=False)
+        setattr(estimator, name, types.MethodType(guarded, estimator))
     return estimator
 
 
@@ -89,7 +90,7 @@ def guard_estimators(module: types.ModuleType, options: Options) -> None:
     requested.uses_sessions = True
     cls = getattr(module, "TPUEstimator", None) or module.Estimator
     for name in _PARAMETERS:
-        setattr(cls, name, _guarded(getattr(cls, name), name, options))
+        setattr(cls, name, _guarded(getattr(cls, name), name, options, automatic=True))
 
 
 def _validate(estimator: Any, options: Options, also_ignore: Iterable[str] = (), **call: Any) -> None:
@@ -100,10 +101,10 @@ def _validate(estimator: Any, options: Options, also_ignore: Iterable[str] = (),
         validate_tpu_config(estimator, tpu_type=options.tpu_type, ignore=[*options.ignore, *also_ignore], **call)
 
 
-def _guarded(method: Callable[..., Any], name: str, options: Options) -> Callable[..., Any]:
+def _guarded(method: Callable[..., Any], name: str, options: Options, automatic: bool) -> Callable[..., Any]:
     @functools.wraps(method)
     def guarded(estimator: Any, *args: Any, **kwargs: Any) -> Any:
-        call = _Call(method, name, estimator, options, args, kwargs)
+        call = _Call(method, name, estimator, options, automatic, args, kwargs)
         outer = next((hook for hook in call.hooks if isinstance(hook, GuardHook)), None)
         if outer is not None:
             return call.join(outer)
@@ -124,6 +125,7 @@ class _Call:
     name: str
     estimator: Any
     options: Options
+    automatic: bool  # The script has not called `guard` itself.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -136,7 +138,9 @@ class _Call:
         device = self.options.require_device
         unchecked = device is None or (self.name == "evaluate" and tf_internals.evaluates_off_tpu(self.estimator))
         hooks = [*ours, *([] if unchecked else [RequireDeviceHook(str(device))]), *self.hooks]
-        requested.unchecked -= {"require_device", *(["stop_on_nan"] if self.name == "train" else [])}
+        requested.unchecked.discard("require_device")
+        if self.name == "train":
+            requested.announce_loss("the Estimator's loss")
         at = _PARAMETERS[self.name].index("hooks")
         if len(self.args) > at:
             return self.method(self.estimator, *self.args[:at], hooks, *self.args[at + 1 :], **self.kwargs)
@@ -181,10 +185,10 @@ class _Call:
     def _monitored(self) -> Iterator[Monitor]:
         self._validate()
         if self.name == "train":
-            heartbeat.update(evaluator=False, relative_steps=self._given.get("steps") is not None)
-        monitor = Monitor(
-            dataclasses.replace(self.options, model_dir=self.options.model_dir or self.estimator.model_dir)
-        )
+            heartbeat.report_lifecycle(evaluator=False, relative_steps=self._given.get("steps") is not None)
+        options = dataclasses.replace(self.options, model_dir=self.options.model_dir or self.estimator.model_dir)
+        is_automatic = self.automatic and not any(isinstance(hook, StallHook) for hook in self.hooks)
+        monitor = Monitor(options, work=self.name, automatic=is_automatic)
         restore_ctrl_c = thread_state.remember_ctrl_c()
         try:
             yield monitor

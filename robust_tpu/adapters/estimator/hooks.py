@@ -58,6 +58,8 @@ class StallHook(_Hook):
         # A session is watched once. A user's own hook overrides the settings of guard's, but shares its monitor.
         guards = [hook for hook in ours if isinstance(hook, GuardHook)]
         chosen = next((hook for hook in ours if hook not in guards), self)
+        if guards and chosen not in guards:
+            guards[0].monitor.automatic = False
         if not tf_internals.is_watched(origin.session):
             SessionWatch(origin, chosen._options, guards[0].monitor if guards else None)
 

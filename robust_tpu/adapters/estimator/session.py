@@ -26,6 +26,7 @@ from .steps import StepTracker
 from .tensorboard import PaceSummaries
 
 CLOSE_AFTER_ERROR_SECONDS = 5.0
+RUNS_STANDING_STILL = 10_000  # So many runs of a train op that leave `global_step` as it is are a stall at once.
 _flatten = tf.nest.flatten  # Looking it up takes longer than calling it.
 
 
@@ -63,7 +64,7 @@ class SessionWatch(Adapter):
 
     def _arm(self) -> None:
         self._armed = True
-        self.monitor = self._borrowed or Monitor(self._options)
+        self.monitor = self._borrowed or Monitor(self._options, work="session")
         self.monitor.attach(self, self._options)
         self.monitor.expect("session creation", self._options.startup_timeout)
         if not self._borrowed:
@@ -200,6 +201,8 @@ class SessionWatch(Adapter):
         self._steps.step_read(step, fetches, self.monitor.clock())
         if step != self.monitor.timers.step or not self._steps.is_aside(fetches):
             self.monitor.beat(step, runs)
+        if self.monitor.timers.unmoved_steps >= RUNS_STANDING_STILL:
+            self.monitor.give_up(*self.monitor.read())
         self._summaries.write(self.monitor.pace.period, step)
 
     def _read_step(self) -> int | None:

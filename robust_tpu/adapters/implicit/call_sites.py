@@ -6,116 +6,128 @@ Without step numbers, the end of a loop looks like a hang. So the step deadline 
 from __future__ import annotations
 
 import collections
-import dis
-import inspect
 import re
-import sys
-import traceback
 from types import CodeType, FrameType
-from typing import Iterable, NamedTuple
+from typing import Counter, Hashable, Iterable, Iterator, NamedTuple, Tuple
 
 from ...base.stacks import PACKAGE_FOLDER
+from .bytecode import Loop, is_generator, loops_in
 
-ITERATIONS = 3  # A loop that has made the same call this often is a step loop.
+ITERATIONS = 3  # A loop that has made the same call this often is a step loop,
+INNER_CALLS = 4  # unless loops inside it have made more calls than this in between,
+INNER_STEPS = 2  # or this many steps. A loop over hooks or optimizers makes only one.
 _MOST_CODES = 10_000
-_LOADS_A_VARIABLE = re.compile("LOAD_(FAST|GLOBAL|NAME|DEREF)")
 # The loops in this code run over the leaves of a tree or the arrays of a checkpoint, never over steps.
 _MAKES_NO_STEPS = re.compile(r"jax/_src/|orbax/checkpoint/|-packages/tree/|tensorflow/python/util/")
+_CALLS_HOOKS = "torch/optim/optimizer.py"  # Its loop runs over the hooks of one step.
+
+Site = Tuple[int, int]  # A code object's id, and an offset in its bytecode.
+Path = Tuple[Site, ...]  # From a call outwards to its loop.
 
 
-class Loop(NamedTuple):
-    code: int  # The code object's id. Hashing the object itself would hash all of its contents.
-    start: int  # Offsets in its bytecode.
-    end: int
+class Call(NamedTuple):
+    loop: Loop
+    path: Path
+    is_repeated: bool  # It is one that a step loop makes again and again.
 
 
 class StepLoops:
     """Keeps no frame, as that would keep its arrays in the device's memory."""
 
     def __init__(self) -> None:
-        self.found: set[Loop] = set()
-        self.calling: set[Loop] = set()  # Those that have made a call at all.
-        self.sites: set[tuple[int, int]] = set()  # Where JAX's functions are called, which leave no frame.
-        self._paths: collections.Counter[tuple[tuple[int, int], ...]] = collections.Counter()
+        self.found: dict[Loop, int] = {}  # The step loops, each with its number of calls in a turn.
+        self.calling: set[Loop] = set()  # The loops that have made a call at all,
+        self.reporting: set[Loop] = set()  # those that have reported a step,
+        self.outer: set[Loop] = set()  # and those that run another loop's steps, such as a loop over epochs.
+        self._sites: set[Site] = set()  # Where JAX's functions are called, which leave no frame.
+        self._repeats: dict[Hashable, dict[Path, int]] = collections.defaultdict(collections.Counter)
+        self._called_at: dict[Path, int] = {}
+        self._inner_calls: Counter[Loop] = collections.Counter()  # These two count from the loop's own last call.
+        self._inner_steps: Counter[Loop] = collections.Counter()
+        self._last_number = 0
+        self._last_enclosing: list[Loop] = []
         self._by_code: dict[int, tuple[CodeType, list[Loop]]] = {}
 
-    def note_call(self, frame: FrameType | None) -> None:
-        """Credit the innermost loop around a call. One in a generator is left out: its consumer's is the step loop."""
+    def note_call(self, frame: FrameType, number: int) -> Call | None:
+        """Credit the innermost loop around the call with this `number`. Not every call needs to be noted."""
+        for enclosing in self._last_enclosing:  # The calls that were not noted are taken to be like the one before.
+            self._count_inner_calls(enclosing, number - self._last_number)
+        if number != self._last_number + 1:
+            self._inner_steps.clear()
+        self._last_number, self._last_enclosing = number, []
         path = []
-        while frame is not None:
-            path.append((id(frame.f_code), frame.f_lasti))
-            loops = [] if is_generator(frame) else self.around([frame])
-            if loops:
-                is_helper = _MAKES_NO_STEPS.search(frame.f_code.co_filename)
-                return None if is_helper else self._credit(loops[0], tuple(path))
-            frame = frame.f_back
-        return None
+        for caller in walk(frame):
+            path.append(site_of(caller))
+            if self.around([caller]) and not _leaves_the_loop_to_its_caller(caller):
+                break
+        else:
+            return None
+        if _MAKES_NO_STEPS.search(caller.f_code.co_filename):
+            return None
+        loop, *self._last_enclosing = self.around(walk(caller))
+        return self._credit(loop, tuple(path), number)
 
-    def innermost(self, frame: FrameType) -> Loop | None:
-        return next(iter(self.around(caller for caller, _ in traceback.walk_stack(frame))), None)
+    def note_report(self, call: Call, new_steps: int) -> None:
+        """The call that was just noted has reported a step. A loop around several steps is no step loop after all."""
+        self.reporting.add(call.loop)
+        for loop in self._last_enclosing:
+            self._inner_steps[loop] += new_steps
+            if self._inner_steps[loop] >= INNER_STEPS:
+                self.found.pop(loop, None)
+                self._start_over(loop)
+
+    def turns_noted(self, loop: Hashable) -> int:
+        return max(list(self._repeats.get(loop, {}).values()), default=0)
 
     def note_site(self, frame: FrameType) -> None:
-        self.sites.add((id(frame.f_code), frame.f_lasti))
+        self._sites.add(site_of(frame))
 
     def is_at_site(self, frame: FrameType) -> bool:
-        return (id(frame.f_code), frame.f_lasti) in self.sites
+        return site_of(frame) in self._sites
 
     def around(self, frames: Iterable[FrameType]) -> list[Loop]:
         """The loops that these frames are in, the innermost first."""
         return [loop for f in frames for loop in self._of(f.f_code) if loop.start <= f.f_lasti <= loop.end]
 
-    def _credit(self, loop: Loop, path: tuple[tuple[int, int], ...]) -> None:
-        if loop not in self.found:
-            self.calling.add(loop)
-            self._paths[path] += 1
-            if self._paths[path] >= ITERATIONS:
-                self.found.add(loop)
+    def _count_inner_calls(self, loop: Loop, calls: int) -> None:
+        """A step loop stays one if it evaluates now and then, or reports the steps that it makes of micro-batches."""
+        self._inner_calls[loop] += calls
+        if self._inner_calls[loop] > INNER_CALLS and loop not in self.found and loop not in self.reporting:
+            self._start_over(loop)
+
+    def _start_over(self, loop: Loop) -> None:
+        self.outer.add(loop)
+        self._repeats.pop(loop, None)
+
+    def _credit(self, loop: Loop, path: Path, number: int) -> Call:
+        self.calling.add(loop)
+        self._inner_calls[loop] = self._inner_steps[loop] = 0
+        self._repeats[loop][path] += 1
+        is_repeated = self._repeats[loop][path] >= ITERATIONS
+        if is_repeated and loop not in self.found:
+            self.found[loop] = max(number - self._called_at[path], 1)
+        self._called_at[path] = number
+        return Call(loop, path, is_repeated)
 
     def _of(self, code: CodeType) -> list[Loop]:
-        known = self._by_code.get(id(code))
-        if known is None:
+        if id(code) not in self._by_code:
             if len(self._by_code) >= _MOST_CODES:  # Only a program that generates code gets here.
                 return []
-            known = self._by_code[id(code)] = (
-                code,
-                [] if code.co_filename.startswith(PACKAGE_FOLDER) else _loops_in(code),
-            )
-        return known[1]
+            is_ours = code.co_filename.startswith(PACKAGE_FOLDER)
+            self._by_code[id(code)] = code, [] if is_ours else loops_in(code)
+        return self._by_code[id(code)][1]
 
 
-def is_generator(frame: FrameType) -> bool:
-    """Whether this is a generator function's frame, and not one of ours around a call."""
-    code = frame.f_code
-    is_ours = code.co_filename.startswith(PACKAGE_FOLDER)
-    return bool(code.co_flags & inspect.CO_GENERATOR) and code.co_name != "<genexpr>" and not is_ours
+def _leaves_the_loop_to_its_caller(frame: FrameType) -> bool:
+    return is_generator(frame) or frame.f_code.co_filename.endswith(_CALLS_HOOKS)
 
 
-def awaits_next_item(frame: FrameType) -> bool:
-    """Whether the frame is at the head of a `for` loop."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+def site_of(frame: FrameType) -> Site:
+    return id(frame.f_code), frame.f_lasti
 
 
-def named_in_statement(frame: FrameType) -> list[object]:
-    """The values of the variables that the frame's current statement has loaded, such as the function that it calls."""
-    names: list[object] = []
-    for instruction in dis.get_instructions(frame.f_code):
-        if instruction.offset >= frame.f_lasti:
-            break
-        if instruction.opname.startswith(("STORE_", "POP_", "JUMP_", "RETURN_")):
-            names = []
-        if _LOADS_A_VARIABLE.search(instruction.opname):
-            names += instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
-    variables = {**frame.f_globals, **frame.f_locals}
-    return [variables[name] for name in names if isinstance(name, str) and name in variables]
-
-
-def _loops_in(code: CodeType) -> list[Loop]:
-    """A loop runs from the target of a backward jump to the last such jump."""
-    ends = {}
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "PUSH_EXC_INFO" and sys.version_info >= (3, 12):
-            break  # Exception handlers come last, and jump back without looping.
-        is_jump = instruction.opcode in dis.hasjabs or instruction.opcode in dis.hasjrel
-        if is_jump and instruction.argval <= instruction.offset:
-            ends[instruction.argval] = instruction.offset
-    return [Loop(id(code), start, ends[start]) for start in sorted(ends, reverse=True)]
+def walk(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and its callers. `traceback.walk_stack` would work out their line numbers too."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

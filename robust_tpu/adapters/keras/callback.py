@@ -19,6 +19,7 @@ from ...watch.timers import FIRST_STEP, STEP
 from .. import thread_state
 from ..evidence import Libraries
 from . import hooks
+from .steps import StepCount
 
 _Callback: Any = require("keras", extra="tensorflow", feature="StallCallback").callbacks.Callback
 _NEXT_METHODS = ("_next_internal", "get_next")  # Under `next` of a plain and of a distributed iterator.
@@ -67,13 +68,18 @@ class StallCallback(_Callback):
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._begin("test_function")
+        self._watch_call("test_function").settle()
 
     def on_predict_begin(self, logs: Any = None) -> None:
         self._begin("predict_function")
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._run is not None:
-            self._run.begin_epoch(self.model)
+            self._run.begin_epoch(self, epoch)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._run is not None:
+            self._run.settle()
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._run is not None and batch == 0:
@@ -133,7 +139,8 @@ class _Run(Adapter):
         self._frame = hooks.entry_frame()
         self.endless = False
         self._patches = Patches()
-        self._steps = 0
+        self._count: StepCount | None = None  # Only a fit has one.
+        self._calls = 0
         self._watched: set[str] = set()
         self._owner = threading.get_ident()
         self._monitor = Monitor(options, self, Libraries())
@@ -147,10 +154,15 @@ class _Run(Adapter):
     def add_evidence(self, evidence: Evidence) -> None:
         evidence.endless = self.endless
 
-    def begin_epoch(self, model: Any) -> None:
+    def begin_epoch(self, callback: Any, epoch: int) -> None:
         self.last_function = None
-        self._steps = max(self._steps, hooks.completed_steps(model))
-        self._monitor.resumed_at(self._steps)
+        self._count = self._count or StepCount(callback, epoch)
+        self._count.begin_epoch()
+        self._monitor.resumed_at(self._count.step)
+
+    def settle(self) -> None:
+        if self._count is not None and self._count.settle():
+            self._report(self._count.step)
 
     def begin_test_batch(self) -> None:
         """tf-keras takes its test function before any callback can wrap it."""
@@ -170,6 +182,9 @@ class _Run(Adapter):
             self._patches.wrap(iterator, method, lambda *call: self._call(self.function, *call))
 
     def stop(self, finished: bool = False) -> None:
+        if finished and self._count is not None:
+            self._count.finish()
+            self._report(self._count.step)
         self._monitor.stop(finished)
         self._patches.undo()
         self._frame = None
@@ -179,10 +194,21 @@ class _Run(Adapter):
         if self.endless:
             return result
         self.last_function = name
-        self._steps += name == self.function
-        self._monitor.beat(self._steps if name == self.function else None)
-        self._monitor.expect(CALLBACKS, self._monitor.options.slow_timeout)
+        self._report(self._next_step() if name == self.function else None)
         return result
+
+    def _next_step(self) -> int:
+        if self._count is not None:
+            return self._count.add_execution()
+        self._calls += 1
+        return self._calls
+
+    def _report(self, step: int | None) -> None:
+        if step is not None and step == self._monitor.timers.step:  # Gradients are being accumulated.
+            self._monitor.touch()
+        else:
+            self._monitor.beat(step)
+        self._monitor.expect(CALLBACKS, self._monitor.options.slow_timeout)
 
     def _call(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         monitor, slow = self._monitor, self._monitor.options.slow_timeout

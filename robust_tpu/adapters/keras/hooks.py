@@ -10,11 +10,12 @@ import weakref
 from types import FrameType, ModuleType
 from typing import Any, Callable
 
-from ...base import heartbeat
+from ...base import heartbeat, losses
 from ...base.patches import Patches
 from ...watch import shortfall
 from .. import jax, requested, tf2
 from ..implicit import KERAS, watchdog
+from .steps import StepCount
 
 ENTRY_POINTS = {"fit": "train_function", "evaluate": "test_function", "predict": "predict_function"}
 _DEVICE_CHECKS = {"jax": jax.check_device, "tensorflow": tf2.check_device}
@@ -29,6 +30,7 @@ def install(keras: ModuleType, _options: object = None) -> None:
     hooks: dict[str, Callable[..., None]] = {
         "on_train_begin": functools.partial(_begin_training, keras),
         "on_epoch_begin": _begin_epoch,
+        "on_epoch_end": _end_epoch,
         "on_train_end": _end_training,
         "on_test_begin": _begin_evaluation,
         "on_test_batch_end": _end_other_batch,
@@ -41,6 +43,7 @@ def install(keras: ModuleType, _options: object = None) -> None:
     adapters = sys.modules.get(f"{keras.__name__}.src.trainers.data_adapters")
     if adapters is not None:
         Patches().wrap(adapters, "get_data_adapter", _open_input)
+    Patches().replace(keras.metrics.Mean, result=_offering(keras.metrics.Mean.result))
 
 
 def entry_frame() -> FrameType | None:
@@ -51,43 +54,43 @@ def entry_frame() -> FrameType | None:
     return frame
 
 
-def completed_steps(model: Any) -> int:
-    """The optimizer's count, which a restored model keeps."""
-    with contextlib.suppress(Exception):  # A custom train_step may have no optimizer, or several.
-        return int(model.optimizer.iterations.numpy())
-    return 0
-
-
 class _Fit:
-    """Counts the steps of one fit."""
+    """Reports the steps and the loss of one fit."""
 
     def __init__(self) -> None:
-        self.start: int | None = None
-        self.epochs = self.before_epoch = self.in_epoch = self.longest_epoch = 0
+        self.count: StepCount | None = None
+        self.loss_key: str | None = None
+        self.loss_name = ""
 
-    @property
-    def made(self) -> int:
-        return self.before_epoch + self.in_epoch
-
-    def begin_epoch(self, epoch: int, callbacks: Any) -> None:
-        if self.start is None:  # Every callback has had its chance to restore the model.
-            self.start = completed_steps(callbacks.model) or epoch * (_steps_per_epoch(callbacks) or 0)
-            watchdog.stepped(self.start, KERAS)
+    def begin_epoch(self, epoch: int, callbacks: Any) -> StepCount:
+        if self.count is None:  # Every callback has had its chance to restore the model.
+            self.count = StepCount(callbacks, epoch)
+            watchdog.stepped(self.count.step, KERAS)
             watchdog.has_named_loss = True  # A guess from the first step's results would name the step before it.
-        self.longest_epoch = max(self.longest_epoch, self.in_epoch)
-        self.epochs, self.before_epoch, self.in_epoch = self.epochs + 1, self.made, 0
+        self.count.begin_epoch()
+        return self.count
+
+    def settle(self) -> None:
+        if self.count is not None and self.count.settle():
+            watchdog.stepped(self.count.step, KERAS)
+
+    def finish(self) -> None:
+        if self.count is not None:
+            self.count.finish()
+            watchdog.stepped(self.count.step, KERAS)
+
+    def choose_loss(self, logs: dict[str, Any]) -> None:
+        """A custom train_step may log it under any name."""
+        names = [name for name in logs if isinstance(name, str) and losses.may_be_loss(name)]
+        only = names[0] if len(logs) == len(names) == 1 else ""
+        self.loss_key = losses.choose(sorted(names, key=len)) or only
+        self.loss_name = f"logs[{self.loss_key!r}] of Keras"
 
     def judge(self, callbacks: Any) -> None:
-        if self.start is None:
+        if self.count is None:
             shortfall.nothing_to_do("the first epoch to run was already past `epochs`")
         elif not callbacks.model.stop_training:
-            steps = _steps_per_epoch(callbacks) or (0 if self.in_epoch else self.longest_epoch)
-            target = self.start + self.epochs * steps if steps else None
-            shortfall.input_ended(self.start + self.made, target, made_none=not self.made)
-
-
-def _steps_per_epoch(callbacks: Any) -> int | None:
-    return (getattr(callbacks, "params", None) or {}).get("steps")
+            self.count.report_shortfall()
 
 
 def _stall_callbacks(callbacks: Any) -> list[Any]:
@@ -107,7 +110,7 @@ def _open_input(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _begin_training(keras: Any, stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
     if requested.options is not None:
-        heartbeat.update(evaluator=False, trained=False)
+        heartbeat.report_lifecycle(evaluator=False, trained=False)
         if "require_device" in requested.unchecked:
             _DEVICE_CHECKS.get(keras.backend.backend(), lambda: None)()
         watchdog.arm()
@@ -122,19 +125,42 @@ def _begin_epoch(stock: Callable[..., None], callbacks: Any, epoch: int, *args: 
         _fits[callbacks].begin_epoch(epoch, callbacks)
 
 
+def _end_epoch(stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    if callbacks in _fits:
+        _fits[callbacks].settle()
+    stock(callbacks, *args, **kwargs)
+
+
 def _counting(stock: Callable[..., None]) -> Callable[..., None]:
-    """This is on the path of every step, so it is one frame and does little."""
+    """This is on the path of every step, so it is one frame and does little. tf-keras may give a NumPy `batch`."""
 
     @functools.wraps(stock)
     def on_train_batch_end(callbacks: Any, batch: int, logs: Any = None) -> None:
         fit = _fits.get(callbacks)
         if fit is not None:
-            fit.in_epoch = batch + 1
-            step = (fit.start or 0) + fit.before_epoch + fit.in_epoch
-            watchdog.stepped(step, KERAS, logs.get("loss") if isinstance(logs, dict) else None)
+            count = fit.count or fit.begin_epoch(0, callbacks)  # A loop of the user's own may have no epochs.
+            loss = None
+            if isinstance(logs, dict):
+                if fit.loss_key is None:
+                    fit.choose_loss(logs)
+                loss = logs.get(fit.loss_key)
+            watchdog.stepped(count.reach(int(batch) + 1), KERAS, loss, fit.loss_name)
         stock(callbacks, batch, logs)
 
     return on_train_batch_end
+
+
+def _offering(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A step that returns nothing, as Orbit's does, keeps its loss in a metric that the loop reads."""
+
+    @functools.wraps(stock)
+    def result(metric: Any) -> Any:
+        value = stock(metric)
+        if requested.options is not None and not watchdog.has_named_loss and losses.is_plain(metric.name):
+            tf2.offer_metric(metric.name, getattr(metric.total, "_value", metric.total), value)
+        return value
+
+    return result
 
 
 def _end_training(stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
@@ -143,6 +169,7 @@ def _end_training(stock: Callable[..., None], callbacks: Any, *args: Any, **kwar
     has_failed = sys.exc_info()[0] is not None  # On JAX, Keras calls this in a `finally`.
     if fit is not None and not has_failed:
         watchdog.losses.finish()
+        fit.finish()
         if _is_in_fit():
             fit.judge(callbacks)
     stock(callbacks, *args, **kwargs)
@@ -158,6 +185,8 @@ def _is_in_fit() -> bool:
 
 def _begin_evaluation(stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
     frame, watchers = entry_frame(), _stall_callbacks(callbacks)
+    if callbacks in _fits:
+        _fits[callbacks].settle()
     stock(callbacks, *args, **kwargs)
     if frame is None or (requested.options is None and not watchers):
         return

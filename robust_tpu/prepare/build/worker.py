@@ -23,6 +23,7 @@ from ...base import stacks
 from ...base.failures import transient
 from ...base.imports import after_import, before_import
 from ...base.meter import Count, Meter
+from ...base.process_tree import WARNING_SIGNALS
 from ...errors import PrepareError, RobustTPUError
 from .. import beam, job, stalls, tfds_internals
 from ..job import JOB, OUTPUT, STACKS
@@ -42,6 +43,8 @@ def main(descriptor: int, folder: str, offline: bool, preload_tensorflow: bool) 
     _capture_output(folder, parent)
     stacks.serve_dumps(stacks.PARENT_SIGNAL, os.path.join(folder, STACKS))
     signal.signal(signal.SIGTERM, _terminate)
+    for number in WARNING_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     threading.Thread(target=parent.keep_informed, name="robust_tpu meter", daemon=True).start()
     if offline:

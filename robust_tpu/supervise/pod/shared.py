@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
-import time
-import uuid
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any, Sequence
 
-from ...base import causes, storage
-from ...base.blocking import call_with_deadline
-from ...base.deadline import AwakeClock, Deadline
-from ...base.failures import why_it_failed
-from ...base.output import log
+from ...errors import EXIT_STALLED
 from ...model_dir import status
-from ...model_dir.status import Timing
-from ..hosts import Host
+from ...model_dir.attempts import Outcome
+from ...model_dir.status import HostStatus
+from .culprit import Verdict
 
 # A round goes through these in order. After RECOVERING comes the next round.
 STAGES = GATHERING, RUNNING, ENDING, RECOVERING, DONE = "gathering", "running", "ending", "recovering", "done"
-_MOST_TURNS = 16
+MOST_REMEMBERED = 8  # Of the commands that have run in a folder.
+_MISSED = Verdict(Outcome.PREEMPTED, EXIT_STALLED, what="the pod went on without this host", restart=True)
+_ABANDONED = Verdict(Outcome.PREEMPTED, EXIT_STALLED, what="the pod fell silent, and another has taken its place")
 
 
 @dataclass(frozen=True)
 class PodStatus:
-    """Later releases may add fields, and change none."""
+    """Later releases may add fields, and change none. Rounds are counted on from one run in a folder to the next."""
 
     host_count: int
-    run: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    run: str = field(default_factory=status.new_id)
     leader: int = 0
     serial: int = 0
     round: int = 1
@@ -38,109 +34,62 @@ class PodStatus:
     finished: int | None = None  # A host whose script has ended.
     all_finished: bool = False
     slow: tuple[int, str] | None = None
+    missing: int | None = None  # A host that has not shown up.
+    restarts: int = 0
+    restarted_jobs: Sequence[str] = ()  # Some of the commands that those were restarts of.
+    is_rerun: bool = False  # The host that began this run has run its command in the folder before.
+    endings: Sequence[tuple[int, dict[str, Any]]] = ()  # Of each earlier run, its last round and its verdict.
 
     @property
     def position(self) -> tuple[int, int]:
-        return self.round, STAGES.index(self.stage)
-
-
-class SharedStatus:
-    """Keeps `pod` up to date on a thread. While this host leads, that calls `lead` and writes `pod` instead.
-
-    Host 0 leads a new pod. When the leader falls silent the others claim its place in turn, and the last writer wins.
-    """
-
-    def __init__(self, model_dir: str, host: Host, lead: Callable[[], None]) -> None:
-        self._model_dir, self._host, self._lead = model_dir, host, lead
-        self._timing = Timing.of(model_dir)
-        self._clock = AwakeClock(max_gap=2 * self._timing.poll)  # Read only after a read that succeeded.
-        self._stale = Deadline(self._timing.silence + min(host.number, _MOST_TURNS) * self._timing.poll, self._clock)
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._keep_syncing, name="robust_tpu pod", daemon=True)
-        self._last_read: PodStatus | None = None
-        self._written: PodStatus | None = None
-        self._written_at = self._synced_at = time.monotonic()
-        self._is_unreachable = False
-        self.pod = PodStatus(host.total)
+        return position(self.round, self.stage)
 
     @property
-    def leads(self) -> bool:
-        """Whether this host leads, which requires that it has read its own claim back."""
-        read = self._last_read
-        return self._claims and read is not None and (read.leader, read.run) == (self._host.number, self.pod.run)
+    def is_tentative(self) -> bool:
+        """Whether a rerun has yet to start. Until then it keeps the id and the verdict of the run before.
 
-    @property
-    def outage(self) -> float:
-        return time.monotonic() - self._synced_at
+        One host may be all that comes, as when a launcher retries it.
+        """
+        is_after_the_end = self.verdict is not None and not self.verdict["restart"]
+        return self.stage == GATHERING and is_after_the_end
 
-    def open(self) -> None:
-        """Carry on with the pod in the folder, unless that is over or has another size."""
-        found = status.read(PodStatus, self._model_dir, status.POD_FILE)
-        if found is not None:
-            is_over = found.stage == DONE or found.host_count != self._host.total
-            self.pod = PodStatus(self._host.total, round=found.round + 1) if is_over else found
+    def is_led_between_attempts(self, host: HostStatus) -> bool:
+        """Whether that host leads the pod in its own round, and no command should be running."""
+        return (self.leader, self.round) == (host.host, host.round) and self.stage in (GATHERING, ENDING)
 
-    def renew(self) -> None:
-        with self._lock:
-            self.pod = PodStatus(self._host.total, round=self.pod.round + 1)
+    def ending_of(self, round: int) -> Verdict | None:
+        """The last verdict of the run to which a round belongs, once that run is over."""
+        for last_round, verdict in self._all_endings():
+            if last_round >= round:
+                return Verdict.of(verdict)
+        return None
 
-    def start(self) -> None:
-        self._thread.start()
+    def verdict_on(self, round: int) -> Verdict | None:
+        """None until that round has been judged."""
+        ending = self.ending_of(round)
+        if ending is not None or self.position < position(round, RECOVERING):
+            return ending
+        judged = self.round if self.stage == RECOVERING else self.round - 1
+        return Verdict.of(self.verdict) if self.verdict and judged == round else _MISSED
 
-    def change(self, since: PodStatus, **fields: Any) -> None:
-        """Update the pod's status, if this host leads and the pod is still where it was at `since`."""
-        with self._lock:
-            if self._claims and self.pod.position == since.position:
-                self.pod = dataclasses.replace(self.pod, **fields)
+    def ended(self, verdict: Verdict) -> PodStatus:
+        """This status, once the round has that verdict."""
+        stage = RECOVERING if verdict.restart else DONE
+        return dataclasses.replace(self, stage=stage, verdict=dataclasses.asdict(verdict))
 
-    def close(self) -> None:
-        self._closed.set()
-        if self._thread.ident is not None:
-            self._thread.join(self._timing.silence)
+    def successor(self, host_count: int, is_rerun: bool) -> PodStatus:
+        """The status with which the next run in the folder begins."""
+        last = self if self.stage == DONE or self.is_tentative else self.ended(_ABANDONED)
+        endings = last._all_endings()[-MOST_REMEMBERED:]
+        pod = PodStatus(host_count, serial=self.serial + 1, round=self.round + 1, endings=endings)
+        return dataclasses.replace(pod, is_rerun=True, run=last.run, verdict=last.verdict) if is_rerun else pod
 
-    @property
-    def _claims(self) -> bool:
-        return self.pod.leader == self._host.number
+    def _all_endings(self) -> Sequence[tuple[int, dict[str, Any]]]:
+        if self.stage == DONE and self.verdict is not None:
+            return [*self.endings, (self.round, self.verdict)]
+        return self.endings
 
-    def _keep_syncing(self) -> None:
-        while True:
-            is_last, began = self._closed.is_set(), time.monotonic()
-            self._try_sync()
-            if is_last and not (self._claims and self._is_unreachable and self.outage < self._timing.silence):
-                return
-            rest = max(self._timing.poll - (time.monotonic() - began), self._timing.poll / 2)
-            time.sleep(rest) if self._claims else self._closed.wait(rest)
 
-    def _try_sync(self) -> None:
-        try:
-            call_with_deadline(self._sync, self._timing.silence, phase="pod", cause=causes.STORAGE)
-            self._synced_at, self._is_unreachable = time.monotonic(), False
-        except Exception as error:
-            if not self._is_unreachable:
-                log.warning(
-                    "Could not reach the other hosts through --model-dir, and will try again: %s", why_it_failed(error)
-                )
-            self._is_unreachable = True
-
-    def _sync(self) -> None:
-        self._take(status.read(PodStatus, self._model_dir, status.POD_FILE))
-        if not self._claims:
-            return
-        self._lead()
-        pod = self.pod
-        if pod != self._written or time.monotonic() - self._written_at >= self._timing.keepalive:
-            stamped = dataclasses.replace(pod, serial=(self._last_read.serial if self._last_read else 0) + 1)
-            storage.write_bytes(status.path(self._model_dir, status.POD_FILE), status.encode(stamped))
-            self._written, self._written_at = pod, time.monotonic()
-
-    def _take(self, read: PodStatus | None) -> None:
-        with self._lock:
-            if read != self._last_read and self._last_read is not None:
-                self._stale.restart()
-            self._last_read = read
-            is_ours = read is not None and self._claims and read.leader == self._host.number
-            if read and read.host_count == self._host.total and read.position >= self.pod.position and not is_ours:
-                self.pod = read
-            if self._stale.expired and not self._claims and self.pod.stage != DONE:
-                log.warning("Host %d does not lead the pod any more, or never has. Taking over.", self.pod.leader)
-                self.pod = dataclasses.replace(self.pod, leader=self._host.number)
+def position(round: int, stage: str) -> tuple[int, int]:
+    """A pod's position only grows."""
+    return round, STAGES.index(stage)

@@ -1,4 +1,4 @@
-"""The restart loop of one host of a pod. The leader alone repairs, recreates and decides."""
+"""The supervisor of one host of a pod. It carries out what the pod's protocol asks for."""
 
 from __future__ import annotations
 
@@ -6,102 +6,135 @@ import dataclasses
 import time
 from typing import Callable
 
-from ...base.heartbeat import Heartbeat
+from ...base.messages import ErrorKind, Failure
 from ...base.output import log
 from ...errors import RobustTPUError
-from ...model_dir.attempts import Attempt
-from .. import policy
+from ...model_dir.attempts import Attempt, Outcome
+from .. import outcomes, records
 from ..cloud import CloudTpu
-from ..endings import Ending, interrupted_by
+from ..outcomes import Ending
 from ..policy import Decision
 from ..settings import RunSettings
-from ..signals import Interrupted
-from ..supervisor import GaveUp, Supervisor
-from .culprit import FROM_A_KEYBOARD, Verdict
-from .member import OUT_OF_REACH, Member
+from ..signals import FROM_A_KEYBOARD, Interrupted
+from ..supervisor import Ran, Supervisor
+from . import actions
+from .culprit import Verdict
+from .driver import PodPeers
 
 
 class PodSupervisor(Supervisor):
     def __init__(self, settings: RunSettings, tpu: CloudTpu | None = None) -> None:
-        patience = min(settings.recovery_timeout, settings.options.startup_timeout)
-        self._pod = Member(settings.model_dir, settings.host, patience)
+        self._pod = PodPeers(settings)
         super().__init__(settings, tpu, self._pod)
-        self._joint: list[Attempt] = []  # With the culprit's steps, by which a deterministic error is known.
+        self._unlogged: Ran | None = None  # This host's attempt, while it awaits the pod's verdict.
+        self._has_said_why = False
 
-    def _begin(self) -> None:
+    def _loop(self) -> Ending:
         log.info("This is host %d of %d, by %s.", *self._settings.host)
-        self._open_model_dir(self._pod.join)
-        if self._pod.is_new:
-            log.warning("Joining the pod, whose attempt has ended without this host.")
-            verdict = self._pod.settle(lambda verdict: dataclasses.replace(verdict, restart=True)) or OUT_OF_REACH
-            if verdict.restart:
-                self._recover()
-            else:
-                self._accept(verdict)
-        self._gather()
-
-    def _conclude(self, ending: Ending, record: Callable[[Ending], Attempt]) -> tuple[Attempt, Decision]:
-        if ending.outcome == policy.INTERRUPTED:
-            if ending.cause in FROM_A_KEYBOARD:
-                what = f"was stopped: {ending.cause}"
-                self._pod.give_up(Verdict(ending.outcome, ending.exit_code, self._settings.host.number, what))
-            return record(ending), Decision(False)
         try:
+            verdict = self._arrive() or self._pod.live(self._perform)
+        except Interrupted:
+            return self._stop()
+        ending = self._ending(verdict)
+        if ending.outcome != Outcome.FINISHED and not self._has_said_why:
+            log.error("Giving up: %s.", "; ".join(filter(None, [ending.cause, verdict.reason])))
+        return ending
+
+    def _arrive(self) -> Verdict | None:
+        with self._signals.interrupting():
+            verdict = self._pod.arrive()
+            if verdict is None:
+                self._folder.open()
+            return verdict
+
+    def _stop(self) -> Ending:
+        """A scheduler's signal takes this host away. One from a keyboard stops the entire pod."""
+        ran, ending = self._unlogged, outcomes.of_signal(self._signals.received[0])
+        if ran is not None:
+            ending = ran.ending if ran.ending.outcome == Outcome.INTERRUPTED else ending
+            self._conclude(ran.state, ran.record(ending), Decision(False))
+        if ending.cause in FROM_A_KEYBOARD:
+            what = f"was stopped: {ending.cause}"
+            self._pod.give_up(Verdict(ending.outcome, ending.exit_code, self._settings.host.number, what))
+            self._pod.update_status(final=True)
+        return ending
+
+    def _perform(self, action: actions.Action) -> Verdict | None:
+        if self._signals.received:
+            raise Interrupted
+        if isinstance(action, actions.Run):
+            self._folder.refresh()
+            self._unlogged = self._run_command()
+        elif isinstance(action, actions.Conclude):
+            self._log(action.verdict)
+        else:
             with self._signals.interrupting():
-                verdict = self._pod.settle(lambda verdict: self._decide_for_all(verdict, record))
-        except Interrupted:  # The attempt is still logged.
-            return self._conclude(interrupted_by(self._signals.received[0]), record)
-        if verdict is None:
-            log.warning("How the other hosts ended is unknown, as --model-dir is unreachable.")
-            return record(ending), Decision(False, reason="the pod is unreachable" if ending.exit_code else "")
-        self._try("read the model folder", self._folder.refresh)
-        attempt = dataclasses.replace(record(self._ending(verdict)), culprit=verdict.host)
-        self._joint.append(_with_steps_of(verdict, attempt))
-        return attempt, Decision(verdict.restart, verdict.delay, verdict.reason)
+                return self._perform_between_attempts(action)
+        return None
 
-    def _decide_for_all(self, verdict: Verdict, record: Callable[[Ending], Attempt]) -> Verdict:
-        self._try("read the model folder", self._folder.refresh)
-        before = self._ending(verdict)
-        ending = self._reconsider(before)
-        if ending.cause != before.cause:  # The TPU's state explains it.
-            verdict = dataclasses.replace(verdict, host=None, what=ending.cause)
-        decision = self._decide([*self._joint, _with_steps_of(verdict, record(ending))])
-        kind = ending.failure.kind if ending.failure else None
-        return dataclasses.replace(verdict, outcome=ending.outcome, error_kind=kind, **decision._asdict())
+    def _perform_between_attempts(self, action: actions.Action) -> Verdict | None:
+        if isinstance(action, actions.Decide):
+            return self._decide_for_all(action.verdict)
+        if isinstance(action, actions.BackOff):
+            time.sleep(action.seconds)
+        elif isinstance(action, actions.BringBack):
+            self._for_all(self._recreate_tpu)
+        elif isinstance(action, actions.BeforeRestart):
+            self._before_restart.run(self._journal.own[-1])
+        elif isinstance(action, actions.Prepare):
+            self._for_all(self._make_ready)
+        else:
+            self._pod.wait()
+        return None
 
-    def _ending(self, verdict: Verdict) -> Ending:
-        failure = Heartbeat(0, kind=verdict.error_kind, place=verdict.error_place) if verdict.error_kind else None
-        return Ending(verdict.outcome, verdict.cause(self._settings.host.number), verdict.exit_code, failure)
-
-    def _prepare_restart(self, attempt: Attempt, delay: float) -> None:
-        time.sleep(delay)
-        self._recover()
-        self._before_restart(attempt)
-        self._gather()
-
-    def _recover(self) -> None:
-        if not self._pod.recover(self._recreate_tpu):
-            self._accept(OUT_OF_REACH)
-
-    def _gather(self) -> None:
-        for verdict in iter(lambda: self._pod.gather(self._make_ready), None):
-            self._accept(verdict)
-        self._try("read the model folder", self._folder.refresh)
-
-    def _accept(self, verdict: Verdict) -> None:
-        """The pod is over. That is not success for a host whose command has not run."""
-        if verdict.outcome != policy.FINISHED:
-            raise GaveUp(self._ending(verdict))
-        self._pod.start_anew()
-
-    def _wait_for_tpu(self) -> None:
+    def _for_all(self, duty: Callable[[], None]) -> None:
         try:
-            super()._wait_for_tpu()
+            duty()
         except RobustTPUError as error:
-            self._pod.give_up(Verdict(policy.outcome_of(error.exit_code), error.exit_code, None, str(error)))
+            self._pod.give_up(Verdict(outcomes.outcome_of(error.exit_code), error.exit_code, None, str(error)))
             raise
 
+    def _log(self, verdict: Verdict) -> None:
+        self._folder.refresh()
+        attempt = self._record(verdict)
+        ran, self._unlogged = self._unlogged, None
+        if ran is not None:
+            self._conclude(ran.state, attempt, Decision(verdict.restart, verdict.delay, verdict.reason))
+            self._has_said_why = bool(verdict.reason)
+        elif self._pod.status.open_attempt is not None:
+            log.warning("This host's last supervisor was lost during an attempt. Taking its place.")
+            self._folder.log_lost(dataclasses.replace(attempt, final=not verdict.restart))
 
-def _with_steps_of(verdict: Verdict, attempt: Attempt) -> Attempt:
-    made = None if verdict.step is None or verdict.first_step is None else verdict.step - verdict.first_step
-    return dataclasses.replace(attempt, last_step=verdict.step, steps_made=made)
+    def _decide_for_all(self, verdict: Verdict) -> Verdict:
+        self._folder.refresh()
+        before = self._ending(verdict)
+        ending = self._reconsider(before, self._own_record)
+        if ending.cause != before.cause:  # The step or the TPU's state explains it.
+            verdict = dataclasses.replace(verdict, host=None, what=ending.cause, exit_code=ending.exit_code)
+        kind = ending.failure.kind if ending.failure else None
+        verdict = dataclasses.replace(verdict, outcome=ending.outcome, error_kind=kind)
+        history = [one for one in self._journal.past.attempts if one.run == self._pod.status.run]
+        decision = self._decide([_with_culprits_steps(one) for one in [*history, self._record(verdict)]])
+        return dataclasses.replace(verdict, **decision._asdict())
+
+    def _record(self, verdict: Verdict) -> Attempt:
+        steps = None if verdict.first_step is None or verdict.step is None else (verdict.first_step, verdict.step)
+        return dataclasses.replace(self._own_record(self._ending(verdict)), culprit=verdict.host, culprit_steps=steps)
+
+    def _own_record(self, ending: Ending) -> Attempt:
+        if self._unlogged is not None:
+            return self._unlogged.record(ending)
+        return records.inherited(self._pod.status, ending)
+
+    def _ending(self, verdict: Verdict) -> Ending:
+        kind = ErrorKind.known(verdict.error_kind)
+        failure = Failure(verdict.what, kind, verdict.error_place) if kind else None
+        return Ending(verdict.outcome, verdict.cause(self._settings.host.number), verdict.exit_code, failure)
+
+
+def _with_culprits_steps(attempt: Attempt) -> Attempt:
+    """By these, a deterministic error is known."""
+    if attempt.culprit_steps is None:
+        return attempt
+    first, last = attempt.culprit_steps
+    return dataclasses.replace(attempt, first_step=first, last_step=last, steps_made=last - first)

@@ -5,15 +5,18 @@ from __future__ import annotations
 import re
 from typing import Any, Callable, Iterator, Sequence
 
+from ...base.error_texts import UNPARSED_EXAMPLE
 from ...base.extras import tensorflow
-from ...base.failures import EXAMPLE_PARSE_ERRORS, plain_message
+from ...base.failures import plain_message
 from ...data import tfrecord
 from ...errors import Problem
 from ..problems import error, product
 from . import files
 from .graphs import constant, constants, nodes
 
-_PARSE_ERRORS = re.compile(f"{EXAMPLE_PARSE_ERRORS}|Data types don't match|values != expected|values is not a multiple")
+_PARSE_ERRORS = re.compile(
+    f"{UNPARSED_EXAMPLE.pattern}|Data types don't match|values != expected|values is not a multiple"
+)
 _EMPTY_LIST = re.compile("`filenames` .*must .*string|dtype string for Tensor with dtype float32", re.DOTALL)
 _KINDS = {"int64": "int64_list", "float32": "float_list", "string": "bytes_list"}
 _RECORDS_A_FILE = 200

@@ -1,0 +1,36 @@
+"""Every text of another library's errors that must be matched, because the error's type does not tell its kind."""
+
+from __future__ import annotations
+
+import re
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns))
+
+
+TRANSIENT = _any_of(
+    r"^(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):",  # JAX and TensorStore: one class, with the status first.
+    r"Device or resource busy",  # EBUSY, as libtpu passes it on while an ended process still holds the device.
+    r"TPU is already in use|libtpu\.so (is )?already in use|libtpu multi-process lockfile",  # libtpu's lock file.
+)
+# From TensorStore, this status is a corrupt file. From JAX's runtime, it is a lost slice: see pathwaysutils's
+# is_error_due_to_slice_down.
+DATA_LOSS = _any_of(r"^DATA_LOSS:")
+HALTED_SLICE = _any_of(r"program continuator has halted")  # libtpu, on the other hosts of a slice that one has left.
+LOST_PEER = _any_of(
+    r"(?i:gloo|nccl|collective)",  # The collectives of JAX and TensorFlow.
+    r"(?i:coordination|barrier|heartbeat|another task)",  # XLA's coordination service.
+    r"(?i:(closed|reset) by peer|socket closed)",  # gRPC.
+    r"/job:",  # TensorFlow names the task that it cannot reach.
+)
+TRUNCATED_FILE = _any_of(r"^Compressed file ended before")  # The EOFError of gzip, bz2 and lzma.
+# TensorFlow's parsers and decoders all raise InvalidArgumentError.
+UNPARSED_EXAMPLE = _any_of(r"parse serialized Example", r"parse example input", r"is required but could not be found")
+UNPARSED_DATA = _any_of(
+    UNPARSED_EXAMPLE.pattern,  # parse_example.
+    r"Invalid (JPEG|PNG)|jpeg::Uncompress failed|Unknown image file format",  # decode_image.
+    r"Expect \d+ fields but have",  # decode_csv.
+    r"could not correctly convert string",  # strings.to_number.
+    r"\bCorpusError: ",  # Of an error in a dataset's generator, TensorFlow passes on only the text.
+)

@@ -1,0 +1,195 @@
+"""What a process tells its supervisor or its sentinel, and the line of JSON that carries it.
+
+Each heartbeat holds the sender's entire state, so a lost one does no harm. The two ends may be different releases:
+a later one may add keys to the line, and may change none.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import json
+import re
+from typing import Any, NamedTuple, TypeVar
+
+from . import causes, error_texts
+
+T = TypeVar("T", "Liveness", "Failure", "Lifecycle")
+C = TypeVar("C", bound="Code")
+FORMAT_VERSION = 1
+
+
+class Code(str, enum.Enum):
+    """An enum that is stored and printed as its value."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    @classmethod
+    def known(cls: type[C], value: object) -> C | None:
+        """None for a value that only a later release knows."""
+        return next((code for code in cls if code == value), None)
+
+
+class ErrorKind(Code):
+    TRANSIENT = "transient"
+    BAD_DATA = "bad data"
+    BAD_CONFIG = "bad config"
+    UNCLASSIFIED = "unclassified"
+    NO_TRAINER = "no trainer"  # An evaluator's trainer has given up.
+
+
+class Meeting(Code):
+    """A call that returns only once every host has made it, other than a step."""
+
+    SAVE = "save"
+    BARRIER = "barrier"
+
+
+class PhaseKind(Code):
+    STARTUP = "startup"
+    FIRST_STEP = "first step"
+    STEP = "step"
+    INPUT = "input"
+    COMPILATION = "compilation"
+    SAVING = "saving"
+    OTHER_WORK = "other work"  # Evaluation, and the script's own work.
+    UNKNOWN = "unknown"
+
+    @classmethod
+    def of(cls, phase: str) -> PhaseKind:
+        """The kind of a phase, which users may name too. It labels time, and sets no deadline."""
+        for pattern, kind in _PHASE_NAMES:
+            if pattern.search(phase):
+                return kind
+        return cls.UNKNOWN
+
+
+_PHASE_NAMES = [
+    (re.compile("^step$"), PhaseKind.STEP),
+    (re.compile("^input$"), PhaseKind.INPUT),
+    (re.compile("^first step$"), PhaseKind.FIRST_STEP),
+    (re.compile("^(startup|session creation|recovery)$"), PhaseKind.STARTUP),
+    (re.compile("checkpoint|sav(e|ing)"), PhaseKind.SAVING),
+    (re.compile("compil"), PhaseKind.COMPILATION),
+    (re.compile("eval|valid|^(script|end|close|run)$"), PhaseKind.OTHER_WORK),
+]
+
+
+class Liveness(NamedTuple):
+    """How the work is going, by the armed watchdog that is nearest to its deadline."""
+
+    phase: str | None = None  # None if no watchdog is armed.
+    phase_kind: PhaseKind | None = None
+    paused: bool = False  # The watchdog's clock is stopped while the script runs code of its own.
+    seconds_left: float = 0.0  # Negative past the deadline.
+    idle: float = 0.0
+    deadline: float = 0.0
+    step: int | None = None
+    first_step: int | None = None
+    step_is_inferred: bool = False  # It is an optimizer's count, which a script may resume without.
+    calls: int | None = None  # Those of the step loop so far, which give a rate where there is no step number.
+    activity: int = 0  # Grows several times a second while a deadline runs, or a preparation or scan advances.
+    stall: str | None = None  # The cause and phase of a stall whose error has yet to be raised.
+    cause: str | None = None  # The code of the latest stall.
+    stalls: int = 0  # How many there have been in a row, at one step.
+    input_share: float | None = None  # Of the steps' time so far, if it is measured.
+    wait_share: float | None = None  # Of the recent steps' time, what went into waiting for devices or other hosts.
+    report_dir: str | None = None  # Where the sentinel saves its report.
+
+    @property
+    def has_deadline(self) -> bool:
+        """If not, the supervisor's deadline applies."""
+        return self.phase is not None and not self.paused
+
+    @property
+    def is_stepping(self) -> bool:
+        return self.phase_kind in (PhaseKind.STEP, PhaseKind.INPUT)
+
+
+class Failure(NamedTuple):
+    """An error, classified in the process that had the exception."""
+
+    error: str  # Its type and message, in a line.
+    kind: ErrorKind | None = None
+    place: str | None = None  # Its type, and where it was raised.
+    exit_code: int | None = None  # Set if it has a code of its own.
+    cause: str | None = None  # Set if it is a stall.
+    lost_peer: bool = False  # It only follows from the loss of another host.
+    from_runtime: bool = False  # The devices' runtime raised it.
+    meeting: str | None = None  # The kind of meeting in which it was raised.
+
+
+class Lifecycle(NamedTuple):
+    """What the script is for, and how far it is from its end."""
+
+    pipe: int | None = None  # The inode of standard output, if that is a pipe.
+    evaluator: bool = False  # It has waited for a checkpoint in the supervisor's folder.
+    waiting: bool = False  # It waits for a checkpoint from another job.
+    relative_steps: bool = False  # It calls train(steps=N), so a restart would add N more steps.
+    trained: bool = False  # Training has finished, and has not begun again.
+    loss: str | None = None  # Which value it checks for NaN.
+    unsaved: str | None = None  # Why the latest checkpoint that it began is not complete.
+    notice: str | None = None  # A preemption notice.
+    held_by: str | None = None  # Set once the script has ended: what may be keeping the process alive.
+    status: int | None = None  # The script's exit status, if that is known by then.
+
+
+class Heartbeat(NamedTuple):
+    pid: int
+    liveness: Liveness = Liveness()
+    lifecycle: Lifecycle = Lifecycle()
+    failure: Failure | None = None  # The uncaught error.
+    # A failure that the exit code will not show: a stall of the automatic watch, which the script may catch, or the
+    # death of the thread that trained. It is withdrawn if training goes on.
+    setback: Failure | None = None
+
+    def encode(self) -> bytes:
+        """A line of JSON. It begins with a line end too, since a full pipe may have cut the line before."""
+        fields = {"version": FORMAT_VERSION, "pid": self.pid, **self.liveness._asdict(), **self.lifecycle._asdict()}
+        if self.failure is not None:
+            fields.update(self.failure._asdict())
+        if self.setback is not None:
+            fields["setback"] = self.setback._asdict()
+        known = {name: value for name, value in fields.items() if value is not None}
+        return f"\n{json.dumps(known, ensure_ascii=False)}\n".encode(errors="backslashreplace")
+
+
+class Decoder:
+    """Turns the bytes of a stream back into heartbeats."""
+
+    def __init__(self) -> None:
+        self._unread = b""
+
+    def feed(self, received: bytes) -> list[Heartbeat]:
+        *lines, self._unread = (self._unread + received).split(b"\n")
+        beats = []
+        for line in filter(None, lines):
+            with contextlib.suppress(ValueError):
+                beats.append(_heartbeat(json.loads(line)))
+        return beats
+
+
+def _heartbeat(fields: dict[str, Any]) -> Heartbeat:
+    liveness = _part(Liveness, fields)
+    if liveness.phase is not None:
+        kind = PhaseKind.known(liveness.phase_kind) or PhaseKind.of(liveness.phase)
+        liveness = liveness._replace(phase_kind=kind)
+    return Heartbeat(
+        fields["pid"], liveness, _part(Lifecycle, fields), _failure(fields), _failure(fields.get("setback") or {})
+    )
+
+
+def _failure(fields: dict[str, Any]) -> Failure | None:
+    if fields.get("error") is None:
+        return None
+    failure = _part(Failure, fields)._replace(kind=ErrorKind.known(fields.get("kind")))
+    if "lost_peer" not in fields:  # Earlier releases sent only the text.
+        failure = failure._replace(lost_peer=error_texts.LOST_PEER.search(failure.error) is not None)
+    if failure.cause is None and failure.error.startswith(causes.WORKER.text):  # The first release sent no cause.
+        failure = failure._replace(cause=causes.WORKER.code)
+    return failure
+
+
+def _part(cls: type[T], fields: dict[str, Any]) -> T:
+    return cls(**{name: value for name, value in fields.items() if name in cls._fields})

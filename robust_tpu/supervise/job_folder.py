@@ -1,0 +1,107 @@
+"""The supervisor's own reading and writing in the model folder. Once the job runs, no trouble here stops it."""
+
+from __future__ import annotations
+
+import time
+from typing import Callable, NoReturn, TypeVar
+
+from ..base import arguments, failures
+from ..base.deadline import Deadline
+from ..base.output import WarnOnce, log
+from ..errors import EXIT_STALLED, RobustTPUError
+from ..model_dir import attempts, repair, reports
+from ..model_dir.attempts import Attempt, Outcome
+from ..model_dir.folder import ModelFolder
+from ..model_dir.journal import Journal
+from ..report import StallReport
+from .outcomes import Ending, GaveUp
+from .peers import Peers
+from .poller import bounded
+from .settings import RunSettings
+from .signals import Signals
+
+T = TypeVar("T")
+_RETRY_SECONDS = 5.0
+
+
+class JobFolder:
+    def __init__(self, settings: RunSettings, signals: Signals) -> None:
+        self._settings, self._signals = settings, signals
+        self._warn_once = WarnOnce()
+        self.files = ModelFolder(settings.model_dir)
+        self.journal = Journal(self.files, settings.job, attempts.log_file(settings.host.number, settings.host.total))
+        self.damage: list[str] = []  # What the last repair had to leave in place.
+
+    def open(self) -> None:
+        self._await_first_listing()
+        self._try("read the journal", self.journal.open)
+
+    def _await_first_listing(self) -> None:
+        """Wait out an outage of the storage. Any other error is most likely a wrong path or missing rights."""
+        patience = Deadline(self._settings.patience, time.monotonic)
+        while True:
+            try:
+                bounded(self.files.refresh)
+                return
+            except Exception as error:
+                if not failures.is_transient(error):
+                    self._refuse(error)
+                outage = f"--model-dir does not answer ({failures.why_it_failed(error)})"
+            if patience.expired:
+                raise GaveUp(Ending(Outcome.STALLED, outage, EXIT_STALLED))
+            self._warn_once(f"{outage}. Waiting for it.", key="outage")
+            time.sleep(min(_RETRY_SECONDS, patience.timeout))
+
+    def refresh(self) -> None:
+        self._try("read the model folder", self.files.refresh)
+
+    def repair(self, peers: Peers) -> bool:
+        """Whether a truncated checkpoint was skipped."""
+        is_awaited = True
+
+        def may_proceed() -> bool:
+            """A check that was given up on may come back from the storage when the next attempt is saving."""
+            return peers.may_repair() and is_awaited
+
+        repairs = self._try("check the checkpoints", lambda: repair.repair(self.files, peers.status, may_proceed))
+        is_awaited = False
+        if repairs is None:
+            return False
+        self.damage = repairs.left
+        for damage in repairs.left:
+            self._warn_once(damage)
+        if repairs.made:
+            self.refresh()
+        return repairs.made
+
+    def log(self, attempt: Attempt) -> None:
+        self.journal.own.append(attempt)
+        self._append(attempt)
+
+    def log_lost(self, attempt: Attempt) -> None:
+        """Log the attempt of an earlier supervisor, unless that one has."""
+        if self.journal.add_earlier(attempt):
+            self._append(attempt)
+
+    def report_names(self) -> set[str]:
+        return reports.names(self.files.listing)
+
+    def save_report(self, report: StallReport) -> None:
+        self._try("save the stall report", lambda: reports.save(report, self.files.path))
+
+    def _append(self, attempt: Attempt) -> None:
+        self._try("write the log of attempts", lambda: attempts.append(self.files.path, attempt))
+
+    def _refuse(self, error: Exception) -> NoReturn:
+        if isinstance(error, RobustTPUError):
+            raise error
+        rule = f"cannot be read ({type(error).__name__}: {error})"
+        arguments.refuse("--model-dir", self._settings.model_dir, rule, "Name the command's checkpoint folder.")
+
+    def _try(self, what: str, function: Callable[[], T]) -> T | None:
+        try:
+            with self._signals.interrupting():
+                return bounded(function)
+        except Exception as error:
+            log.warning("Could not %s: %s", what, failures.why_it_failed(error))
+            return None

@@ -1,0 +1,79 @@
+"""The real automatic watch on a virtual clock. A test is the script: time passes only while it calls `work`."""
+
+import collections
+import sys
+import threading
+import traceback
+from types import SimpleNamespace
+
+from robust_tpu import StallError
+from robust_tpu.adapters import implicit, requested
+from robust_tpu.base import heartbeat
+from robust_tpu.base.deadline import AwakeClock
+from robust_tpu.base.messages import Heartbeat
+from robust_tpu.watch import escalation, monitor
+from robust_tpu.watch.options import Options
+from robust_tpu.watch.setbacks import setbacks
+from robust_tpu.watch.streak import Streak
+
+STEP, LONG, FOREVER = 10, 100, 400  # Seconds.
+_SILENCED = """
+    watch.monitor.reporting.start watch.pace.log_later watch.monitor.interrupt.interrupt
+    watch.observers.last_resort.send
+    adapters.implicit.watch.lookout.start adapters.evidence.Libraries.add_evidence watch.diagnosis.is_debugging
+"""
+
+
+class Script:
+    def __init__(self, monkeypatch):
+        self.watchdog = implicit.ImplicitWatchdog()
+        self.call = self.watchdog.called
+        self.phases = collections.Counter()  # How many ticks reported each.
+        self.in_background = None  # Called on another thread, once a second.
+        self._milliseconds, self._stack = 0, []
+        no_thread = SimpleNamespace(start=int, is_alive=bool, ident=0)
+        monkeypatch.setattr(monitor, "threads", SimpleNamespace(Thread=lambda **_: no_thread, reserve=int))
+        monkeypatch.setattr(monitor, "AwakeClock", lambda: AwakeClock(source=lambda: self._milliseconds / 1000))
+        monkeypatch.setattr(monitor, "thread_stacks", lambda *_: {})
+        monkeypatch.setattr(implicit.watch, "read_frames", lambda thread: {thread: self._stack})
+        monkeypatch.setattr(escalation, "streak", Streak())
+        monkeypatch.setattr(heartbeat, "_current", Heartbeat(0))
+        monkeypatch.setattr(requested, "options", Options(STEP, LONG, grace=None))
+        monkeypatch.setattr(requested, "uses_sessions", False)
+        for name in _SILENCED.split():
+            monkeypatch.setattr(f"robust_tpu.{name}", lambda *_: None)
+
+    def close(self):
+        self.watchdog.close()
+        setbacks.forget()
+
+    def beat(self, step=None, source=implicit.BEAT):
+        self.watchdog.stepped(step, source)
+
+    def work(self, seconds):
+        frames = list(traceback.walk_stack(sys._getframe(1)))
+        self._stack = [entry for entry in frames if "/tests/" in entry[0].f_code.co_filename]
+        end = self._milliseconds + round(seconds * 1000)
+        for tick in range(self._milliseconds // 100 + 1, end // 100 + 1):
+            self._milliseconds = tick * 100
+            self._tick(tick)
+        self._milliseconds = end
+
+    def _tick(self, number):
+        if self.in_background is not None and number % 10 == 0:
+            thread = threading.Thread(target=self.in_background)
+            thread.start()
+            thread.join()
+        for one in list(monitor.running.values()):
+            one._tick()
+            self.phases[heartbeat.current().liveness.phase] += 1
+            one.check()
+
+
+def stall_of(function, *args):
+    """The phase in which the function stalls, and after how many seconds. None if it returns."""
+    try:
+        function(*args)
+    except StallError as error:
+        return error.report.phase, round(error.report.idle_seconds)
+    return None
