@@ -1,0 +1,97 @@
+"""One attempt on a virtual clock. The state and the judge are the product's, and their actions cost no time."""
+
+from robust_tpu.base.messages import Heartbeat, Lifecycle, Liveness, PhaseKind
+from robust_tpu.model_dir.folder import Change
+from robust_tpu.model_dir.journal import Past
+from robust_tpu.supervise import events, judge, records
+from robust_tpu.supervise.outcomes import Ending
+from robust_tpu.supervise.settings import RunSettings
+from robust_tpu.supervise.state import AttemptState, Start
+from robust_tpu.watch.options import Options
+
+PID = 1
+
+
+def make_settings(step_timeout=100, startup_timeout=1000, checkpoint_timeout=300, stop_on_nan=False, **others):
+    options = Options(step_timeout, startup_timeout, model_dir="model", stop_on_nan=stop_on_nan)
+    return RunSettings(["train"], options, checkpoint_timeout, **others)
+
+
+def make_start(checkpoints=(), series=None):
+    return Start("run", 1, Past([], series), dict(checkpoints), started_at=0.0)
+
+
+class VirtualAttempt:
+    """`ending` is set once the judge has ended it. `stacks` and `cpu_share` are what the judge finds if it asks."""
+
+    def __init__(self, settings=None, start=None):
+        self.settings = settings or make_settings()
+        self.state = AttemptState(self.settings, start or make_start())
+        self.now = 0.0
+        self.ending = None
+        self.actions = []  # Those that change a process.
+        self.stacks, self.cpu_share = {}, 0.0
+        self._beats = {}
+        self.send(events.Started(PID))
+
+    def send(self, event):
+        self.state.apply(event, self.now)
+        return self._judge()
+
+    def beat(self, pid=PID, active=True, **fields):
+        """Change a process's heartbeat, and send it. A field may belong to any of its parts."""
+        beat = self._beats.get(pid) or Heartbeat(pid)
+        if "phase" in fields:
+            fields["phase_kind"] = fields["phase"] and PhaseKind.of(fields["phase"])
+        liveness = beat.liveness._replace(activity=beat.liveness.activity + active, **_among(fields, Liveness))
+        lifecycle = beat.lifecycle._replace(**_among(fields, Lifecycle))
+        self._beats[pid] = beat._replace(liveness=liveness, lifecycle=lifecycle, **_among(fields, Heartbeat))
+        return self.send(self._beats[pid])
+
+    def save(self, saved, series="/#"):
+        return self.send(Change({series: saved}, saved.name))
+
+    def exit(self, code):
+        for process in self.state.running:
+            self.state.apply(events.Disconnected(process.beat.pid), self.now)
+        return self.send(events.Exited(code))
+
+    def at(self, now):
+        """Jump to a time, without asking the judge."""
+        self.now = now
+        return self
+
+    def wait(self, seconds, tick=1.0):
+        """Let time pass with no event, until the attempt ends."""
+        until = self.now + seconds
+        while self.now < until and self.ending is None:
+            self.now = min(self.now + tick, until)
+            self._judge()
+        return self
+
+    def record(self, ending=None):
+        checkpoints = self.state.checkpoints.latest
+        return records.attempt(self.state, self.settings, ending or self.ending, self.now, checkpoints)
+
+    def _judge(self):
+        while self.ending is None:
+            action = judge.judge(self.state, self.settings, self.now)
+            if isinstance(action, judge.Wait):
+                break
+            if isinstance(action, Ending):
+                self.ending = action
+            else:
+                self.state.apply(self._perform(action), self.now)
+        return self
+
+    def _perform(self, action):
+        if isinstance(action, judge.Look):
+            return events.Looked(self.cpu_share * self.now)
+        if isinstance(action, judge.ReadStacks):
+            return events.StacksRead({process.beat.pid: self.stacks for process in self.state.running})
+        self.actions.append(action)
+        return events.Released(action.pid) if isinstance(action, judge.Release) else events.Disconnected(action.pid)
+
+
+def _among(fields, part):
+    return {name: value for name, value in fields.items() if name in part._fields}
