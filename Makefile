@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -q -n 3
 
-.PHONY: demo test test-quick check-install lint docs pythons pins clean
+.PHONY: demo test test-quick test-trainers test-slurm check-install lint docs pythons pins clean
 .PRECIOUS: .venvs/%/.ready
 
 demo: .venvs/estimator/.ready
@@ -11,12 +11,29 @@ demo: .venvs/estimator/.ready
 test: test-estimator
 
 # For use while working: the parts that start few processes.
-QUICK = tests/base tests/released tests/corpus/test_files.py tests/corpus/test_schedule.py tests/validate/test_config.py \
-	tests/validate/test_mesh.py tests/model_dir/test_names.py tests/prepare/test_internals.py tests/watch/test_timers.py \
-	tests/watch/test_watchdog.py tests/supervise/test_policy.py tests/supervise/test_deadlines.py \
+QUICK = tests/base tests/released tests/simulator tests/corpus/test_files.py tests/corpus/test_schedule.py \
+	tests/validate/test_config.py tests/validate/test_mesh.py tests/model_dir/test_names.py tests/prepare/test_internals.py \
+	tests/watch/test_timers.py tests/watch/test_watchdog.py tests/pods/test_culprit.py \
+	$(addprefix tests/supervise/test_,judge.py outcomes.py policy.py progress.py target.py) \
 	--ignore tests/base/test_examples.py
 test-quick: .venvs/estimator/.ready
 	.venvs/estimator/bin/python -m pytest --stack estimator $(PYTEST_ARGS) $(QUICK)
+
+# Real training programs under the supervisor, one at a time. It is slow, so `make test` and CI leave it out.
+TRAINERS = trainers-jax trainers-tensorflow trainers-torch
+test-trainers: PYTEST_ARGS = -v
+test-trainers: $(TRAINERS:%=.venvs/%/.ready)
+	.venvs/trainers-torch/bin/python -m pytest tests/trainers $(PYTEST_ARGS)
+
+# A job on three nodes of a real Slurm, which this installs from Debian's packages if it is missing. Run it as root.
+SLURM = slurmctld slurmd slurm-client iproute2
+test-slurm: PYTEST_ARGS = -v
+test-slurm: .venvs/current/.ready
+	which slurmctld slurmd sbatch ip || (apt-get update && apt-get install -y --no-install-recommends $(SLURM))
+	.venvs/current/bin/python -m pytest tests/slurm $(PYTEST_ARGS)
+
+# PyTorch has an environment of its own, since the other libraries behave differently where it is installed.
+test-current: .venvs/torch/.ready
 
 # test-estimator, test-legacy, test-current
 test-%: .venvs/%/.ready
@@ -42,7 +59,7 @@ pythons:
 
 # Rewrite requirements/*.txt from requirements/*.in.
 pins:
-	$(PYTHON) tools/envs.py pin estimator legacy current lint docs
+	$(PYTHON) tools/envs.py pin estimator legacy current torch lint docs $(TRAINERS)
 
 clean:
 	rm -rf .venvs build dist
