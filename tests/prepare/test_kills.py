@@ -31,7 +31,7 @@ def forks(shared):
 
 @pytest.fixture
 def bucket(shared):
-    shared[0].objects.clear()
+    shared[0].empty()
     shared[0].requests.clear()
     shared[0].before = None
     return shared[0]
@@ -111,7 +111,7 @@ def test_in_a_bucket_at_each_change(forks, bucket, url, data_dir, stack, damaged
     whole = {name: bucket.objects[name] for name in SHARDS}
     start = {name: bucket.objects[name] for name in WHOLE[:-1]} if damaged else {}
     for step in itertools.count(1 if stack == "estimator" else 2, 2):  # The stacks share the steps.
-        bucket.objects.clear()
+        bucket.empty()
         bucket.objects.update(start)
         kill_before_change(bucket, forks, step)
         outcome = forks.run(**order)

@@ -97,6 +97,11 @@ class Bucket:
     def __exit__(self, *_):
         self._server.stop()
 
+    def empty(self):
+        """Make it like a new one, in which no object has been written within the last second."""
+        self.objects.clear()
+        self._written_at.clear()
+
     def url(self, name=""):
         return f"gs://{self.name}/{name}".rstrip("/")
 
