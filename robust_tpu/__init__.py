@@ -15,7 +15,7 @@ _NAMES = {
     "adapters.estimator.guard": "guard",
     "adapters.estimator.hooks": "RequireDeviceHook StallHook",
     "adapters.keras.callback": "StallCallback",
-    "adapters.loop": "Watchdog beat",
+    "adapters.loop": "Watchdog beat should_save",
     "base.progress": "ProgressEvent",
     "corpus.bilm.counts": "write_vocabulary",
     "corpus.dataset": "ShardedLMDataset",
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from .adapters.estimator.guard import guard as guard
     from .adapters.estimator.hooks import RequireDeviceHook as RequireDeviceHook, StallHook as StallHook
     from .adapters.keras.callback import StallCallback as StallCallback
-    from .adapters.loop import Watchdog as Watchdog, beat as beat
+    from .adapters.loop import Watchdog as Watchdog, beat as beat, should_save as should_save
     from .base.progress import ProgressEvent as ProgressEvent
     from .child.auto import guard_all as guard_all
     from .corpus.bilm.counts import write_vocabulary as write_vocabulary

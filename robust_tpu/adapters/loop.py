@@ -14,8 +14,8 @@ from ..base.storage import PathLike
 from ..errors import StallError
 from ..watch.diagnosis import Evidence
 from ..watch.monitor import OWN_STEPS, Adapter, Monitor, running
-from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
-from . import implicit, requested, thread_state
+from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
+from . import extra_saves, implicit, requested, thread_state
 from .evidence import Libraries
 
 T = TypeVar("T")
@@ -52,11 +52,33 @@ def beat(step: SupportsInt | None = None, *, loss: Any = None) -> None:
         implicit.watchdog.saw_loss(loss, number)
 
 
+def should_save(step: SupportsInt) -> bool:
+    """Whether `robust-tpu run` wants a checkpoint now, for `--save-every` or `--save-on-notice`.
+
+    Call it once after each step, on every host: all get the same answer for a step. After True, save before the next
+    call. If nothing watches this process, it returns False.
+
+    Args:
+        step: The number of the step that has just been made.
+
+    Returns:
+        Whether to save.
+
+    Examples:
+        >>> for step in range(1, 4):
+        ...     if robust_tpu.should_save(step) or step % 3 == 0:
+        ...         print("saved at", step)
+        saved at 3
+    """
+    return extra_saves.follower is not None and extra_saves.offer(int(step), extra_saves.SCRIPT)
+
+
 class Watchdog:
     """A context manager that raises a StallError if its block stops making progress.
 
     Args:
-        step_timeout: Seconds allowed between two steps. It grows to three times the longest step seen.
+        step_timeout: Seconds allowed between two steps. It grows to three times the longest step seen. With "auto",
+            `robust-tpu run` learns shorter deadlines from the job's history, and restarts it at those.
         startup_timeout: Seconds allowed until the first step is done. Checkpoints and recovery get the longer of the
             two timeouts.
         grace: Seconds after a deadline at which the process exits with 75, if no error could be raised. None turns that
@@ -81,7 +103,7 @@ class Watchdog:
 
     def __init__(
         self,
-        step_timeout: float = STEP_TIMEOUT,
+        step_timeout: StepTimeout = STEP_TIMEOUT,
         startup_timeout: float = STARTUP_TIMEOUT,
         *,
         grace: float | None = GRACE,
@@ -89,7 +111,7 @@ class Watchdog:
         model_dir: PathLike | None = None,
         on_stall: OnStall | None = None,
     ) -> None:
-        self._options = Options(step_timeout, startup_timeout, grace, report_every, model_dir, on_stall)
+        self._options = Options.of(locals())
         self._monitor: Monitor | None = None
         self._in_call = threading.local()
         self._task: _Task | None = None

@@ -46,6 +46,8 @@ def add(new: Options, defaulted: Iterable[str] = ()) -> None:
         if name not in defaulted and (value or name == "grace"):  # Only there does None mean "off".
             setattr(options, name, value)
     options.ignore = ignore
+    if "step_timeout" not in defaulted:
+        options.learns_deadlines = new.learns_deadlines
 
 
 def is_worker_process() -> bool:

@@ -16,6 +16,7 @@ from ..watch import diagnosis
 from ..watch.monitor import TICK_SECONDS, Monitor
 from ..watch.options import Options
 
+KEPT_FOR_ROLLBACK = 2  # The weights can be NaN a step before the loss is, so the newest may be spoilt.
 _OPEN_FOR_WRITING = (io.BufferedWriter, io.BufferedRandom)
 _under_way: dict[object, str] = {}  # The paths of the saves that libraries have begun.
 _unseen: list[str] = []  # Since the last of them began: the failures in the background,
@@ -60,6 +61,11 @@ def wait(options: Options) -> None:
         monitor.expect(diagnosis.CHECKPOINT, options.slow_timeout)
         while _is_any_thread_saving():
             time.sleep(TICK_SECONDS)
+
+
+def are_complete() -> bool:
+    """Whether every save that has begun has also succeeded."""
+    return not (_is_any_thread_saving() or _unseen or _caught)
 
 
 def warn_of_caught_failure() -> None:

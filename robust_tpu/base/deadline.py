@@ -42,6 +42,10 @@ class Deadline:
         return self._clock() - self._since
 
     @property
+    def left(self) -> float:
+        return self.timeout - self.idle
+
+    @property
     def expired(self) -> bool:
         return self.idle > self.timeout
 

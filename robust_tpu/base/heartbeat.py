@@ -6,7 +6,7 @@ import os
 import threading
 from typing import Any, Callable
 
-from .messages import Failure, Heartbeat
+from .messages import Failure, Heartbeat, Losses, Saving
 
 # Also guards the watchdogs. A fork waits for it, so no child inherits it locked.
 lock = threading.RLock()
@@ -46,6 +46,15 @@ def report_failure(failure: Failure) -> None:
 def report_setback(setback: Failure | None) -> None:
     """None withdraws it."""
     _send(setback=setback)
+
+
+def report_losses(losses: Losses) -> None:
+    _send(losses=losses)
+
+
+def report_saving(saving: Saving) -> None:
+    if saving != _current.saving:
+        _send(saving=saving)
 
 
 def is_a_peer_busy() -> bool:

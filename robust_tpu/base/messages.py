@@ -10,11 +10,11 @@ import contextlib
 import enum
 import json
 import re
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Sequence, TypeVar
 
 from . import causes, error_texts
 
-T = TypeVar("T", "Liveness", "Failure", "Lifecycle")
+T = TypeVar("T", "Liveness", "Failure", "Lifecycle", "Losses", "Saving")
 C = TypeVar("C", bound="Code")
 FORMAT_VERSION = 1
 
@@ -95,6 +95,8 @@ class Liveness(NamedTuple):
     stalls: int = 0  # How many there have been in a row, at one step.
     input_share: float | None = None  # Of the steps' time so far, if it is measured.
     wait_share: float | None = None  # Of the recent steps' time, what went into waiting for devices or other hosts.
+    learns: bool = False  # Its step timeout is "auto", so the supervisor may end it sooner.
+    cleaning_up: bool = False  # A stall's error is held up in a `with` or a `finally`.
     report_dir: str | None = None  # Where the sentinel saves its report.
 
     @property
@@ -118,6 +120,7 @@ class Failure(NamedTuple):
     lost_peer: bool = False  # It only follows from the loss of another host.
     from_runtime: bool = False  # The devices' runtime raised it.
     meeting: str | None = None  # The kind of meeting in which it was raised.
+    paths: Sequence[str] = ()  # The files in the supervisor's folder that it may be about.
 
 
 class Lifecycle(NamedTuple):
@@ -131,8 +134,33 @@ class Lifecycle(NamedTuple):
     loss: str | None = None  # Which value it checks for NaN.
     unsaved: str | None = None  # Why the latest checkpoint that it began is not complete.
     notice: str | None = None  # A preemption notice.
+    handles_term: bool | None = None  # Whether the script has set a handler. Earlier releases do not say.
     held_by: str | None = None  # Set once the script has ended: what may be keeping the process alive.
     status: int | None = None  # The script's exit status, if that is known by then.
+
+
+class Losses(NamedTuple):
+    """Those that have been checked."""
+
+    finite: int = 0
+    finite_step: int | None = None  # That of the last finite one.
+    is_nan: bool = False  # No finite one has followed a NaN.
+    nan_step: int | None = None
+
+
+class Saving(NamedTuple):
+    """The state of a process that follows the supervisor's orders to save. Times are seconds."""
+
+    step: int | None = None  # The latest at which the trainer could have saved.
+    rate: float | None = None  # Steps a second, without the saves.
+    gap: float | None = None  # From one chance to save to the next.
+    cost: float | None = None  # For how long an extra save holds up the steps.
+    own_interval: float | None = None  # The training time between two of the script's own saves.
+    processes: int = 1  # So many train together, by their framework's count.
+    limit: str | None = None  # Why it cannot save at every step.
+    vote: tuple[int, bool] | None = None  # The number of the latest plan that was proposed, and whether it can keep it.
+    holds_term: bool = False  # It has got TERM, and has kept that from the script.
+    last_save: int | None = None  # The step of the save for a notice, once that is complete.
 
 
 class Heartbeat(NamedTuple):
@@ -143,6 +171,8 @@ class Heartbeat(NamedTuple):
     # A failure that the exit code will not show: a stall of the automatic watch, which the script may catch, or the
     # death of the thread that trained. It is withdrawn if training goes on.
     setback: Failure | None = None
+    losses: Losses = Losses()
+    saving: Saving | None = None
 
     def encode(self) -> bytes:
         """A line of JSON. It begins with a line end too, since a full pipe may have cut the line before."""
@@ -151,6 +181,10 @@ class Heartbeat(NamedTuple):
             fields.update(self.failure._asdict())
         if self.setback is not None:
             fields["setback"] = self.setback._asdict()
+        if self.losses != Losses():
+            fields["losses"] = self.losses._asdict()
+        if self.saving is not None:
+            fields["saving"] = self.saving._asdict()
         known = {name: value for name, value in fields.items() if value is not None}
         return f"\n{json.dumps(known, ensure_ascii=False)}\n".encode(errors="backslashreplace")
 
@@ -176,14 +210,21 @@ def _heartbeat(fields: dict[str, Any]) -> Heartbeat:
         kind = PhaseKind.known(liveness.phase_kind) or PhaseKind.of(liveness.phase)
         liveness = liveness._replace(phase_kind=kind)
     return Heartbeat(
-        fields["pid"], liveness, _part(Lifecycle, fields), _failure(fields), _failure(fields.get("setback") or {})
+        pid=fields["pid"],
+        liveness=liveness,
+        lifecycle=_part(Lifecycle, fields),
+        failure=_failure(fields),
+        setback=_failure(fields.get("setback") or {}),
+        losses=_part(Losses, fields.get("losses", {})),
+        saving=_part(Saving, fields["saving"]) if "saving" in fields else None,
     )
 
 
 def _failure(fields: dict[str, Any]) -> Failure | None:
     if fields.get("error") is None:
         return None
-    failure = _part(Failure, fields)._replace(kind=ErrorKind.known(fields.get("kind")))
+    failure = _part(Failure, fields)
+    failure = failure._replace(kind=ErrorKind.known(failure.kind), paths=tuple(failure.paths))
     if "lost_peer" not in fields:  # Earlier releases sent only the text.
         failure = failure._replace(lost_peer=error_texts.LOST_PEER.search(failure.error) is not None)
     if failure.cause is None and failure.error.startswith(causes.WORKER.text):  # The first release sent no cause.

@@ -16,7 +16,7 @@ import psutil
 
 from ..units import format_seconds
 from . import arguments
-from .deadline import wait_until
+from .deadline import Deadline, wait_until
 from .output import log
 
 _REAPER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "reaper.py")
@@ -62,12 +62,15 @@ class ProcessTree:
             return [process for process in psutil.Process(self._reaper.pid).children(True) if is_alive(process.pid)]
         return []
 
-    def cpu_seconds(self) -> float:
-        total = 0.0
+    def usage(self) -> tuple[float, list[int]]:
+        """The seconds of CPU that the processes have used, and the ids of those that a signal has stopped."""
+        seconds, stopped = 0.0, []
         for process in self.members():
             with contextlib.suppress(psutil.Error):
-                total += sum(process.cpu_times()[:4])
-        return total
+                seconds += sum(process.cpu_times()[:4])
+                if process.status() == psutil.STATUS_STOPPED:
+                    stopped.append(process.pid)
+        return seconds, stopped
 
     def forward(self, number: int, to_group: bool) -> None:
         """Pass on a signal that this process has got, unless the command has got it from the same sender."""
@@ -94,10 +97,16 @@ class ProcessTree:
 
     def end(self, exit_timeout: float, hurry: Callable[[], bool] = bool) -> None:
         """Send TERM to every process, and KILL to those that are left after `exit_timeout` seconds."""
+        self.terminate()
+        self.kill_after(Deadline(exit_timeout), hurry)
+
+    def terminate(self) -> None:
         self.signal_all(signal.SIGTERM)
         self.signal_all(signal.SIGCONT)
-        if not self.wait_for_all(exit_timeout, hurry):
-            log.warning("Killing the processes that TERM did not end within %s.", format_seconds(exit_timeout))
+
+    def kill_after(self, grace: Deadline, hurry: Callable[[], bool] = bool) -> None:
+        if not self.wait_for_all(grace.left, hurry):
+            log.warning("Killing the processes that TERM did not end within %s.", format_seconds(grace.timeout))
             self.signal_all(signal.SIGKILL)
 
     def close(self) -> None:

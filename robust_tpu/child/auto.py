@@ -13,12 +13,12 @@ from typing import Iterable
 
 from ..adapters import requested
 from ..adapters.t5 import repairs
-from ..base import arguments, heartbeat, storage, threads
+from ..base import heartbeat, storage, threads
 from ..base.imports import after_import
 from ..base.patches import at_script_end
 from ..base.storage import PathLike
 from ..model_dir import reports
-from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
+from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
 from . import uncaught
 from .threads import follow_deaths
 
@@ -49,6 +49,14 @@ _ADAPTERS = {
     "seqio.utils": "t5.datasets:prepare_visibly",
 }
 
+# Likewise, those that change when a library saves or what it keeps. Only the supervisor's flags ask for that.
+_SAVE_CONTROLS = {
+    "orbax.checkpoint.checkpoint_manager": "orbax:control_manager",
+    "orbax.checkpoint.experimental.v1._src.training.checkpointer": "orbax:control_checkpointer",
+    "tensorflow.python.checkpoint.checkpoint_management": "tf_checkpoints:control_manager",
+    "tensorflow.python.training.basic_session_run_hooks": "estimator.saver_hook:control_saves",
+}
+
 
 class _Default(float):
     """A default, which can be told from the same number when a caller passes that."""
@@ -60,7 +68,7 @@ _GRACE, _REPORT_EVERY = _Default(GRACE), _Default(REPORT_EVERY)
 
 def guard_all(
     *,
-    step_timeout: float = _STEP_TIMEOUT,
+    step_timeout: StepTimeout = _STEP_TIMEOUT,
     startup_timeout: float = _STARTUP_TIMEOUT,
     grace: float | None = _GRACE,
     report_every: float = _REPORT_EVERY,
@@ -79,7 +87,7 @@ def guard_all(
     restart the script. Under `robust-tpu run`, or after an earlier call, it changes only the options that it is given.
 
     Args:
-        step_timeout: Seconds allowed between two steps, as for `Watchdog`.
+        step_timeout: Seconds allowed between two steps, or "auto", as for `Watchdog`.
         startup_timeout: Seconds allowed until the first step is done.
         grace: Seconds after a deadline until the process exits, if no error could be raised. None turns that off.
         report_every: Seconds between the log lines about a slow run or a long wait.
@@ -99,7 +107,7 @@ def guard_all(
     """
     values = dict(locals())
     defaulted = [name for name, value in values.items() if isinstance(value, _Default)]
-    install(arguments.collect(Options, values), defaulted)
+    install(Options.of(values), defaulted)
     if model_dir is not None and not heartbeat.subscribers:
         from .publisher import Publisher
 
@@ -123,9 +131,15 @@ def install(options: Options, defaulted: Iterable[str] = ()) -> None:
         sys.excepthook = uncaught.ExitOnKnownErrors()
 
 
+def control_saves() -> None:
+    for name, adapter in _SAVE_CONTROLS.items():
+        _install_when_imported(name, adapter)
+
+
 def _install_when_imported(library: str, adapter: str) -> None:
-    # TensorFlow may import its Estimator in the middle of its own import, and the guard needs both complete.
-    awaited = {library, "tensorflow"} if adapter.startswith("estimator.guard") else {library}
+    # TensorFlow may import these libraries in the middle of its own import, and their adapters need both complete.
+    needs_tensorflow = adapter.startswith(("estimator.guard", "estimator.saver_hook"))
+    awaited = {library, "tensorflow"} if needs_tensorflow else {library}
 
     def arrive(name: str, _: ModuleType) -> None:
         awaited.remove(name)

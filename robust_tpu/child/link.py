@@ -18,6 +18,7 @@ from ..base import heartbeat, stacks
 from ..base.messages import Heartbeat
 from ..model_dir import reports
 from ..watch.options import Options
+from ..watch.save_plan import ORDERS_FILE
 from . import auto, preemption
 from .script_end import ScriptEnd
 
@@ -25,7 +26,7 @@ PIPE_FILE, STACKS_FILE, BUSY_PEER_FILE = "pipe", "stacks", "busy-peer"
 # A child of the first release fails on a key that it doesn't know, so only the second file gains new ones.
 OPTIONS_FILES = {
     "options.json": ("step_timeout", "startup_timeout", "require_device", "tpu_type", "ignore"),
-    "more_options.json": ("model_dir", "stop_on_nan", "substitute_versions"),
+    "more_options.json": ("model_dir", "stop_on_nan", "substitute_versions", "learns_deadlines", "rollback_on_nan"),
 }
 
 
@@ -42,9 +43,23 @@ def connect(folder: str) -> None:
     heartbeat.busy_peer_file = os.path.join(folder, BUSY_PEER_FILE)
     auto.install(Options(grace=None, **options))  # The supervisor is the last resort.
     heartbeat.subscribers.append(link.send)
-    preemption.follow_term_handlers()
+    _follow_orders(os.path.join(folder, ORDERS_FILE), options.get("stop_on_nan", False))
     lookout.start()
     heartbeat.report_lifecycle(pipe=output_pipe())
+
+
+def _follow_orders(file: str, checks_loss: bool) -> None:
+    """The file exists only if the supervisor asks for saves."""
+    hold_term = None
+    if os.path.exists(file):
+        from ..adapters import extra_saves
+
+        extra_saves.follower = extra_saves.Follower(file)
+        if extra_saves.follower.orders.hold_term:
+            hold_term = extra_saves.follower.hold_term
+    if os.path.exists(file) or checks_loss:
+        auto.control_saves()
+    preemption.follow_term_handlers(hold_term)
 
 
 def output_pipe() -> int | None:

@@ -14,6 +14,8 @@ from ..base import causes, error_texts, failures, heartbeat
 from ..base.messages import ErrorKind, Failure, Meeting
 from ..base.stacks import Frame, is_own_function
 from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, EXIT_STALLED, RobustTPUError, StallError
+from ..model_dir import reports
+from . import suspects
 
 _KINDS = {EXIT_BAD_CONFIG: ErrorKind.BAD_CONFIG, EXIT_BAD_DATA: ErrorKind.BAD_DATA, EXIT_STALLED: ErrorKind.TRANSIENT}
 _BAD_DATA_TYPE = re.compile(
@@ -59,7 +61,10 @@ def describe(uncaught: BaseException) -> Failure:
     line = _summary_line(error)
     lost_peer = _is_lost_slice(error) or error_texts.LOST_PEER.search(line) is not None
     from_runtime = any(_is_one_of(link, _RUNTIME_ERRORS) for link in failures.chain(error))
-    return Failure(line, kind, place, exit_code, lost_peer=lost_peer, from_runtime=from_runtime, meeting=meeting)
+    failure = Failure(line, kind, place, exit_code, lost_peer=lost_peer, from_runtime=from_runtime, meeting=meeting)
+    if reports.supervised_dir is None or isinstance(error, RobustTPUError):
+        return failure
+    return failure._replace(paths=suspects.paths_in(uncaught, reports.supervised_dir, kind is ErrorKind.BAD_DATA))
 
 
 def _meeting(error: BaseException) -> Meeting | None:

@@ -1,7 +1,11 @@
 """Durations on the command line."""
 
+from __future__ import annotations
+
 import argparse
 import re
+
+from ..watch.options import AUTO
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -19,3 +23,7 @@ def duration(text: str) -> float:
         return float(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a duration. Write seconds, or 90s, 10m or 1h.") from None
+
+
+def duration_or_auto(text: str) -> float | str:
+    return AUTO if text == AUTO else duration(text)

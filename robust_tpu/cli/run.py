@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import math
 import os
 import shlex
 import shutil
@@ -20,8 +21,8 @@ from ..supervise.pod.supervisor import PodSupervisor
 from ..supervise.settings import RunSettings
 from ..supervise.supervisor import Supervisor
 from ..validate import hardware, problems
-from ..watch.options import STARTUP_TIMEOUT, STEP_TIMEOUT, Options
-from .durations import duration
+from ..watch.options import AUTO, STARTUP_TIMEOUT, STEP_TIMEOUT, Options
+from .durations import duration, duration_or_auto
 
 _CHECKPOINT_TIMEOUT_IN_STEPS = 3
 _LONGEST_BACKOFF = 86_400
@@ -40,7 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     group = parser.add_argument_group("deadlines", "A time is seconds, or has a unit: 90s, 10m, 1h.")
-    _add_seconds(group, "--step-timeout", STEP_TIMEOUT, "for one step")
+    purpose = f"time for one step ({STEP_TIMEOUT:g}), or auto to learn shorter deadlines from the job's history"
+    group.add_argument("--step-timeout", type=duration_or_auto, default=STEP_TIMEOUT, metavar="T", help=purpose)
     _add_seconds(group, "--startup-timeout", STARTUP_TIMEOUT, "for the first step or checkpoint")
     _add_seconds(group, "--checkpoint-timeout", None, "between two files in DIR, without heartbeats (3 step timeouts)")
     _add_seconds(group, "--grace", RunSettings.exit_timeout, "for the command to end before it is killed")
@@ -50,6 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--tpu-type", metavar="TYPE", help="check the settings against this TPU, such as v3-8")
     group.add_argument("--stop-on-nan", action="store_true", help="stop when the loss is NaN, instead of warning")
     group.add_argument("--ignore", action="append", default=[], metavar="CODE", help="silence a problem; repeatable")
+
+    group = parser.add_argument_group("checkpoints")
+    purpose = "have the trainer save at least this often, or auto for the interval that loses the least time"
+    group.add_argument("--save-every", type=duration_or_auto, metavar="T", help=purpose)
+    group.add_argument("--save-on-notice", action="store_true", help="have it save at the next step after TERM")
+    group.add_argument("--rollback-on-nan", action="store_true", help="resume from before a loss of NaN, once")
 
     group = parser.add_argument_group("restarts")
     group.add_argument("--until-step", type=int, metavar="N", help="restart a command that exits with 0 before step N")
@@ -112,17 +120,19 @@ def _settings(args: argparse.Namespace) -> RunSettings:
         arguments.refuse("--model-dir", args.model_dir, rule, f"Use {meant!r}.")
     if command:
         _check_program("command", command[0])
-    for flag in ("step-timeout", "startup-timeout", "checkpoint-timeout", "grace", "recovery-timeout"):
+    for flag in ("step-timeout", "startup-timeout", "checkpoint-timeout", "grace", "recovery-timeout", "save-every"):
         value = getattr(args, flag.replace("-", "_"))
-        if value is not None:
+        if value not in (None, AUTO):
             arguments.seconds(f"--{flag}", value)
     if not 0 <= args.backoff <= _LONGEST_BACKOFF:
         rule = f"must be from 0 to {_LONGEST_BACKOFF:,} seconds"
         arguments.refuse("--backoff", args.backoff, rule, "For example, pass 10.")
+    options = Options.of({**vars(args), "model_dir": storage.absolute(args.model_dir)})
+    options.stop_on_nan |= options.rollback_on_nan
     return RunSettings(
         command=command,
-        options=arguments.collect(Options, {**vars(args), "model_dir": storage.absolute(args.model_dir)}),
-        checkpoint_timeout=args.checkpoint_timeout or _CHECKPOINT_TIMEOUT_IN_STEPS * args.step_timeout,
+        options=options,
+        checkpoint_timeout=args.checkpoint_timeout or _CHECKPOINT_TIMEOUT_IN_STEPS * options.step_timeout,
         exit_timeout=args.grace,
         max_restarts=arguments.integer("--max-restarts", args.max_restarts, minimum=0),
         backoff=args.backoff,
@@ -130,6 +140,8 @@ def _settings(args: argparse.Namespace) -> RunSettings:
         recovery_timeout=args.recovery_timeout,
         on_event=_words("--on-event", args.on_event or ""),
         until_step=None if args.until_step is None else arguments.integer("--until-step", args.until_step),
+        save_every=None if args.save_every == math.inf else args.save_every,
+        save_on_notice=args.save_on_notice,
         host=hosts.find(args.host, os.environ),
     )
 

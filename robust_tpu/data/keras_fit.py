@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import importlib
 import os
+import weakref
 from typing import Any, Callable, Iterable
 
 from ..base import arguments
 from . import resume
 from .batches import Batches, Share
+
+resumable_models: weakref.WeakSet[Any] = weakref.WeakSet()  # Their input goes on from whichever step they restore.
 
 
 def fit_arguments(
@@ -22,6 +25,7 @@ def fit_arguments(
     """Keras restores a backup only inside `fit`, which is after it has taken the data. So that is done here first."""
     if getattr(model, "optimizer", None) is None:
         arguments.refuse("model", type(model).__name__, "must be a compiled Keras model", "Call model.compile() first.")
+    resumable_models.add(model)
     callbacks = list(callbacks)
     backup = next((callback for callback in callbacks if hasattr(callback, "backup_dir")), None)
     if backup is not None:

@@ -62,6 +62,14 @@ class Attempt:
     stalls_survived: int = 0
     trained: bool = False
     relative_steps: bool = False
+    ended_early: bool = False  # At a learned deadline, which does not count as a failure.
+    outlasted_deadline: bool = False  # A healthy wait was longer than its learned deadline.
+    waits: dict[str, tuple[int, float]] = dataclasses.field(default_factory=dict)  # By kind: how many, and the longest.
+    save_seconds: float | None = None  # For how long an extra save held up the steps.
+    own_save_interval: float | None = None
+    saved_on_notice: int | None = None  # The step.
+    suspicion: dict[str, Any] | None = None  # What speaks against its checkpoints.
+    rollback: dict[str, Any] | None = None  # What was done about that.
     host: int = 0
     host_count: int = 1
     culprit: int | None = None

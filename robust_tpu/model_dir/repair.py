@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import functools
 import heapq
-import os
 import posixpath
 import re
-import time
 from typing import Callable, NamedTuple
 
 from ..base import storage
 from ..base.output import log
-from . import checkpoint_index, checkpoints, integrity
+from . import checkpoint_index, checkpoints, integrity, set_aside
 from .folder import LARGEST_POINTER, ModelFolder
 from .layouts import Saved
 from .status import HostStatus
 from .writers import find_writer
 
-SET_ASIDE = "robust_tpu_set_aside"
 _LATEST = 20  # A folder may hold many runs. Only the checkpoints that were written last are checked.
 _NO_OLDER = (
     "The newest checkpoint looks damaged ({fault}), and there is no complete one before it. If the command cannot "
@@ -57,7 +54,8 @@ def repair(folder: ModelFolder, own: HostStatus, may_proceed: Callable[[], bool]
 
 def _find_damage(folder: ModelFolder) -> list[Damage]:
     states = [path for path in folder.listing if f"/{path}".endswith(f"/{checkpoints.STATE_FILE}")]
-    states = [path for path in states if folder.listing[path].size <= LARGEST_POINTER and SET_ASIDE not in path]
+    states = [path for path in states if folder.listing[path].size <= LARGEST_POINTER]
+    states = [path for path in states if set_aside.FOLDER not in path]
     states = heapq.nlargest(_LATEST, states, key=lambda path: folder.listing[path].written)
     series = heapq.nlargest(_LATEST, folder.series.values(), key=lambda members: members[-1].written)
     found = [_damage_behind(folder, path) for path in states] + [_damage_in(folder, members) for members in series]
@@ -81,11 +79,9 @@ def _damage_in(folder: ModelFolder, members: list[Saved]) -> Damage | None:
 
 
 def _set_aside(model_dir: str, faults: dict[str, str], older: str) -> None:
-    fs, root = storage.filesystem(model_dir)
     for name, fault in faults.items():
-        target = f"{SET_ASIDE}/{_now()}/{name}.truncated"
-        fs.makedirs(posixpath.dirname(storage.join(root, target)), exist_ok=True)
-        fs.mv(storage.join(root, name), storage.join(root, target), recursive=True)
+        target = f"{set_aside.FOLDER}/{set_aside.timestamp()}/{name}.truncated"
+        set_aside.move(model_dir, name, target)
         log.warning("The newest checkpoint is damaged: %s. Moved it to %s, to resume from %s.", fault, target, older)
 
 
@@ -104,8 +100,8 @@ def _damage_behind(folder: ModelFolder, state_file: str) -> Damage | None:
     if fault is None:
         return None
     names = _up_to_last_complete(model_dir, listed)
-    timestamps = _timestamps(state, len(names)) if names else []
-    names = names or _up_to_last_complete(model_dir, _indexed(folder, inner))
+    timestamps = set_aside.timestamps_in(state, len(names)) if names else []
+    names = names or _up_to_last_complete(model_dir, set_aside.indexed(folder, inner))
     if not names and not latest:  # The command's file of that name is of another kind.
         return None
 
@@ -124,36 +120,10 @@ def _up_to_last_complete(model_dir: str, names: list[str]) -> list[str]:
 
 
 def _resume_from(model_dir: str, names: list[str], timestamps: list[str], state: bytes) -> None:
-    backup = f"{checkpoints.STATE_FILE}.before-{_now()}"
+    backup = f"{checkpoints.STATE_FILE}.before-{set_aside.timestamp()}"
     storage.write_bytes(storage.join(model_dir, backup), state)
-    lines = [f"model_checkpoint_path: {_quoted(names[-1])}"]
-    lines += [f"all_model_checkpoint_paths: {_quoted(name)}" for name in names]
-    lines += timestamps
-    storage.write_bytes(storage.join(model_dir, checkpoints.STATE_FILE), "\n".join([*lines, ""]).encode())
-
-
-def _timestamps(state: bytes, count: int) -> list[str]:
-    """The lines without which a CheckpointManager would forget the first `count` checkpoints."""
-    text = state.decode(errors="replace")
-    saved_at = re.findall(r"all_model_checkpoint_timestamps: \S+", text)
-    return saved_at[:count] + re.findall(r"last_preserved_timestamp: \S+", text)
-
-
-def _quoted(name: str) -> str:
-    escaped = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}" for byte in os.fsencode(name))
-    return f'"{"".join(escaped)}"'
+    storage.write_bytes(storage.join(model_dir, checkpoints.STATE_FILE), set_aside.state_naming(names, timestamps))
 
 
 def _damage(model_dir: str, name: str) -> str | None:
     return checkpoint_index.damage(checkpoints.named_checkpoint(model_dir, name).path)
-
-
-def _indexed(folder: ModelFolder, inner: str) -> list[str]:
-    """The TensorFlow checkpoints that have an index in that subfolder, oldest first."""
-    indexes = [path for path in folder.listing if path.endswith(".index") and posixpath.dirname(path) == inner]
-    names = [posixpath.basename(path)[: -len(".index")] for path in indexes]
-    return sorted(names, key=lambda name: checkpoints.named_checkpoint("", name).step or 0)
-
-
-def _now() -> str:
-    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())

@@ -85,6 +85,8 @@ class HostStatus:
     stall_code: str | None = None  # Where it was blocked, whether or not its deadline had passed.
     stall_place: str | None = None
     bystander: bool = False  # It was ended because another host's attempt had.
+    ended_early: bool = False  # At a learned deadline.
+    suspicion: dict[str, Any] | None = None  # What speaks against its checkpoints.
     open_attempt: dict[str, Any] | None = None  # Until it is logged: its record, in case this supervisor is lost.
     # The rest is set on a pod only.
     supervisor: str = ""  # Which one writes this.
@@ -93,6 +95,7 @@ class HostStatus:
     is_newcomer: bool = False  # This supervisor has not run the command yet.
     has_finished: bool = False  # The command has, in this round, whatever became of its supervisor.
     finished_jobs: Sequence[str] = ()  # Those that the pod has finished in this folder before.
+    ballot: dict[str, Any] | None = None  # Its part in agreeing on extra saves.
     final: bool = False  # The job has ended, and this supervisor knows it.
 
     @property
@@ -102,7 +105,9 @@ class HostStatus:
     @property
     def situation(self) -> tuple[object, ...]:
         """The fields whose change is published immediately."""
-        return self.run, self.round, self.state, self.script_ended, self.is_busy
+        ballot = self.ballot or {}
+        votes = [ballot.get(name) for name in ("voters", "wants_last", "accepted", "rejected")]
+        return self.run, self.round, self.state, self.script_ended, self.is_busy, votes
 
     @property
     def is_busy(self) -> bool:

@@ -29,6 +29,7 @@ class Curve(NamedTuple):
     first_step: int
     last_step: int
     first_nan_step: int | None
+    finite_step: int | None = None  # The last before any NaN.
 
 
 class News(NamedTuple):
@@ -63,6 +64,8 @@ class EventFile:
             curve = curves.get(tag) or Curve(self._path, tag, step, step, None)
             if curve.first_nan_step is None and math.isnan(value):
                 curve = curve._replace(first_nan_step=step)
+            elif curve.first_nan_step is None:
+                curve = curve._replace(finite_step=step)
             curves[tag] = curve._replace(last_step=step)
 
     def _new_events(self, size: int) -> Iterator[bytes]:

@@ -5,21 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import time
 from typing import Callable, Iterable, Iterator
 
 from ..base import stacks, storage
-from ..base.deadline import AwakeClock
+from ..base.deadline import AwakeClock, Deadline
 from ..base.output import log
 from ..base.process_tree import ProcessTree
 from ..model_dir import status
 from ..model_dir.attempts import Outcome
 from ..model_dir.folder import ModelFolder
-from . import events, judge, records
+from . import actions, events, judge, records
 from .channel import Channel
 from .cloud import CloudTpu
 from .outcomes import Ending, shell_code
 from .peers import Peers
+from .save_requests import Requests
 from .settings import RunSettings
+from .shutdown import Shutdown
 from .signals import Signals
 from .sources import CommandSource, FolderSource
 from .state import AttemptState
@@ -38,11 +41,12 @@ class AttemptRunner:
         self.state, self.seconds = state, 0.0
         self._settings, self._folder, self._peers, self._signals = settings, folder, peers, signals
         self._clock = AwakeClock()
+        self._requests = Requests(state, settings)
 
     def run(self, tpu: CloudTpu | None, inform: Callable[[AttemptState, float], None]) -> Ending:
         """`inform` is called after each batch of events."""
         with self._started(tpu):
-            action: judge.Action = judge.Wait()
+            action: actions.Action = actions.Wait()
             while not isinstance(action, Ending):
                 self._take(self._perform(action))
                 self._publish()
@@ -60,9 +64,10 @@ class AttemptRunner:
         with contextlib.ExitStack() as stack:
             channel = self._channel = stack.enter_context(contextlib.closing(Channel(self._settings.options)))
             self._folder.changes.clear()
+            self._ask_for_saves()
             tree = self._tree = ProcessTree(self._settings.command, channel.environment(), str(channel.folder))
             stack.callback(tree.close)
-            stack.enter_context(self._signals.forwarded_to(tree))
+            stack.enter_context(self._signals.forwarded_to(tree, holds_term=self._settings.save_on_notice))
             self._command = CommandSource(tree, channel, self._signals)
             self._files = stack.enter_context(FolderSource(self._folder, self._settings, tree, self._peers))
             self._preemption = stack.enter_context(tpu.poll_preemption()) if tpu else None
@@ -75,21 +80,21 @@ class AttemptRunner:
             self.seconds = self._clock()
             self.state.apply(event, self.seconds)
 
-    def _perform(self, action: judge.Action) -> Iterator[events.Event]:
-        if isinstance(action, judge.ReadStacks):  # Nothing else is read: asking for them wakes a stopped process.
+    def _perform(self, action: actions.Action) -> Iterator[events.Event]:
+        if isinstance(action, actions.ReadStacks):  # Nothing else is read: asking for them wakes a stopped process.
             yield self._command.read_stacks()
             return
-        if isinstance(action, judge.Look):
+        if isinstance(action, actions.Look):
             yield from self._files.look()
-        elif isinstance(action, judge.Release):
+        elif isinstance(action, actions.Release):
             log.warning("Ending process %d: %s.", action.pid, self.state.processes[action.pid].why_lingering)
             self._show_stacks(action.pid)
             self._channel.release(action.pid)
             yield events.Released(action.pid)
-        elif isinstance(action, judge.Kill):
+        elif isinstance(action, actions.Kill):
             with contextlib.suppress(OSError):
                 os.kill(action.pid, signal.SIGKILL)
-        yield from self._command.poll(0 if isinstance(action, judge.Look) else _TICK_SECONDS)
+        yield from self._command.poll(0 if isinstance(action, actions.Look) else _TICK_SECONDS)
         yield from self._files.poll()
         if self._preemption is not None and self._preemption.value:
             yield events.TpuLost(self._preemption.value)
@@ -102,8 +107,14 @@ class AttemptRunner:
             self._files.follows_remote = False
         self._files.follows_trainer = state.is_evaluator
         self._peers.update_status(**records.running_status(state, self._settings, self.seconds))
+        self._ask_for_saves()
         if self._may_write():
             self._peers.start_writing()
+
+    def _ask_for_saves(self) -> None:
+        if self._settings.asks_for_saves:
+            self._channel.give(self._requests.orders(self.seconds))
+            self._peers.update_status(ballot=self._requests.ballot(self.seconds)._asdict())
 
     def _may_write(self) -> bool:
         """A script may insist on making the model folder itself, or on finding it empty."""
@@ -117,13 +128,15 @@ class AttemptRunner:
             log.error("Ending the command: %s.", ending.overdue.text)
             for pid in self.state.stacks:
                 self._show_stacks(pid)
+        if self._settings.asks_for_saves:
+            self._channel.give(self._requests.orders(self.seconds)._replace(hold_term=False))
         if ending.outcome == Outcome.INTERRUPTED:
             ending = self._await_signalled(ending)
         # The other hosts need not wait until this one's processes are gone.
         self._peers.update_status(**records.ending_status(self.state, ending, self.seconds))
         if self._settings.host.total > 1 and self.state.vitals.beat.lifecycle.held_by:
             self._tree.wait(_EXIT_SECONDS)
-        self._tree.end(self._settings.exit_timeout, self._is_hurried)
+        self._end_processes(ending)
         has_idled = records.ended_idle(self.state, ending, self.seconds)
         self.seconds = self._clock()
         if has_idled:
@@ -132,11 +145,42 @@ class AttemptRunner:
         self._peers.update_status(state=status.ENDED, split=fields["split"], spans=fields["spans"])
         return ending
 
+    def _end_processes(self, ending: Ending) -> None:
+        settings, grace = self._settings, Deadline(self._settings.exit_timeout, time.monotonic)
+        is_on_pod = settings.host.total > 1
+        if settings.options.rollback_on_nan and self.state.scalars.nan_step is not None and ending.failure is None:
+            self._tree.signal_all(signal.SIGKILL)  # A last save could delete the checkpoint to go back to.
+        self._tree.terminate()
+        if is_on_pod or settings.save_on_notice:
+            self._kill_the_idle(grace, has_lost_peers=is_on_pod and ending.outcome != Outcome.FINISHED)
+        self._tree.kill_after(grace, self._is_hurried)
+
+    def _kill_the_idle(self, grace: Deadline, has_lost_peers: bool) -> None:
+        Shutdown(self._tree, self._command, self._files.is_writing).kill_the_idle(
+            grace, has_lost_peers, self._is_hurried
+        )
+
+    def _pass_on_term(self) -> None:
+        """Under Slurm each process has had its own TERM, so only those that have held it back need another."""
+        holders = [
+            pid for pid, beat in self._command.latest_heartbeats().items() if beat.saving and beat.saving.holds_term
+        ]
+        if not holders:
+            self._tree.forward(signal.SIGTERM, to_group=True)
+        for pid in holders:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGTERM)
+        self._tree.signal_group(signal.SIGCONT)
+
     def _await_signalled(self, ending: Ending) -> Ending:
-        """The signal has been forwarded. Wait for the entire group: a shell dies at once, while its trainer saves."""
-        grace = self._settings.exit_timeout
-        if self._tree.wait_for_all(grace, self._is_hurried, only_group=True):
-            self._tree.end(grace, self._is_hurried)
+        """Wait for the entire group: a shell dies at once, while its trainer saves."""
+        grace = Deadline(self._settings.exit_timeout, time.monotonic)
+        if self._settings.save_on_notice and self.state.signal == signal.SIGTERM:
+            self._pass_on_term()
+        if self.state.saving.last_save is not None:
+            self._kill_the_idle(grace, has_lost_peers=False)
+        if self._tree.wait_for_all(grace.left, self._is_hurried, only_group=True):
+            self._tree.end(grace.timeout, self._is_hurried)
         else:
             log.warning("Killing the command, which %s did not end.", ending.cause)
             self._tree.signal_all(signal.SIGKILL)

@@ -17,6 +17,7 @@ from ..base.process_tree import is_alive
 from ..child.link import BUSY_PEER_FILE, OPTIONS_FILES, PIPE_FILE, STACKS_FILE
 from ..child.script_end import RELEASE_FILE
 from ..watch.options import Options
+from ..watch.save_plan import ORDERS_FILE, Orders
 
 
 class Channel:
@@ -31,6 +32,7 @@ class Channel:
                 "TMPDIR", os.environ.get("TMPDIR", "/tmp"), rule, "Free some space, or name another folder."
             )
         self._decoder = Decoder()
+        self._orders: Orders | None = None
 
     def _open(self, options: Options) -> None:
         self.folder = Path(os.path.abspath(tempfile.mkdtemp(prefix="robust-tpu-")))
@@ -66,6 +68,16 @@ class Channel:
         """Ask a process whose script has ended to wait no longer for its threads and exit handlers."""
         with contextlib.suppress(OSError):
             (self.folder / RELEASE_FILE.format(pid=pid)).touch()
+
+    def give(self, orders: Orders) -> None:
+        """A Python follows orders only if there are some when it starts."""
+        if orders == self._orders:
+            return
+        staged = self.folder / f"new-{ORDERS_FILE}"
+        with contextlib.suppress(OSError):
+            staged.write_bytes(orders.encode())
+            staged.replace(self.folder / ORDERS_FILE)
+            self._orders = orders
 
     def show_busy_peer(self, is_busy: bool) -> None:
         file = self.folder / BUSY_PEER_FILE

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Union
+from typing import NamedTuple, Sequence, Union
 
 from ..base.messages import Heartbeat
 from ..base.stacks import Stacks
 from ..model_dir.folder import Change
 from ..model_dir.status import HostStatus
+from .save_agreement import Agreement
 
 
 class PodView(NamedTuple):
@@ -18,6 +19,7 @@ class PodView(NamedTuple):
     one_has_finished: bool = False
     is_running: bool = False  # Another host's script has yet to end.
     is_replaced: bool = False  # Another supervisor has taken this host's place.
+    saves: Agreement = Agreement()
 
 
 class TrainerStatus(NamedTuple):
@@ -65,6 +67,13 @@ class Looked(NamedTuple):
     error: str | None = None  # Why the folder cannot be read.
 
 
+class Usage(NamedTuple):
+    """What the kernel says of the command's processes, about once a second."""
+
+    cpu_seconds: float  # So far.
+    stopped: Sequence[int] = ()  # Their ids.
+
+
 class StacksRead(NamedTuple):
     by_process: dict[int, Stacks]
 
@@ -89,6 +98,7 @@ Event = Union[
     Signalled,
     TpuLost,
     Looked,
+    Usage,
     StacksRead,
     Released,
 ]

@@ -9,11 +9,12 @@ from ..base import arguments, failures
 from ..base.deadline import Deadline
 from ..base.output import WarnOnce, log
 from ..errors import EXIT_STALLED, RobustTPUError
-from ..model_dir import attempts, repair, reports
+from ..model_dir import attempts, repair, reports, set_aside, writers
 from ..model_dir.attempts import Attempt, Outcome
 from ..model_dir.folder import ModelFolder
 from ..model_dir.journal import Journal
 from ..report import StallReport
+from . import rollback
 from .outcomes import Ending, GaveUp
 from .peers import Peers
 from .poller import bounded
@@ -74,6 +75,30 @@ class JobFolder:
             self.refresh()
         return repairs.made
 
+    def go_back(self, plan: rollback.GoBack, peers: Peers) -> rollback.Rollback | None:
+        """None if the checkpoints must stay where they are."""
+        names = [saved.name for cut in plan.cuts for saved in cut.moved]
+        if not names:
+            return rollback.Rollback(plan.why, beyond=plan.beyond)
+        writer = self._try("check the checkpoints", lambda: writers.find_writer(self.files, tuple(names), peers.status))
+        if writer is not None:
+            log.warning("%s stays in place, as %s.", names[0], writer)
+            return None
+        place = self._change("set checkpoints aside", peers, lambda: set_aside.cut_off(self.files, plan.cuts, plan.why))
+        if place is None:
+            return None
+        log.warning("Moved %s to %s, to resume from %s.", ", ".join(names), place, plan.cuts[0].kept.name)
+        return rollback.Rollback(plan.why, place, names, plan.beyond)
+
+    def put_back(self, plan: rollback.PutBack, peers: Peers) -> rollback.Rollback:
+        def move_all() -> None:
+            for one in plan.rollbacks:
+                set_aside.put_back(self.files.path, one.folder, one.why)
+                log.warning("Put %s back, since going without did not help.", ", ".join(one.names))
+
+        self._change("put checkpoints back", peers, move_all)
+        return rollback.Rollback(is_undone=True, is_final=plan.is_final)
+
     def log(self, attempt: Attempt) -> None:
         self.journal.own.append(attempt)
         self._append(attempt)
@@ -88,6 +113,16 @@ class JobFolder:
 
     def save_report(self, report: StallReport) -> None:
         self._try("save the stall report", lambda: reports.save(report, self.files.path))
+
+    def _change(self, what: str, peers: Peers, change: Callable[[], T]) -> T | None:
+        """A signal does not interrupt this, as that could leave half of a checkpoint behind."""
+        try:
+            return bounded(lambda: change() if peers.may_repair() else None)
+        except Exception as error:
+            log.warning("Could not %s: %s", what, failures.why_it_failed(error))
+            return None
+        finally:
+            self.refresh()
 
     def _append(self, attempt: Attempt) -> None:
         self._try("write the log of attempts", lambda: attempts.append(self.files.path, attempt))

@@ -6,52 +6,28 @@ A rule that needs a fresh fact asks for it with an action, and is asked again on
 from __future__ import annotations
 
 import math
-from typing import Callable, NamedTuple, Optional, Union
+import signal
+from typing import Callable, Optional
 
 from ..base import causes, losses
 from ..base.messages import ErrorKind, Failure, PhaseKind
 from ..child.script_end import RELEASE_SECONDS
 from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, EXIT_STALLED
 from ..model_dir.attempts import Outcome
-from ..units import format_seconds
 from ..watch import diagnosis
-from ..watch.streak import MAX_STALLS
 from ..watch.timers import GROWTH
 from ..watch.vitals import STUCK_SECONDS
-from . import outcomes
-from .outcomes import Ending, Overdue
+from . import outcomes, overdue, rollback, suspicion
+from .actions import Action, Kill, Look, ReadStacks, Release, Wait
+from .outcomes import Ending
+from .overdue import SILENCE_SECONDS
+from .save_requests import awaits_last_save
 from .settings import RunSettings
 from .state import AttemptState, Lingering, Process
 
-SILENCE_SECONDS = 5.0  # Heartbeats come several times a second, but a watchdog pauses to diagnose a stall.
 _SAMPLED_SECONDS = 6.0  # A heartbeat's share of waiting covers less than this.
 
 
-class Wait(NamedTuple):
-    """Nothing is due."""
-
-
-class Look(NamedTuple):
-    """List the model folder now. A large one is polled rarely."""
-
-
-class ReadStacks(NamedTuple):
-    """Read those of every Python that is running."""
-
-
-class Release(NamedTuple):
-    """Ask a process whose script has ended to wait no longer for its threads and exit handlers."""
-
-    pid: int
-
-
-class Kill(NamedTuple):
-    """Kill one process, so that the shell script around it goes on."""
-
-    pid: int
-
-
-Action = Union[Ending, Wait, Look, ReadStacks, Release, Kill]
 Rule = Callable[[AttemptState, RunSettings, float], Optional[Action]]
 
 
@@ -59,9 +35,22 @@ def judge(state: AttemptState, settings: RunSettings, now: float) -> Action:
     """The action of the first rule that applies."""
     for rule in RULES:
         action = rule(state, settings, now)
+        if isinstance(action, Ending):
+            return suspicion.examine(action, state, settings)
         if action is not None:
             return action
     return Wait()
+
+
+def _saves_on_notice(state: AttemptState, settings: RunSettings, now: float) -> Action | None:
+    """TERM is kept from the script until it has saved."""
+    if not settings.save_on_notice:
+        return None
+    if awaits_last_save(state, settings, now):
+        return Wait()
+    if state.signal is None and any(follower.holds_term for follower in state.followers):
+        return Ending(Outcome.PREEMPTED, "the command got SIGTERM", outcomes.shell_code(-signal.SIGTERM))
+    return None
 
 
 def _interrupted(state: AttemptState, settings: RunSettings, now: float) -> Action | None:
@@ -85,6 +74,13 @@ def _logged_nan(state: AttemptState, settings: RunSettings, now: float) -> Actio
         return Ending(Outcome.BAD_DATA, cause, EXIT_BAD_DATA)
     if state.exit_code is not None and state.looked_at < state.exited_at:  # The last events are written at the exit.
         return Look()
+    return None
+
+
+def _ignores_a_rollback(state: AttemptState, settings: RunSettings, now: float) -> Action | None:
+    """A script that misses its newest checkpoint may train from the start, and overwrite the older ones."""
+    if state.went_back and not state.step_is_inferred and rollback.rollbacks_on_trial(state.start.past.attempts):
+        return Ending(Outcome.FAILED, f"the command did not resume from the older checkpoint: {state.went_back}", 1)
     return None
 
 
@@ -163,7 +159,7 @@ def _lingers(state: AttemptState, settings: RunSettings, now: float) -> Action |
             continue
         if process.lingering is None:
             return Look()
-        if _is_done(process) and not state.is_watched:
+        if process.is_done and not state.is_watched:
             action = _end_lingering(process, process.lingering, state, settings, now)
             if action is not None:
                 return action
@@ -194,52 +190,12 @@ def _end_lingering(
     return Release(pid)
 
 
-def _watchdog_is_overdue(state: AttemptState, settings: RunSettings, now: float) -> Action | None:
-    """A process has not kept the deadline that it announced."""
-    for process in state.running:
-        overdue = _overdue(process, settings, now)
-        if overdue is not None:
-            return ReadStacks() if state.stacks_read_at < now else _stalled(state, overdue)
-    return None
-
-
-def _overdue(process: Process, settings: RunSettings, now: float) -> Overdue | None:
-    liveness, silence = process.beat.liveness, now - process.heard_at
-    if liveness.phase is None:
-        return None
-    time_left = settings.options.slow_timeout if math.isinf(liveness.seconds_left) else liveness.seconds_left
-    allowed = max(time_left, SILENCE_SECONDS)
-    where = f"in phase '{liveness.phase}'"
-    if silence > allowed:
-        cause, text = causes.FROZEN, f"{causes.FROZEN.text}, {where}"
-    elif liveness.stalls >= MAX_STALLS:
-        cause, text = causes.UNKNOWN, f"{liveness.stalls} stalls in a row were caught, {where}"
-    elif silence > liveness.seconds_left + max(settings.exit_timeout, SILENCE_SECONDS):
-        cause, text = causes.NATIVE_CODE, f"blocked where no error can be raised, {where}"
-        if liveness.stall is not None and liveness.cause != causes.UNKNOWN.code:
-            text = liveness.stall
-    else:
-        return None
-    return Overdue(cause, text, liveness.phase, process.heard_at, allowed)
-
-
-def _shows_no_life(state: AttemptState, settings: RunSettings, now: float) -> Action | None:
-    """While no watchdog keeps a deadline, a heartbeat or a new file must come in time."""
-    due_at = state.alive_at + state.quiet_timeout
-    if now <= due_at or state.is_watched or any(map(_is_done, state.running)):
-        return None
-    if state.looked_at <= due_at:
-        return Look()
-    if state.stacks_read_at < now:
-        return ReadStacks()
-    text = f"{causes.NO_PROGRESS.text} for {format_seconds(now - state.alive_at)}"
-    return _stalled(state, Overdue(causes.NO_PROGRESS, text, "unwatched", state.alive_at, state.quiet_timeout))
-
-
 RULES: list[Rule] = [
+    _saves_on_notice,
     _interrupted,
     _cannot_be_checked,
     _logged_nan,
+    _ignores_a_rollback,
     _exited,
     _tpu_lost,
     _failed_on_a_pod,
@@ -248,14 +204,12 @@ RULES: list[Rule] = [
     _trainer_gave_up,
     _training_thread_died,
     _lingers,
-    _watchdog_is_overdue,
-    _shows_no_life,
+    overdue.cleanup_is_stuck,
+    overdue.watchdog_is_overdue,
+    overdue.is_stopped,
+    overdue.shows_no_life,
+    overdue.learned_deadline_has_passed,
 ]
-
-
-def _is_done(process: Process) -> bool:
-    """Whether its script has ended, and has not left the training to threads."""
-    return process.lingering is not None and (process.has_nothing_left_to_do or not process.lingering.goes_on)
 
 
 def _ending_with(state: AttemptState, code: int) -> Ending:
@@ -263,18 +217,3 @@ def _ending_with(state: AttemptState, code: int) -> Ending:
     released = [one for one in state.processes.values() if one.lingering and one.lingering.released_at is not None]
     remarks = [ending.cause, *(process.why_lingering for process in released[-1:])]
     return ending._replace(cause="; ".join(filter(None, remarks)))
-
-
-def _stalled(state: AttemptState, overdue: Overdue) -> Ending:
-    """The stacks only label the stall."""
-    stacks = next(iter(state.stacks.values()), {})
-    seen = None
-    if overdue.cause is causes.FROZEN:
-        seen = diagnosis.cause_of_freeze(stacks)
-    elif overdue.cause is causes.NO_PROGRESS:
-        seen = diagnosis.cause_in(next(iter(stacks.values()), []))
-    text = overdue.text if seen is None else f"{seen.text}: {overdue.text}"
-    if state.look.error is not None:
-        text += f" (the files could not be read: {state.look.error})"
-    ending = outcomes.of_failure(state) or Ending(Outcome.STALLED, text, EXIT_STALLED)
-    return ending._replace(overdue=overdue._replace(text=text, seen=seen))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..base import causes
 from ..base.messages import ErrorKind, Failure
@@ -30,6 +30,7 @@ class Overdue(NamedTuple):
     since: float
     timeout: float
     seen: causes.Cause | None = None  # What the stacks show.
+    is_early: bool = False  # The deadline is a learned one.
 
 
 class Ending(NamedTuple):
@@ -39,6 +40,9 @@ class Ending(NamedTuple):
     failure: Failure | None = None
     overdue: Overdue | None = None
     bystander: bool = False  # Another host's attempt ended first.
+    is_early: bool = False  # A learned deadline has passed.
+    suspicion: dict[str, Any] | None = None  # What speaks against the checkpoints,
+    rollback: dict[str, Any] | None = None  # and what was done about it.
 
 
 class GaveUp(Exception):

@@ -39,16 +39,27 @@ def decide(attempts: Sequence[Attempt], *, max_restarts: int, backoff: float, ji
         return Decision(False, reason=f"a restart cannot fix {last.outcome}")
     if last.error_kind == ErrorKind.NO_TRAINER:
         return Decision(False, reason="no more checkpoints will come")
+    if last.rollback is not None and last.rollback.get("is_final"):
+        return Decision(False, reason="the checkpoint before the newest is no better")
+    if last.ended_early:
+        return Decision(True, backoff * (1 + jitter) / 2)
+    attempts = [attempt for attempt in attempts if not attempt.ended_early]
     fruitless = since_progress(attempts)
     reason = repeats.why_deterministic(attempts) or _why_hopeless(fruitless) or _why_stuck(attempts)
     if reason:
         return Decision(False, reason=reason)
-    if sum(attempt.outcome != Outcome.INTERRUPTED for attempt in attempts) > max_restarts:
+    if is_out_of_restarts(attempts, max_restarts):
         return out_of_restarts(max_restarts)
     is_outage = _is_transient(last) and last.last_step is None  # A busy device or a bucket that is away needs time.
     growth = 4 if is_outage else 2
     longest = min(backoff * growth ** min(len(fruitless), PREEMPTIONS), max(backoff, MAX_BACKOFF_SECONDS))
     return Decision(True, longest * (1 + jitter) / 2)
+
+
+def is_out_of_restarts(attempts: Sequence[Attempt], max_restarts: int) -> bool:
+    return (
+        sum(attempt.outcome != Outcome.INTERRUPTED and not attempt.ended_early for attempt in attempts) > max_restarts
+    )
 
 
 def out_of_restarts(max_restarts: int) -> Decision:

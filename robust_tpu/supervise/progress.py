@@ -59,6 +59,7 @@ class Scalars:
     def __init__(self) -> None:
         self.loss: str | None = None
         self.nan_step: int | None = None  # The first NaN among the loss's latest points.
+        self.finite_step: int | None = None  # The last point before that.
         self._tags: list[str] = []
 
     def add(self, curves: Iterable[Curve]) -> Curve | None:
@@ -70,6 +71,7 @@ class Scalars:
         curve = next((curve for curve in reversed(tagged) if curve.tag == followed), None)
         if curve is not None and self.loss is not None:
             self.nan_step = curve.first_nan_step
+            self.finite_step = self.finite_step if curve.finite_step is None else curve.finite_step
         return curve
 
 
@@ -106,6 +108,7 @@ class Checkpoints:
         self._own = [key for key in before if key == past.series or layouts.is_at_top(key)]
         self._job_has_steps = any(attempt.last_step is not None for attempt in past.attempts)
         self._seen_at: dict[str, dict[str, float]] = {}  # By series and name, when it was last written.
+        self._numbers: dict[str, list[tuple[float, int]]] = {}  # By series, when each new one was seen.
         self._first_seen: dict[str, tuple[Saved, float]] = {}  # By series, the first new one, and when.
         self._not_steps: set[str] = set()  # The series whose numbers the reported steps contradict.
         self._restarted: set[str] = set()  # Those that began again from a lower number.
@@ -127,6 +130,26 @@ class Checkpoints:
         written = self.written
         return written[0].name if written and all(saved.number is None for saved in written) else None
 
+    @property
+    def own_series(self) -> list[str]:
+        written = [key for key in self._seen_at if not self._is_another_runs(key, was_starting=False)]
+        resumed = [key for key, saved in self._before.items() if self._is_at_first_step(saved)]
+        return sorted({*self._own, *written, *resumed})
+
+    @property
+    def restored(self) -> Saved | None:
+        """The checkpoint that the attempt has most likely begun from."""
+        own = [self._before[key] for key in self.own_series if key in self._before]
+        return max(own, key=lambda saved: (self._is_at_first_step(saved), _number(saved)), default=None)
+
+    def counts_steps(self, key: str) -> bool:
+        return self.latest[key].step is not None and key not in self._not_steps
+
+    def number_at(self, key: str, moment: float) -> int:
+        """That of the series' newest checkpoint that had been seen by then. -1 if there was none."""
+        before = _number(self._before[key]) if key in self._before else -1
+        return max([before, *(number for seen_at, number in self._numbers.get(key, []) if seen_at < moment)])
+
     def add(self, change: Change, now: float) -> None:
         if change.active is not None and not layouts.is_document(change.active):
             self._writes[layouts.series_of(change.active)] += 1
@@ -140,6 +163,7 @@ class Checkpoints:
                 self.saves += 1
             self.latest[key], self.saved_at = saved, now
             self._seen_at.setdefault(key, {})[saved.name] = now
+            self._numbers.setdefault(key, []).append((now, _number(saved)))
             if saved.step is None or saved.step > _number(self._before.get(key)):
                 self._first_seen.setdefault(key, (saved, now))
 
@@ -160,6 +184,9 @@ class Checkpoints:
             to_step=after[main].step if main else None,
             kept_seconds=max((self._kept_seconds(key, after[key]) for key in advanced), default=0.0),
         )
+
+    def _is_at_first_step(self, saved: Saved) -> bool:
+        return saved.step is not None and self._steps.first is not None and abs(saved.step - self._steps.first) <= 1
 
     def _is_accounted_for(self, key: str, saved: Saved) -> bool:
         return key in self._own or layouts.is_at_top(key) or not self._is_ahead_of_the_steps(key, saved)

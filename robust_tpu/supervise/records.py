@@ -24,7 +24,14 @@ from .state import AttemptState, Stall
 
 _FROZEN_SECONDS = 3.0  # Without a heartbeat, when the pod ends.
 _SUPERVISOR_LOST = Ending(Outcome.INTERRUPTED, "its supervisor was lost", EXIT_STALLED)
-_CLEAN_SLATE = {"outcome": None, "cause": "", "exit_code": None, "bystander": False}
+_CLEAN_SLATE = {
+    "outcome": None,
+    "cause": "",
+    "exit_code": None,
+    "bystander": False,
+    "ended_early": False,
+    "suspicion": None,
+}
 
 
 def attempt(
@@ -53,6 +60,14 @@ def attempt(
         stalls_survived=len(survived_stalls(state, ending)),
         trained=trainer is not None and trainer.trained,
         relative_steps=trainer is not None and trainer.relative_steps,
+        ended_early=ending.is_early,
+        outlasted_deadline=state.waits.has_outlasted,
+        waits={kind: (seen.times, round(seen.longest, 3)) for kind, seen in state.waits.seen.items()},
+        save_seconds=state.saving.cost,
+        own_save_interval=state.saving.own_interval,
+        saved_on_notice=state.saving.last_save,
+        suspicion=ending.suspicion,
+        rollback=ending.rollback,
         started_at=start.started_at,
         waited_seconds=start.waited_seconds,
         seconds=now,
@@ -64,6 +79,15 @@ def attempt(
         spans=fields["spans"],
         **gain._replace(kept_seconds=min(gain.kept_seconds, now))._asdict(),
     )
+
+
+def as_logged(attempt: Attempt, settings: RunSettings) -> Attempt:
+    """With --save-on-notice, a TERM to the supervisor is a preemption too, although it ends the run."""
+    if settings.save_on_notice and (attempt.outcome, attempt.cause) == (Outcome.INTERRUPTED, "SIGTERM"):
+        attempt = dataclasses.replace(attempt, outcome=Outcome.PREEMPTED)
+    if attempt.saved_on_notice is not None:
+        attempt = dataclasses.replace(attempt, cause=f"{attempt.cause}; step {attempt.saved_on_notice} was saved")
+    return attempt
 
 
 def open_attempt(state: AttemptState, settings: RunSettings, now: float) -> dict[str, Any]:
@@ -81,6 +105,9 @@ def inherited(host: HostStatus, ending: Ending) -> Attempt:
         exit_code=ending.exit_code,
         error_kind=ending.failure.kind if ending.failure else None,
         error_place=ending.failure.place if ending.failure else None,
+        ended_early=ending.is_early,
+        suspicion=ending.suspicion,
+        rollback=ending.rollback,
     )
 
 
@@ -118,6 +145,8 @@ def ending_status(state: AttemptState, ending: Ending, now: float) -> dict[str, 
         "cause": ending.cause,
         "exit_code": ending.exit_code,
         "bystander": ending.bystander,
+        "ended_early": ending.is_early,
+        "suspicion": ending.suspicion,
         "error_kind": failure.kind,
         "error_place": failure.place,
         "lost_peer": failure.lost_peer,

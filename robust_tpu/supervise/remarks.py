@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import logging
+import math
 from typing import Iterator, NamedTuple, Sequence
 
 from ..base import losses
 from ..model_dir.attempts import Attempt
+from ..units import format_seconds
+from ..watch.options import AUTO
 from .progress import HEARTBEATS
+from .save_agreement import Ballot, obstacle
 from .settings import RunSettings
 from .state import BUSY_HOST_DEADLINES, AttemptState
 
 _CONNECT_SECONDS = 10.0  # A Python connects before its first line, so a command that has not by now is unguarded.
+_OFFER_SECONDS = 5.0  # Of training.
 _LOSS_SECONDS = 300.0  # TensorBoard's writers keep their events for up to two minutes.
 _NO_PYTHON = "it has started no Python that has robust_tpu and reads PYTHONPATH (-E, -I and -S do not)"
 
@@ -25,6 +30,8 @@ class Remark(NamedTuple):
 def during(state: AttemptState, settings: RunSettings, now: float) -> Iterator[Remark]:
     yield from _about_the_guard(state, settings, now)
     yield from _about_the_loss(state, settings, now)
+    if settings.asks_for_saves:
+        yield from _about_saves(state, settings, now)
     for evidence in filter(None, [state.went_back, state.checkpoints.went_back]):
         yield Remark(
             f"The command did not resume: {evidence}. Training from the start may overwrite the checkpoints in "
@@ -67,6 +74,39 @@ def _about_the_guard(state: AttemptState, settings: RunSettings, now: float) -> 
     has_trained = state.exit_code == 0 or any(saved.step for saved in state.checkpoints.written)
     if settings.checks and has_trained and not state.had_watchdog:
         yield Remark(f"{settings.checks} not checked: no guarded Estimator, Keras, TensorFlow 2 or JAX ran.")
+
+
+def _about_saves(state: AttemptState, settings: RunSettings, now: float) -> Iterator[Remark]:
+    given = {"--save-every": settings.save_every, "--save-on-notice": settings.save_on_notice}
+    flags = " and ".join(flag for flag, value in given.items() if value)
+    limits = [process.beat.saving.limit for process in state.processes.values() if process.beat.saving]
+    limit = next(filter(None, limits), None)
+    reason = limit or _why_no_saves(state, settings, now)
+    if reason is not None:
+        yield Remark(f"{flags} cannot be honoured{' in full' if limit else ''}: {reason}.", key=("saves", limit))
+
+
+def _why_no_saves(state: AttemptState, settings: RunSettings, now: float) -> str | None:
+    saving, began_at = state.saving, state.vitals.began_at
+    if not state.processes and (state.exit_code is not None or now > _CONNECT_SECONDS):
+        return "the command is not guarded"
+    has_had_time = state.exit_code == 0 or (began_at is not None and now - began_at > _OFFER_SECONDS)
+    if not has_had_time or state.is_evaluator:
+        return None
+    if saving.step is None:
+        return (
+            "no step has been offered for a save so far. Call a CheckpointManager's save at every step (TensorFlow's "
+            "needs checkpoint_interval), or save whenever robust_tpu.should_save(step) is true"
+        )
+    if settings.host.total == 1 and state.followers:
+        unreachable = obstacle([Ballot(len(state.followers), saving.processes)])
+        if unreachable is not None:
+            return unreachable
+    wanted = [settings.exit_timeout] if settings.save_on_notice else []
+    wanted += [] if settings.save_every in (None, AUTO) else [float(settings.save_every or 0)]
+    if saving.gap is not None and saving.gap > min(wanted, default=math.inf):
+        return f"the script can save only every {format_seconds(saving.gap)}"
+    return None
 
 
 def _about_the_loss(state: AttemptState, settings: RunSettings, now: float) -> Iterator[Remark]:

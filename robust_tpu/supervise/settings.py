@@ -24,11 +24,17 @@ class RunSettings:
     recovery_timeout: float = 3600.0
     on_event: Sequence[str] = ()
     until_step: int | None = None
+    save_every: float | str | None = None  # Or "auto".
+    save_on_notice: bool = False
     host: Host = Host()  # noqa: RUF009
 
     @property
     def model_dir(self) -> str:
         return str(self.options.model_dir)
+
+    @property
+    def asks_for_saves(self) -> bool:
+        return self.save_every is not None or self.save_on_notice
 
     @property
     def patience(self) -> float:

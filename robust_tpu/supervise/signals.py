@@ -24,7 +24,7 @@ class Signals:
     def __init__(self) -> None:
         self.received: list[int] = []
         self._tree: ProcessTree | None = None
-        self._interruptible = False
+        self._interruptible = self._holds_term = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Signals:
@@ -43,10 +43,12 @@ class Signals:
         return any(map(_is_from_a_keyboard, self.received[1:]))
 
     @contextlib.contextmanager
-    def forwarded_to(self, tree: ProcessTree) -> Iterator[None]:
-        self._tree = tree
+    def forwarded_to(self, tree: ProcessTree, holds_term: bool = False) -> Iterator[None]:
+        """With `holds_term`, the caller forwards TERM when it sees fit."""
+        self._tree, self._holds_term = tree, holds_term
         for number in self.received[:1]:  # It came while the command was being started.
-            tree.signal_group(number)
+            if not self._is_held(number):
+                tree.signal_group(number)
         try:
             yield
         finally:
@@ -74,12 +76,15 @@ class Signals:
         if self.received and not _is_from_a_keyboard(number):
             return
         self.received.append(number)
-        if self._tree is not None:
+        if self._tree is not None and not self._is_held(number):
             self._tree.forward(number, to_group=True)
             self._tree.signal_group(signal.SIGCONT)
         if self._interruptible:
             self._interruptible = False
             raise Interrupted
+
+    def _is_held(self, number: int) -> bool:
+        return self._holds_term and number == signal.SIGTERM
 
     def _suspend(self) -> None:
         if self._tree is not None:

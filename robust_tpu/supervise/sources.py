@@ -9,6 +9,7 @@ import socket
 from typing import Iterator
 
 from ..base import storage
+from ..base.deadline import Deadline
 from ..base.messages import Heartbeat
 from ..base.process_tree import ProcessTree, is_alive
 from ..model_dir import layouts, status, writers
@@ -24,6 +25,7 @@ from .signals import Signals
 from .trainer_watch import TrainerWatch
 
 _LOCAL_POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.25, 10.0
+_USAGE_SECONDS = 1.0
 _LEFTOVER_SECONDS = 1.0  # For helpers that end by themselves with the command, such as `tee`.
 
 
@@ -34,18 +36,17 @@ class CommandSource:
         self._tree, self._channel, self._signals = tree, channel, signals
         self._connected: dict[int, Heartbeat] = {}
         self._has_exited = False
+        self._next_usage = Deadline(_USAGE_SECONDS)
 
     def poll(self, seconds: float) -> Iterator[Event]:
         """Waits that long, unless the command exits."""
         code = self._tree.wait(seconds)
         if code is not None and not self._has_exited and not self._signals.received:
             self._tree.wait_for_all(_LEFTOVER_SECONDS)
-        for beat in self._channel.read():
-            self._connected[beat.pid] = beat
-            yield beat
-        for pid in [pid for pid, beat in self._connected.items() if not is_connected(beat)]:
-            del self._connected[pid]
-            yield events.Disconnected(pid)
+        yield from self._read_channel()
+        if self._next_usage.expired:
+            self._next_usage.restart()
+            yield events.Usage(*self._tree.usage())
         reason = self._channel.why_unguarded(self._tree.pid)
         if reason is not None:
             yield events.Unguarded(f"{reason}: install robust_tpu in that environment")
@@ -54,6 +55,19 @@ class CommandSource:
             yield events.Exited(code)
         if self._signals.received:
             yield events.Signalled(self._signals.received[0])
+
+    def latest_heartbeats(self) -> dict[int, Heartbeat]:
+        """By process, once the attempt has ended and takes no more events."""
+        self._read_channel()
+        return dict(self._connected)
+
+    def _read_channel(self) -> list[Event]:
+        beats = self._channel.read()
+        self._connected.update((beat.pid, beat) for beat in beats)
+        gone = [pid for pid, beat in self._connected.items() if not is_connected(beat)]
+        for pid in gone:
+            del self._connected[pid]
+        return [*beats, *map(events.Disconnected, gone)]
 
     def read_stacks(self) -> events.StacksRead:
         return events.StacksRead({pid: self._channel.read_stacks(pid) for pid in self._connected})
@@ -97,9 +111,10 @@ class FolderSource:
             self._poller.value = bounded(self._list) or self._poller.value
         yield from self.poll()
         error = self._poller.error
-        yield events.Looked(self._tree.cpu_seconds(), self._is_writing(), str(error) if error else None)
+        cpu_seconds, _ = self._tree.usage()
+        yield events.Looked(cpu_seconds, self.is_writing(), str(error) if error else None)
 
-    def _is_writing(self) -> bool:
+    def is_writing(self) -> bool:
         paths = [path for process in self._tree.members() for path in writers.open_for_writing(process)]
         root = storage.join(os.path.realpath(self._folder.path), "")
         return any(path.startswith(root) and not layouts.is_document(path) for path in paths)

@@ -6,10 +6,11 @@ Times are seconds from the attempt's start.
 from __future__ import annotations
 
 import math
+import signal
 from dataclasses import dataclass
 from typing import Any, Callable, NamedTuple
 
-from ..base.messages import Heartbeat, PhaseKind
+from ..base.messages import Heartbeat, PhaseKind, Saving
 from ..base.stacks import Stacks
 from ..model_dir.folder import Change
 from ..model_dir.journal import Past
@@ -20,8 +21,10 @@ from ..watch.vitals import Vitals
 from . import events
 from .progress import HEARTBEATS, Checkpoints, Scalars, Steps
 from .settings import RunSettings
+from .waits import Waits
 
 _BUSY_SHARE = 0.05  # Of a core.
+_WORKING_SHARE = 0.1  # Over a single second, a watchdog alone may use the share above.
 BUSY_HOST_DEADLINES = 4  # For so many long deadlines, a step may wait for another host's evaluation.
 _LAST_SAVES = 1  # A save that was under way may still finish after the script.
 
@@ -59,6 +62,7 @@ class Process:
     is_running: bool = True
     overlapped: bool = False  # It was running when another one succeeded.
     setback_at: float = 0.0
+    stalled_at: float = 0.0
     lingering: Lingering | None = None
 
     @property
@@ -76,6 +80,11 @@ class Process:
     @property
     def has_nothing_left_to_do(self) -> bool:
         return self.has_failed or self.beat.lifecycle.trained
+
+    @property
+    def is_done(self) -> bool:
+        """Whether its script has ended, and has not left the training to threads."""
+        return self.lingering is not None and (self.has_nothing_left_to_do or not self.lingering.goes_on)
 
 
 @dataclass
@@ -103,6 +112,15 @@ class AttemptState:
         self.scalars = Scalars()
         self.checkpoints = Checkpoints(start.checkpoints, start.past, self.steps)
         self.stalls: list[Stall] = []
+        self.waits = Waits(start.past.attempts)
+        self.learns_deadlines = settings.options.learns_deadlines  # Until a watchdog says otherwise.
+        self.step_deadline = settings.options.step_timeout  # Likewise.
+        self.saving = Saving()  # That of the process which was last offered a step.
+        self.finite_until = self._finite_at = 0.0  # A finite loss has followed each checkpoint seen before the first.
+
+        self.files_changed_at = self.busy_at = 0.0
+        self.stopped_at: dict[int, float] = {}  # By process.
+        self._cpu_seconds = self._cpu_read_at = 0.0
 
         # While no watchdog keeps a deadline, the next sign of life is due `quiet_timeout` after the last.
         self.alive_at = 0.0
@@ -122,6 +140,7 @@ class AttemptState:
         self.exit_code: int | None = None
         self.exited_at = math.inf
         self.signal: int | None = None
+        self.term_at: float | None = None  # When the supervisor got TERM, or a process began to hold one back.
         self.unguarded: str | None = None
         self.tpu_loss: str | None = None
         self.pod = events.PodView()
@@ -137,6 +156,16 @@ class AttemptState:
     @property
     def running(self) -> list[Process]:
         return [process for process in self.processes.values() if process.is_running]
+
+    @property
+    def followers(self) -> list[Saving]:
+        """Of each process that follows the orders to save."""
+        return [process.beat.saving for process in self.running if process.beat.saving and not process.script_has_ended]
+
+    @property
+    def silent_since(self) -> float:
+        """Since when the command has neither shown life nor used the CPU."""
+        return max(self.alive_at, self.busy_at)
 
     @property
     def is_watched(self) -> bool:
@@ -193,6 +222,8 @@ class AttemptState:
         process.beat, process.heard_at, process.is_running = beat, now, True
         if beat.setback != before.setback:
             process.setback_at = now
+        if beat.liveness.stall != before.liveness.stall:
+            process.stalled_at = now
         if process.has_failed:
             self.failed, self._failed_until = process, now
         elif is_new:  # A shell script has gone on.
@@ -204,12 +235,33 @@ class AttemptState:
             self.steps.exact_at = math.inf if beat.lifecycle.held_by else now
         self.had_watchdog |= beat.liveness.phase is not None
         self.vitals.on_heartbeat(beat, now)
+        self._follow_deadlines(beat, now)
+        self._follow_saving(before, beat, now)
         self._follow_waits(before, beat, now)
         self._follow_stalls(before, beat)
         self._follow_notice(before, process)
         self._follow_role(beat)
         if beat.liveness.activity != before.liveness.activity:
             self._note_life(now, self._settings.options.startup_timeout)
+
+    def _follow_deadlines(self, beat: Heartbeat, now: float) -> None:
+        liveness = beat.liveness
+        if beat is not self.vitals.beat:
+            return
+        self.waits.on_heartbeat(liveness, self.vitals.began_at is not None, now)
+        if liveness.has_deadline:
+            self.learns_deadlines = liveness.learns
+        if liveness.has_deadline and liveness.phase_kind is PhaseKind.STEP:
+            self.step_deadline = liveness.deadline or self.step_deadline
+
+    def _follow_saving(self, before: Heartbeat, beat: Heartbeat, now: float) -> None:
+        if beat.losses.finite > before.losses.finite:  # The latest may be from before a save that is already seen.
+            self.finite_until, self._finite_at = self._finite_at, now
+        saving = beat.saving or Saving()
+        if saving.step is not None:
+            self.saving = saving
+        if saving.holds_term and self.term_at is None:
+            self.term_at = now
 
     def _follow_waits(self, before: Heartbeat, beat: Heartbeat, now: float) -> None:
         old, new = before.liveness, beat.liveness
@@ -251,7 +303,10 @@ class AttemptState:
             self.steps.add(curve.tag, curve.first_step, curve.last_step, now)
             self.vitals.on_step(curve.last_step, now)
         self.checkpoints.add(change, now)
+        if change.saved:
+            self.waits.on_checkpoint(self.steps.last)
         if change.active is not None:
+            self.files_changed_at = now
             is_training = any(saved.step for saved in change.saved.values()) or self.checkpoints.saves_regularly
             self._note_file(now, is_training)
             self.vitals.on_file_change(is_training or curve is not None, now)
@@ -310,6 +365,14 @@ class AttemptState:
             if now < self.alive_at + self.quiet_timeout:
                 lingering.quiet_since = now
 
+    def _on_usage(self, usage: events.Usage, now: float) -> None:
+        """The total also falls, when a process ends."""
+        self.waits.on_silence(now - self.silent_since)
+        if abs(usage.cpu_seconds - self._cpu_seconds) > _WORKING_SHARE * (now - self._cpu_read_at):
+            self.busy_at = now
+        self._cpu_seconds, self._cpu_read_at = usage.cpu_seconds, now
+        self.stopped_at = {pid: self.stopped_at.get(pid, now) for pid in usage.stopped}
+
     def _on_release(self, release: events.Released, now: float) -> None:
         lingering = self.processes[release.pid].lingering
         if lingering is not None:
@@ -342,8 +405,10 @@ class AttemptState:
     def _on_exit(self, exited: events.Exited, now: float) -> None:
         self.exit_code, self.exited_at = exited.code, now
 
-    def _on_signal(self, signalled: events.Signalled, _now: float) -> None:
+    def _on_signal(self, signalled: events.Signalled, now: float) -> None:
         self.signal = signalled.number
+        if signalled.number == signal.SIGTERM and self.term_at is None:
+            self.term_at = now
 
     def _on_unguarded(self, unguarded: events.Unguarded, _now: float) -> None:
         self.unguarded = unguarded.reason
@@ -365,6 +430,7 @@ _HANDLERS: dict[type, Callable[[AttemptState, Any, float], None]] = {
     events.Signalled: AttemptState._on_signal,
     events.TpuLost: AttemptState._on_tpu_loss,
     events.Looked: AttemptState._on_look,
+    events.Usage: AttemptState._on_usage,
     events.StacksRead: AttemptState._on_stacks,
     events.Released: AttemptState._on_release,
 }

@@ -8,14 +8,14 @@ import time
 from typing import Callable, NamedTuple, Sequence
 
 from ..base import failures
-from ..base.messages import ErrorKind
+from ..base.messages import ErrorKind, Failure
 from ..base.output import WarnOnce, log
 from ..child.link import output_pipe
-from ..errors import RobustTPUError
-from ..model_dir import attempts
+from ..errors import EXIT_BAD_DATA, RobustTPUError
+from ..model_dir import attempts, set_aside
 from ..model_dir.attempts import Attempt, Outcome
 from ..units import format_seconds
-from . import notifier, outcomes, policy, records, remarks, target
+from . import notifier, outcomes, policy, records, remarks, rollback, target
 from .attempt import AttemptRunner
 from .before_restart import BeforeRestart
 from .cloud import CloudTpu
@@ -26,6 +26,7 @@ from .policy import Decision
 from .settings import RunSettings
 from .signals import Interrupted, Signals
 from .state import AttemptState, Start
+from .suspicion import Suspicion
 
 Record = Callable[[Ending], Attempt]  # Makes the record of the attempt that has just ended.
 
@@ -90,10 +91,11 @@ class Supervisor:
 
     def _conclude(self, state: AttemptState, attempt: Attempt, decision: Decision) -> None:
         """Log the attempt, and say what follows."""
-        self._folder.log(dataclasses.replace(attempt, final=policy.is_final(attempt, decision)))
+        logged = records.as_logged(attempt, self._settings)
+        self._folder.log(dataclasses.replace(logged, final=policy.is_final(attempt, decision)))
         self._peers.update_status(open_attempt=None)
         ending = Ending(attempt.outcome, attempt.cause, attempt.exit_code)
-        ended = f"Attempt {attempt.number} ended ({attempts.describe(attempt)})"
+        ended = f"Attempt {attempt.number} ended ({attempts.describe(logged)})"
         if attempt.outcome == Outcome.STALLED:
             self._send(notifier.STALL, ending)
         if decision.reason:
@@ -180,13 +182,33 @@ class Supervisor:
         if ending.outcome == Outcome.FINISHED and until_step is not None:
             ending = target.shortfall([*self._journal.past.attempts, record(ending)], until_step) or ending
         repaired = ending.outcome not in (Outcome.FINISHED, Outcome.INTERRUPTED) and self._repair()
-        if repaired and ending.failure and ending.outcome in (Outcome.BAD_DATA, Outcome.FAILED):
-            ending = ending._replace(outcome=Outcome.FAILED, failure=ending.failure._replace(kind=ErrorKind.TRANSIENT))
+        if ending.outcome in (Outcome.BAD_DATA, Outcome.FAILED):
+            ending = self._blame_checkpoints(ending, record, repaired)
         if self._tpu is None or ending.outcome not in (Outcome.FAILED, Outcome.STALLED):
             return ending
         with self._signals.interrupting():
             loss = self._tpu.why_unavailable()
         return Ending(Outcome.PREEMPTED, loss, ending.exit_code) if loss else ending
+
+    def _blame_checkpoints(self, ending: Ending, record: Record, has_repaired: bool) -> Ending:
+        """After a repair or a rollback, the error may well not come again."""
+        is_nan = Suspicion.of(ending.suspicion).is_nan
+        if has_repaired and not is_nan:
+            return _as_transient(ending) if ending.failure else ending
+        history = [*self._journal.past.attempts, record(ending)]
+        series = set_aside.all_checkpoints(self._folder.files)
+        plan = rollback.plan(history, series, on_nan=self._settings.options.rollback_on_nan)
+        if isinstance(plan, rollback.PutBack):
+            ending = ending._replace(rollback=self._folder.put_back(plan, self._peers)._asdict())
+        elif isinstance(plan, rollback.Stay):
+            ending = ending._replace(cause=f"{ending.cause.rstrip('.')}; {plan.remark}")
+        elif plan is not None and not policy.is_out_of_restarts(history, self._settings.max_restarts):
+            done = self._folder.go_back(plan, self._peers)
+            if done is not None:
+                return _as_transient(ending)._replace(rollback=done._asdict())
+        if is_nan and self._settings.options.rollback_on_nan:
+            return ending._replace(outcome=Outcome.BAD_DATA, exit_code=EXIT_BAD_DATA)
+        return ending
 
     def _repair(self) -> bool:
         """An evaluator's supervisor leaves that to the trainer's."""
@@ -211,3 +233,8 @@ class Supervisor:
     def _wait_for_tpu(self) -> None:
         if self._tpu is not None:
             self._tpu.bring_back(self._settings.recovery_timeout)
+
+
+def _as_transient(ending: Ending) -> Ending:
+    failure = ending.failure or Failure(ending.cause)
+    return ending._replace(outcome=Outcome.FAILED, failure=failure._replace(kind=ErrorKind.TRANSIENT))

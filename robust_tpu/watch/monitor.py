@@ -18,13 +18,13 @@ from ..base.blocking import CallThread
 from ..base.deadline import AwakeClock
 from ..base.heartbeat import lock
 from ..base.messages import Liveness, PhaseKind
-from ..base.output import log_later, logs
+from ..base.output import WarnOnce, log_later, logs
 from ..base.patches import at_script_end
 from ..base.stacks import thread_stacks
 from ..errors import StallError
 from ..model_dir import reports
 from ..report import StallReport
-from . import diagnosis, escalation, interrupt, observers, reporting
+from . import cleanup, diagnosis, escalation, interrupt, observers, reporting
 from .options import Options
 from .pace import Pace
 from .setbacks import TRAINING, setbacks
@@ -34,7 +34,12 @@ T = TypeVar("T")
 OWN_STEPS = "own steps"  # The work under a Watchdog.
 TICK_SECONDS = 0.1
 UNWIND_SECONDS = 0.3  # The time that an abandoned call is given to end.
+_NOBODY_LEARNS = (
+    'step_timeout="auto" keeps the fixed deadlines here. It learns shorter ones only under `robust-tpu run`, which can '
+    "restart a job that was ended too soon."
+)
 
+_warn_once = WarnOnce()
 _ids = itertools.count(1)
 running: dict[int, Monitor] = {}
 _is_active = False  # The script has done some work since the last heartbeat.
@@ -89,6 +94,8 @@ class Monitor:
         self.pace = Pace(self.clock)
         self.error: StallError | None = None  # The latest one.
         self._thread = threads.Thread(target=self._watch, name="robust_tpu watchdog", daemon=True)
+        if options.learns_deadlines and not reports.supervised_dir:
+            _warn_once(_NOBODY_LEARNS)
         threads.reserve()
         interrupt.prepare_this_thread()
         _enclosing.set((*self._outer, self._id))
@@ -257,6 +264,8 @@ class Monitor:
                 if self.automatic:  # Not at the deadline: steps made before the error arrives would withdraw it.
                     setbacks.report_stall(self.error.report, self._interrupted)
                 heartbeat.report_liveness(stall=None)
+                if reports.supervised_dir:
+                    cleanup.follow(self.error)
                 raise self.error from None
 
     def _follow_work(self, thread: int, began_at: float) -> None:
@@ -313,6 +322,7 @@ class Monitor:
             step=self.timers.step,
             stall=self.error.report.summary if self._reported and self.error else None,
             input_share=self.pace.input_share,
+            learns=self.options.learns_deadlines,
             report_dir=storage.absolute(folder) if folder else None,
         )
 

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Callable, Iterable
+from typing import Any, Callable, Iterable, Mapping, Union
 
 from ..base import arguments
 from ..base.storage import PathLike
 from ..report import StallReport
 
 STEP_TIMEOUT, STARTUP_TIMEOUT, GRACE, REPORT_EVERY = 600.0, 1800.0, 60.0, 60.0
+AUTO = "auto"
 OnStall = Callable[[StallReport], object]
+StepTimeout = Union[float, str]  # Seconds, or "auto".
 
 
 @dataclass
 class Options:
-    """`Watchdog` describes the first six, and `guard_all` the rest. Durations become plain floats."""
+    """`Watchdog` describes the first six, and `guard_all` or the flags the rest. Durations become plain floats."""
 
     step_timeout: float = STEP_TIMEOUT
     startup_timeout: float = STARTUP_TIMEOUT
@@ -29,8 +31,12 @@ class Options:
     ignore: Iterable[str] = ()
     stop_on_nan: bool = False
     substitute_versions: bool = False
+    learns_deadlines: bool = False  # `step_timeout` was "auto". The supervisor may end the job before the timeouts.
+    rollback_on_nan: bool = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.step_timeout, str) and self.step_timeout == AUTO:
+            self.step_timeout, self.learns_deadlines = STEP_TIMEOUT, True
         for name in ("step_timeout", "startup_timeout", "report_every"):
             setattr(self, name, arguments.seconds(name, getattr(self, name)))
         if self.grace is not None:
@@ -44,6 +50,11 @@ class Options:
         if self.require_device is not None:
             self.require_device = arguments.device_type("require_device", self.require_device)
         self.ignore = [self.ignore] if isinstance(self.ignore, str) else list(self.ignore)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Options:
+        """From a function's `locals()`, or from parsed flags."""
+        return arguments.collect(cls, values)
 
     @property
     def slow_timeout(self) -> float:

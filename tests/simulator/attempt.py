@@ -3,7 +3,7 @@
 from robust_tpu.base.messages import Heartbeat, Lifecycle, Liveness, PhaseKind
 from robust_tpu.model_dir.folder import Change
 from robust_tpu.model_dir.journal import Past
-from robust_tpu.supervise import events, judge, records
+from robust_tpu.supervise import actions, events, judge, records
 from robust_tpu.supervise.outcomes import Ending
 from robust_tpu.supervise.settings import RunSettings
 from robust_tpu.supervise.state import AttemptState, Start
@@ -12,13 +12,16 @@ from robust_tpu.watch.options import Options
 PID = 1
 
 
-def make_settings(step_timeout=100, startup_timeout=1000, checkpoint_timeout=300, stop_on_nan=False, **others):
-    options = Options(step_timeout, startup_timeout, model_dir="model", stop_on_nan=stop_on_nan)
+def make_settings(step_timeout=100, startup_timeout=1000, checkpoint_timeout=300, **flags):
+    options = Options.of(
+        {"step_timeout": step_timeout, "startup_timeout": startup_timeout, "model_dir": "model", **flags}
+    )
+    others = {name: value for name, value in flags.items() if not hasattr(options, name)}
     return RunSettings(["train"], options, checkpoint_timeout, **others)
 
 
-def make_start(checkpoints=(), series=None):
-    return Start("run", 1, Past([], series), dict(checkpoints), started_at=0.0)
+def make_start(checkpoints=(), series=None, past=()):
+    return Start("run", 1, Past(list(past), series), dict(checkpoints), started_at=0.0)
 
 
 class VirtualAttempt:
@@ -76,7 +79,7 @@ class VirtualAttempt:
     def _judge(self):
         while self.ending is None:
             action = judge.judge(self.state, self.settings, self.now)
-            if isinstance(action, judge.Wait):
+            if isinstance(action, actions.Wait):
                 break
             if isinstance(action, Ending):
                 self.ending = action
@@ -85,12 +88,12 @@ class VirtualAttempt:
         return self
 
     def _perform(self, action):
-        if isinstance(action, judge.Look):
+        if isinstance(action, actions.Look):
             return events.Looked(self.cpu_share * self.now)
-        if isinstance(action, judge.ReadStacks):
+        if isinstance(action, actions.ReadStacks):
             return events.StacksRead({process.beat.pid: self.stacks for process in self.state.running})
         self.actions.append(action)
-        return events.Released(action.pid) if isinstance(action, judge.Release) else events.Disconnected(action.pid)
+        return events.Released(action.pid) if isinstance(action, actions.Release) else events.Disconnected(action.pid)
 
 
 def _among(fields, part):

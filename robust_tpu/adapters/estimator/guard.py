@@ -15,7 +15,7 @@ from ...base.storage import PathLike
 from ...model_dir.checkpoints import latest_checkpoint
 from ...watch import shortfall
 from ...watch.monitor import Monitor
-from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
+from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
 from .. import requested, tf_internals, thread_state
 from . import workers
 from .hooks import GuardHook, RequireDeviceHook, StallHook
@@ -36,7 +36,7 @@ _open_predictions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet
 
 def guard(
     estimator: E,
-    step_timeout: float = STEP_TIMEOUT,
+    step_timeout: StepTimeout = STEP_TIMEOUT,
     startup_timeout: float = STARTUP_TIMEOUT,
     *,
     grace: float | None = GRACE,
@@ -54,7 +54,7 @@ def guard(
 
     Args:
         estimator: An Estimator or a TPUEstimator.
-        step_timeout: Seconds allowed between two steps, as for `Watchdog`.
+        step_timeout: Seconds allowed between two steps, or "auto", as for `Watchdog`.
         startup_timeout: Seconds allowed until the first step is done.
         grace: Seconds after a deadline until the process exits, if no error could be raised. None turns that off.
         report_every: Seconds between the log lines about a slow run or a long wait.
@@ -76,7 +76,7 @@ def guard(
     """
     if not all(callable(getattr(type(estimator), name, None)) for name in _PARAMETERS):
         arguments.refuse("estimator", estimator, "not an Estimator", "For any other loop, use Watchdog.")
-    options = arguments.collect(Options, locals())
+    options = Options.of(locals())
     _validate(estimator, options, mode="any")
     for name in _PARAMETERS:
         # A bound method, because train_and_evaluate may copy the estimator.

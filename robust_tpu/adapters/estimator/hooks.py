@@ -8,7 +8,7 @@ from ...base import arguments
 from ...base.storage import PathLike
 from ...errors import ConfigError, Problem
 from ...watch.monitor import Monitor
-from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
+from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
 from .. import tf_internals
 from ..tf_internals import tf
 from . import workers
@@ -24,7 +24,7 @@ class StallHook(_Hook):
     session, such as `input_fn`.
 
     Args:
-        step_timeout: Seconds allowed between two steps, as for `Watchdog`.
+        step_timeout: Seconds allowed between two steps, or "auto", as for `Watchdog`.
         startup_timeout: Seconds allowed until the first step is done.
         grace: Seconds after a deadline until the process exits, if no error could be raised. None turns that off.
         report_every: Seconds between the log lines about a slow run or a long wait.
@@ -42,7 +42,7 @@ class StallHook(_Hook):
 
     def __init__(
         self,
-        step_timeout: float = STEP_TIMEOUT,
+        step_timeout: StepTimeout = STEP_TIMEOUT,
         startup_timeout: float = STARTUP_TIMEOUT,
         *,
         grace: float | None = GRACE,
@@ -50,7 +50,7 @@ class StallHook(_Hook):
         model_dir: PathLike | None = None,
         on_stall: OnStall | None = None,
     ) -> None:
-        self._options = Options(step_timeout, startup_timeout, grace, report_every, model_dir, on_stall)
+        self._options = Options.of(locals())
 
     def begin(self) -> None:
         origin = tf_internals.find_origin()

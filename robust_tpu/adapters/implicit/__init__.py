@@ -97,7 +97,7 @@ class ImplicitWatchdog(CallCounters):
             self.step = step
             self.calls += 1
             if loss is not None:
-                self.losses.latest = loss, step
+                self.losses.note(loss, step)
             return
         is_new = self._note_step(step, source)
         if threading.get_ident() != self.owner:
@@ -183,7 +183,9 @@ class ImplicitWatchdog(CallCounters):
         """A guess, from the results of a compiled function, counts only where no loss comes by name."""
         self.has_named_loss = not is_guess
         requested.announce_loss(name)
-        self.losses.offer(loss, step, stop=requested.options is not None and requested.options.stop_on_nan)
+        options = requested.options
+        self.losses.is_exact = options is not None and options.rollback_on_nan
+        self.losses.offer(loss, step, stop=options is not None and options.stop_on_nan)
 
     def finish_training(self) -> None:
         if self.armed is not None:

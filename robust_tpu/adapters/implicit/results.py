@@ -69,9 +69,10 @@ class Results:
         if type(result) is not place.type:
             return None
         if place.rank >= self._watched_rank and not watchdog.has_named_loss:
-            watchdog.losses.latest = result, watchdog.step
             if watchdog.stacks_left > 0 or is_new:  # As for a step, only the first few after a tick do more.
                 watchdog.saw_loss(result, watchdog.step, place.text, is_guess=True)
+            else:
+                watchdog.losses.note(result, watchdog.step)
         return result
 
     def offer_metric(self, name: str, value: Any) -> None:

@@ -14,7 +14,7 @@ from ...base.storage import PathLike
 from ...errors import StallError
 from ...watch.diagnosis import CALLBACKS, EVALUATION, Evidence
 from ...watch.monitor import Adapter, Monitor
-from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options
+from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
 from ...watch.timers import FIRST_STEP, STEP
 from .. import thread_state
 from ..evidence import Libraries
@@ -33,7 +33,7 @@ class StallCallback(_Callback):
     and evaluate.
 
     Args:
-        step_timeout: Seconds allowed between two steps, as for `Watchdog`.
+        step_timeout: Seconds allowed between two steps, or "auto", as for `Watchdog`.
         startup_timeout: Seconds allowed until the first step is done.
         grace: Seconds after a deadline until the process exits, if no error could be raised. None turns that off.
         report_every: Seconds between the log lines about a slow run or a long wait.
@@ -50,7 +50,7 @@ class StallCallback(_Callback):
 
     def __init__(
         self,
-        step_timeout: float = STEP_TIMEOUT,
+        step_timeout: StepTimeout = STEP_TIMEOUT,
         startup_timeout: float = STARTUP_TIMEOUT,
         *,
         grace: float | None = GRACE,
@@ -59,7 +59,7 @@ class StallCallback(_Callback):
         on_stall: OnStall | None = None,
     ) -> None:
         super().__init__()
-        self._options = Options(step_timeout, startup_timeout, grace, report_every, model_dir, on_stall)
+        self._options = Options.of(locals())
         self._run: _Run | None = None
         self._supports_tf_logs = True  # Or tf-keras would wait for each step's logs.
 

@@ -13,8 +13,9 @@ from typing import Any, Callable
 from ...base import heartbeat, losses
 from ...base.patches import Patches
 from ...watch import shortfall
-from .. import jax, requested, tf2
+from .. import extra_saves, jax, requested, tf2
 from ..implicit import KERAS, watchdog
+from .checkpoints import Checkpoints
 from .steps import StepCount
 
 ENTRY_POINTS = {"fit": "train_function", "evaluate": "test_function", "predict": "predict_function"}
@@ -40,6 +41,9 @@ def install(keras: ModuleType, _options: object = None) -> None:
         Patches().wrap(keras.callbacks.CallbackList, name, hook)
     cls = keras.callbacks.CallbackList
     Patches().replace(cls, on_train_batch_end=_counting(cls.on_train_batch_end))
+    if requested.options is not None and requested.options.rollback_on_nan:
+        for method in ("save", "save_weights"):
+            Patches().wrap(keras.Model, method, watchdog.losses.before_save)
     adapters = sys.modules.get(f"{keras.__name__}.src.trainers.data_adapters")
     if adapters is not None:
         Patches().wrap(adapters, "get_data_adapter", _open_input)
@@ -57,7 +61,8 @@ def entry_frame() -> FrameType | None:
 class _Fit:
     """Reports the steps and the loss of one fit."""
 
-    def __init__(self) -> None:
+    def __init__(self, checkpoints: Checkpoints | None) -> None:
+        self.checkpoints = checkpoints  # Set if the supervisor asks for saves.
         self.count: StepCount | None = None
         self.loss_key: str | None = None
         self.loss_name = ""
@@ -68,6 +73,8 @@ class _Fit:
             watchdog.stepped(self.count.step, KERAS)
             watchdog.has_named_loss = True  # A guess from the first step's results would name the step before it.
         self.count.begin_epoch()
+        if self.checkpoints is not None:
+            self.checkpoints.epoch = epoch
         return self.count
 
     def settle(self) -> None:
@@ -115,7 +122,7 @@ def _begin_training(keras: Any, stock: Callable[..., None], callbacks: Any, *arg
             _DEVICE_CHECKS.get(keras.backend.backend(), lambda: None)()
         watchdog.arm()
     if requested.options is not None or _stall_callbacks(callbacks):
-        _fits[callbacks] = _Fit()
+        _fits[callbacks] = _Fit(Checkpoints(keras, callbacks) if extra_saves.follower else None)
     stock(callbacks, *args, **kwargs)
 
 
@@ -125,10 +132,13 @@ def _begin_epoch(stock: Callable[..., None], callbacks: Any, epoch: int, *args: 
         _fits[callbacks].begin_epoch(epoch, callbacks)
 
 
-def _end_epoch(stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
-    if callbacks in _fits:
-        _fits[callbacks].settle()
-    stock(callbacks, *args, **kwargs)
+def _end_epoch(stock: Callable[..., None], callbacks: Any, epoch: int, logs: Any = None) -> None:
+    fit = _fits.get(callbacks)
+    if fit is not None:
+        fit.settle()
+    stock(callbacks, epoch, logs)
+    if fit is not None and fit.checkpoints is not None and fit.count is not None:
+        fit.checkpoints.after_epoch(fit.count.step, logs)
 
 
 def _counting(stock: Callable[..., None]) -> Callable[..., None]:
@@ -146,6 +156,8 @@ def _counting(stock: Callable[..., None]) -> Callable[..., None]:
                 loss = logs.get(fit.loss_key)
             watchdog.stepped(count.reach(int(batch) + 1), KERAS, loss, fit.loss_name)
         stock(callbacks, batch, logs)
+        if fit is not None and fit.checkpoints is not None:
+            fit.checkpoints.after_batch(count.step, int(batch), logs)
 
     return on_train_batch_end
 

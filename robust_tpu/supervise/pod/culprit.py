@@ -53,7 +53,7 @@ _ALONE_IN: dict[str | None, str] = {
 
 @dataclass(frozen=True)
 class Verdict:
-    """How a pod's attempt ended. The leader adds the last three."""
+    """How a pod's attempt ended. The leader adds the fields from `restart` on."""
 
     outcome: str = Outcome.FINISHED
     exit_code: int = 0
@@ -66,6 +66,9 @@ class Verdict:
     restart: bool = False
     delay: float = 0.0
     reason: str = ""
+    is_early: bool = False
+    suspicion: dict[str, Any] | None = None
+    rollback: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> Verdict:

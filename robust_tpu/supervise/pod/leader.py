@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 from ...errors import EXIT_BAD_CONFIG, EXIT_STALLED
 from ...model_dir import status
@@ -10,6 +11,7 @@ from ...model_dir.attempts import Outcome
 from ...model_dir.status import HostStatus
 from ...units import format_seconds
 from ...watch.timers import GROWTH
+from ..save_agreement import Agreement, Ballot, Coordinator, obstacle
 from ..signals import FROM_A_KEYBOARD
 from . import culprit, shared
 from .actions import Steps
@@ -32,6 +34,7 @@ class Leader:
         self._roster = Roster(own.host_count, context)
         self._position, self._reached_at = (0, 0), 0.0
         self._slow_since: tuple[int | None, float] = (None, 0.0)
+        self._coordinator = Coordinator(context.timing)
         self.members: dict[int, HostStatus] = {}  # The hosts that have taken part in this run.
 
     def poll(self, pod: PodStatus, own: HostStatus) -> Steps[PodStatus]:
@@ -70,6 +73,11 @@ class Leader:
         if endings == {Outcome.FINISHED, ABSENT}:
             reason = "the other hosts have finished. If it did run, then it does not share their --model-dir"
             return dataclasses.replace(verdict, reason=reason)
+        if verdict.outcome == Outcome.STALLED and any(host.ended_early for host in hosts.values()):
+            verdict = dataclasses.replace(verdict, is_early=True)
+        if verdict.outcome in (Outcome.FAILED, Outcome.BAD_DATA):
+            suspicions = [host.suspicion for host in hosts.values() if host.suspicion]
+            verdict = dataclasses.replace(verdict, suspicion=next(iter(suspicions), None))
         witnesses = [host.host for host in hosts.values() if _is_witness(host) and not self._is_silent(host.host)]
         if not witnesses:
             return _RELAUNCHED
@@ -147,7 +155,21 @@ class Leader:
             finished=min(done, default=None),
             all_finished=len(done) == len(hosts),
             slow=self._slow(live, pod.slow),
+            saves=self._agree_on_saves(live, pod),
         )
+
+    def _agree_on_saves(self, live: list[HostStatus], pod: PodStatus) -> dict[str, Any] | None:
+        stored = {host.host: host.ballot for host in live if (host.round, host.state) == (pod.round, status.RUNNING)}
+        if pod.saves is None and not any(stored.values()):
+            return None
+        ballots = [Ballot.of(stored.get(number)) for number in range(pod.host_count)]
+        before = Agreement.of(pod.saves)
+        after = self._coordinator.revise(before, ballots, self._roster.age)
+        why_not, waited = obstacle(ballots), self._roster.age - self._reached_at
+        is_training = any(ballot.rate for ballot in ballots) and pod.finished is None
+        if why_not is not None and is_training and waited > self._timing.silence:
+            self._context.warn_once(f"The pod cannot agree on extra saves: {why_not}.", "saves")
+        return pod.saves if after == before else after._asdict()
 
     def _must_end(self, hosts: list[HostStatus], pod: PodStatus) -> bool:
         unfinished = [host for host in hosts if host.outcome != Outcome.FINISHED]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Callable
+from typing import Any, Callable
 
 from ...base import failures
 from ...errors import EXIT_STALLED
@@ -11,6 +11,7 @@ from ...model_dir import status
 from ...model_dir.attempts import Outcome
 from ..events import PodView
 from ..policy import out_of_restarts
+from ..save_agreement import Agreement
 from . import shared
 from .actions import BackOff, BeforeRestart, BringBack, Conclude, Decide, Prepare, Run, Steps, Wait
 from .arrival import FINISHED_BEFORE
@@ -31,6 +32,7 @@ _UNSTARTED: dict[str, object] = {
     "between_steps": 0.0,
     "script_ended": False,
     "exit_code": None,
+    "ballot": None,
 }
 Duty = Callable[[Leader, PodStatus], Steps[None]]
 
@@ -55,6 +57,7 @@ class Member:
             one_has_finished=pod.finished not in (None, own.host),
             is_running=not has_ended and not pod.all_finished,
             is_replaced=self._sync.is_replaced,
+            saves=Agreement.of(pod.saves if pod.round == own.round else None),
         )
 
     def life(self) -> Steps[Verdict]:
@@ -171,14 +174,20 @@ class Member:
         jobs = sorted({host.job for host in leader.members.values()})
         spent = pod.restarts if set(jobs) & set(pod.restarted_jobs) else 0  # A changed command has a new budget.
         verdict = yield Decide(found)
-        if verdict.restart and spent >= self._max_restarts:
+        is_counted = verdict.restart and not verdict.is_early
+        if is_counted and spent >= self._max_restarts:
             verdict = dataclasses.replace(verdict, **out_of_restarts(self._max_restarts)._asdict())
-        budget = {"restarts": spent + verdict.restart, "restarted_jobs": jobs[: shared.MOST_REMEMBERED]}
+        budget: dict[str, Any] = {
+            "restarts": spent + (is_counted and verdict.restart),
+            "restarted_jobs": jobs[: shared.MOST_REMEMBERED],
+        }
         self._sync.propose(pod, lambda latest: dataclasses.replace(latest.ended(verdict), **budget))
 
     def _bring_back(self, _leader: Leader, pod: PodStatus) -> Steps[None]:
         yield BringBack()
-        self._sync.propose(pod, lambda latest: dataclasses.replace(latest, round=pod.round + 1, stage=shared.GATHERING))
+        self._sync.propose(
+            pod, lambda latest: dataclasses.replace(latest, round=pod.round + 1, stage=shared.GATHERING, saves=None)
+        )
 
     def _out_of_reach(self) -> Verdict:
         """Without the pod's verdict, this host's own failure stands. Its own success is not enough."""

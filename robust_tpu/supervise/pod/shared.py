@@ -35,6 +35,7 @@ class PodStatus:
     all_finished: bool = False
     slow: tuple[int, str] | None = None
     missing: int | None = None  # A host that has not shown up.
+    saves: dict[str, Any] | None = None  # The round's agreement on extra saves.
     restarts: int = 0
     restarted_jobs: Sequence[str] = ()  # Some of the commands that those were restarts of.
     is_rerun: bool = False  # The host that began this run has run its command in the folder before.

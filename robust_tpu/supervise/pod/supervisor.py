@@ -109,10 +109,12 @@ class PodSupervisor(Supervisor):
         self._folder.refresh()
         before = self._ending(verdict)
         ending = self._reconsider(before, self._own_record)
-        if ending.cause != before.cause:  # The step or the TPU's state explains it.
-            verdict = dataclasses.replace(verdict, host=None, what=ending.cause, exit_code=ending.exit_code)
+        if ending.cause != before.cause:  # The step, a checkpoint or the TPU's state explains it.
+            verdict = dataclasses.replace(verdict, host=None, what=ending.cause)
         kind = ending.failure.kind if ending.failure else None
-        verdict = dataclasses.replace(verdict, outcome=ending.outcome, error_kind=kind)
+        verdict = dataclasses.replace(
+            verdict, outcome=ending.outcome, error_kind=kind, exit_code=ending.exit_code, rollback=ending.rollback
+        )
         history = [one for one in self._journal.past.attempts if one.run == self._pod.status.run]
         decision = self._decide([_with_culprits_steps(one) for one in [*history, self._record(verdict)]])
         return dataclasses.replace(verdict, **decision._asdict())
@@ -129,7 +131,8 @@ class PodSupervisor(Supervisor):
     def _ending(self, verdict: Verdict) -> Ending:
         kind = ErrorKind.known(verdict.error_kind)
         failure = Failure(verdict.what, kind, verdict.error_place) if kind else None
-        return Ending(verdict.outcome, verdict.cause(self._settings.host.number), verdict.exit_code, failure)
+        ending = Ending(verdict.outcome, verdict.cause(self._settings.host.number), verdict.exit_code, failure)
+        return ending._replace(is_early=verdict.is_early, suspicion=verdict.suspicion, rollback=verdict.rollback)
 
 
 def _with_culprits_steps(attempt: Attempt) -> Attempt:
