@@ -24,6 +24,7 @@ LOST_PEER = _any_of(
     r"(?i:(closed|reset) by peer|socket closed)",  # gRPC.
     r"/job:",  # TensorFlow names the task that it cannot reach.
 )
+NAN_TENSOR = _any_of(r"Tensor had (Inf and )?NaN values")  # CheckNumerics, which TPUEstimator applies to each gradient.
 TRUNCATED_FILE = _any_of(r"^Compressed file ended before")  # The EOFError of gzip, bz2 and lzma.
 # TensorFlow's parsers and decoders all raise InvalidArgumentError.
 UNPARSED_EXAMPLE = _any_of(r"parse serialized Example", r"parse example input", r"is required but could not be found")

@@ -120,6 +120,7 @@ class Failure(NamedTuple):
     lost_peer: bool = False  # It only follows from the loss of another host.
     from_runtime: bool = False  # The devices' runtime raised it.
     meeting: str | None = None  # The kind of meeting in which it was raised.
+    is_nan: bool = False  # The framework has found a NaN by itself.
     paths: Sequence[str] = ()  # The files in the supervisor's folder that it may be about.
 
 

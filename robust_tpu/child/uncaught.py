@@ -62,6 +62,8 @@ def describe(uncaught: BaseException) -> Failure:
     lost_peer = _is_lost_slice(error) or error_texts.LOST_PEER.search(line) is not None
     from_runtime = any(_is_one_of(link, _RUNTIME_ERRORS) for link in failures.chain(error))
     failure = Failure(line, kind, place, exit_code, lost_peer=lost_peer, from_runtime=from_runtime, meeting=meeting)
+    if _is_nan(error):
+        return failure._replace(is_nan=True)
     if reports.supervised_dir is None or isinstance(error, RobustTPUError):
         return failure
     return failure._replace(paths=suspects.paths_in(uncaught, reports.supervised_dir, kind is ErrorKind.BAD_DATA))
@@ -102,8 +104,15 @@ def _is_lost_slice(error: BaseException) -> bool:
     return _is_one_of(error, _JAX_RUNTIME_ERRORS) and any(text.search(str(error)) for text in texts)
 
 
+def _is_nan(error: BaseException) -> bool:
+    """An Estimator checks its loss itself, and a TPUEstimator its gradients too."""
+    name = type(error).__name__
+    is_in_tensor = name == "InvalidArgumentError" and error_texts.NAN_TENSOR.search(str(error)) is not None
+    return is_in_tensor or name == "NanLossDuringTrainingError"
+
+
 def _is_bad_data(error: BaseException) -> bool:
-    if type(error).__name__ == "NanLossDuringTrainingError":  # An Estimator checks its loss itself.
+    if _is_nan(error):
         return requested.options is not None and requested.options.stop_on_nan
     if any(_BAD_DATA_TYPE.search(f"{parent.__module__}.{parent.__name__}") for parent in type(error).__mro__):
         return True

@@ -44,8 +44,11 @@ def examine(ending: Ending, state: AttemptState, settings: RunSettings) -> Endin
 
 def _losses_with_nan(state: AttemptState) -> Losses | None:
     for process in state.processes.values():
-        if process.beat.losses.is_nan:
-            return process.beat.losses
+        seen, failure = process.beat.losses, process.beat.failure
+        if seen.is_nan:
+            return seen
+        if failure is not None and failure.is_nan:
+            return seen._replace(finite=seen.finite or state.steps.last != state.steps.first)
     scalars = state.scalars
     if scalars.nan_step is None:
         return None
@@ -68,6 +71,4 @@ def _after_nan(ending: Ending, seen: Losses, state: AttemptState, settings: RunS
     if restored is not None:
         cause = f"{losses.describe_nan(seen.nan_step)}, the first after restoring {restored.name}: that checkpoint is "
         cause += "at fault" if settings.options.rollback_on_nan else "at fault. Pass --rollback-on-nan, or move it away"
-    elif settings.options.rollback_on_nan and ending.failure is not None:
-        cause = f"{losses.describe_nan(seen.nan_step)}. {losses.NAN_ADVICE}"
     return ending._replace(cause=cause, suspicion=suspicion._asdict())

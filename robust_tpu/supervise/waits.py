@@ -76,6 +76,7 @@ class Waits:
             self.since = now
         if liveness.stalls > last.stalls or liveness.stall is not None or last.stall is not None:
             self._unconfirmed.clear()
+            self.since = now
         elif has_counted or (has_moved and kind == self.kind == STEP):
             self._confirm(STEP, min(max((liveness.step or 0) - (last.step or 0), 1), _MOST_STEPS_AT_ONCE))
         self.kind, self._last, self._heard_at = kind, liveness, now
