@@ -87,7 +87,7 @@ class StallReport:
         lines = [self.headline]
         lines += [f"  {name}: {value}" for name, value in rows.items() if value]
         for thread, frames in list(self.stacks.items())[:1]:
-            lines += [f"  stack of {thread}:", *(f"    {frame}" for frame in _relevant_frames(frames))]
+            lines += [f"  stack of {thread}:", *(f"    {frame}" for frame in relevant_frames(frames))]
         return "\n".join(lines)
 
     def _describe_step(self) -> str | None:
@@ -101,7 +101,7 @@ class StallReport:
         return text
 
 
-def _relevant_frames(frames: list[str]) -> list[str]:
+def relevant_frames(frames: list[str]) -> list[str]:
     """The last few frames, without our own, and with only the innermost of consecutive frames in one file."""
     runs = itertools.groupby((f for f in frames if not f.startswith(_PLUMBING)), key=lambda f: f.partition(".py:")[0])
     return [list(run)[-1] for _, run in runs][-_FRAMES_ON_SCREEN:]

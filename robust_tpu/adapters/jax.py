@@ -20,6 +20,7 @@ from ..watch.diagnosis import Evidence, awaits_devices
 from . import requested
 from .implicit import PROFILER, watchdog
 from .implicit.bytecode import named_in_statement
+from .implicit.call_sites import walk
 from .implicit.results import Function, Library, Results
 from .implicit.structure import Leaf
 
@@ -28,6 +29,7 @@ _DEVICE_FIX = "Install jax[tpu] or jax[cuda], unset JAX_PLATFORMS, and look in J
 _SETTINGS_MODULES = ("config", "mesh", "layout", "api")
 _PMAP_NAMES = ("_fun", "parallel computation")  # What JAX calls a function under `pmap`, from JAX 0.8 and before.
 _MOST_ARGUMENTS_PER_WEIGHT = 4
+_compilations: dict[str, tuple[int, int | None]] = {}  # By function, how many, and the step of the last.
 
 
 class _Stalled(BaseException):
@@ -270,12 +272,24 @@ def _set_post_hook(api: Any, hook: Callable[..., None]) -> None:
         setting._add_hooks(on_global_change, on_local_change)
 
 
+def _count_compilation(name: str) -> None:
+    """JAX's own functions compile for each new shape while a model is set up, so those count only across steps."""
+    misses = [frame for frame in walk(sys._getframe()) if frame.f_code.co_name == "cache_miss"]
+    function = misses[0].f_locals.get("fun") if misses else None
+    is_library = str(getattr(function, "__module__", "jax.")).startswith("jax.")
+    count, step = _compilations.get(name, (0, None))
+    if not is_library or watchdog.step != step:
+        _compilations[name] = count + 1, watchdog.step
+        watchdog.note_compilations(count + 1)
+
+
 def _on_compiled(event: str, _seconds: float, fun_name: object = "", **_: object) -> None:
     """This comes before the function runs. Beside TensorFlow, JAX may be only a helper on the CPU."""
     if event == _COMPILED:
         is_trainer = "tensorflow" not in sys.modules or requested.is_training_step(str(fun_name))
         if is_trainer and "require_device" in requested.unchecked:
             check_device()
+        _count_compilation(str(fun_name))
         watchdog.arm()
 
 

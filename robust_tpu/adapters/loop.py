@@ -9,6 +9,7 @@ import threading
 from typing import Any, Callable, Iterator, SupportsInt, TypeVar
 
 from ..base import arguments
+from ..base.failures import printable
 from ..base.stacks import Frame
 from ..base.storage import PathLike
 from ..errors import StallError
@@ -171,7 +172,7 @@ class Watchdog:
         """
         monitor = self._armed()
         began = monitor.clock()
-        with monitor.phase(str(name), None if timeout is None else arguments.seconds("timeout", timeout)):
+        with monitor.phase(printable(str(name)), None if timeout is None else arguments.seconds("timeout", timeout)):
             yield
         if name == "input":
             monitor.pace.add_input_wait(monitor.clock() - began, out_of=0)

@@ -15,6 +15,7 @@ from ..base.stacks import describe, read_frames
 from ..watch import diagnosis
 from ..watch.monitor import TICK_SECONDS, Monitor
 from ..watch.options import Options
+from .first_batch import first_batch
 
 KEPT_FOR_ROLLBACK = 2  # The weights can be NaN a step before the loss is, so the newest may be spoilt.
 _OPEN_FOR_WRITING = (io.BufferedWriter, io.BufferedRandom)
@@ -24,6 +25,7 @@ _caught: list[str] = []  # and those that were raised in the script.
 
 
 def begin(key: object, path: object) -> None:
+    first_batch.note_save()
     with heartbeat.lock:
         _under_way[key] = failures.shorten(failures.printable(str(path)), 100)
         _unseen.clear()

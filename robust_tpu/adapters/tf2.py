@@ -17,9 +17,11 @@ from ..base.patches import Patches
 from ..base.stacks import read_frames
 from ..watch.diagnosis import Evidence
 from . import requested
+from .first_batch import first_batch
 from .implicit import watchdog
 from .implicit.results import Function, Library, Results
 from .implicit.structure import Leaf
+from .iterator_gaps import iterators_in
 
 PROBE_SECONDS = 0.5
 _UPDATES = re.compile(r"Assign(Add|Sub)VariableOp|Resource(Sparse)?Apply")
@@ -94,19 +96,13 @@ def add_evidence(evidence: Evidence) -> None:
     state, stack = context.context_safe(), next(iter(evidence.stacks.values()), [])
     if state is None or not stack or not stack[-1].file.endswith(("eager/execute.py", "eager/context.py", "/ops.py")):
         return
+    frames = [frame for frame, _ in read_frames(evidence.thread).get(evidence.thread, [])]
     if state._server_def is not None and not returns_within(_ping_workers, PROBE_SECONDS):
         evidence.worker_silent = True
-    elif any(not returns_within(it.get_next_as_optional, PROBE_SECONDS) for it in _iterators(evidence.thread)[:1]):
+    elif any(not returns_within(it.get_next_as_optional, PROBE_SECONDS) for it in iterators_in(frames)[:1]):
         evidence.blocked_on_input = True
     elif state._collective_leader or state._collective_ops_server_def is not None:
         evidence.in_collective = True
-
-
-def _iterators(thread: int) -> list[Any]:
-    """The iterators among the arguments of the tf.functions that the thread is calling."""
-    frames = [frame for frame, _ in read_frames(thread).get(thread, []) if "polymorphic" in frame.f_code.co_filename]
-    arguments = [value for frame in frames if frame.f_code.co_name == "__call__" for value in frame.f_locals["args"]]
-    return [value for value in arguments if hasattr(value, "get_next_as_optional")]
 
 
 def _ping_workers() -> None:
@@ -127,9 +123,11 @@ def _counted(
             before()
         result = stock(*args, **kwargs)
         if (watchdog.armed is not None and not watchdog.tracing) or is_eager():
+            if watchdog.tracing and hasattr(args[0], "experimental_get_tracing_count"):
+                watchdog.note_compilations(args[0].experimental_get_tracing_count())
             watchdog.called()
-            if results is not None and not watchdog.has_named_loss:
-                results.offer(args[0], None, result)
+            if results is not None and (not watchdog.has_named_loss or first_batch.calls_wanted):
+                results.offer(args[0], args[1:], result)
         return result
 
     return call
@@ -184,7 +182,7 @@ def _axes(value: Any) -> int | None:
     return value.shape.rank if is_eager and value.dtype.is_floating else None
 
 
-def _describe(function: Any, _arguments: None, _arrays: list[Leaf]) -> Function:
+def _describe(function: Any, _arguments: Any, _arrays: list[Leaf]) -> Function:
     """Also notes the variables that a training step uses, among which are those of its metrics."""
     graphs = _graphs(function)
     training = [graph for graph in graphs if graph.trainable_variables and _takes_gradients(graph)]

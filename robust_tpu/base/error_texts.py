@@ -25,6 +25,12 @@ LOST_PEER = _any_of(
     r"/job:",  # TensorFlow names the task that it cannot reach.
 )
 NAN_TENSOR = _any_of(r"Tensor had (Inf and )?NaN values")  # CheckNumerics, which TPUEstimator applies to each gradient.
+FULL_DISK = _any_of(r"No space left on device", r"Disk quota exceeded")  # As TensorFlow and TensorStore pass them on.
+DEVICE_MEMORY = _any_of(
+    r"RESOURCE_EXHAUSTED: .*(?i:memory|allocat|hbm)",  # JAX.
+    r"OOM when allocating",  # TensorFlow.
+    r"(?i:ran out of memory in memory space|(CUDA|XLA) out of memory)",  # The TPU compiler, and PyTorch.
+)
 TRUNCATED_FILE = _any_of(r"^Compressed file ended before")  # The EOFError of gzip, bz2 and lzma.
 # TensorFlow's parsers and decoders all raise InvalidArgumentError.
 UNPARSED_EXAMPLE = _any_of(r"parse serialized Example", r"parse example input", r"is required but could not be found")

@@ -46,6 +46,20 @@ class Meeting(Code):
     BARRIER = "barrier"
 
 
+class Occupation(Code):
+    """What a step's thread is doing."""
+
+    INPUT = "input"
+    DEVICES = "devices"
+    HOST = "host"
+
+
+class Resource(Code):
+    HOST_MEMORY = "host memory"
+    DEVICE_MEMORY = "device memory"
+    DISK = "disk"
+
+
 class PhaseKind(Code):
     STARTUP = "startup"
     FIRST_STEP = "first step"
@@ -95,6 +109,8 @@ class Liveness(NamedTuple):
     stalls: int = 0  # How many there have been in a row, at one step.
     input_share: float | None = None  # Of the steps' time so far, if it is measured.
     wait_share: float | None = None  # Of the recent steps' time, what went into waiting for devices or other hosts.
+    occupation: str | None = None  # What a step that has gone on for a while is doing.
+    compilations: int = 0  # The most that one function has had.
     learns: bool = False  # Its step timeout is "auto", so the supervisor may end it sooner.
     cleaning_up: bool = False  # A stall's error is held up in a `with` or a `finally`.
     report_dir: str | None = None  # Where the sentinel saves its report.
@@ -120,6 +136,8 @@ class Failure(NamedTuple):
     lost_peer: bool = False  # It only follows from the loss of another host.
     from_runtime: bool = False  # The devices' runtime raised it.
     meeting: str | None = None  # The kind of meeting in which it was raised.
+    source: str | None = None  # The file and the line of the user's code.
+    exhausted: str | None = None  # The resource that ran out.
     is_nan: bool = False  # The framework has found a NaN by itself.
     paths: Sequence[str] = ()  # The files in the supervisor's folder that it may be about.
 
@@ -133,6 +151,8 @@ class Lifecycle(NamedTuple):
     relative_steps: bool = False  # It calls train(steps=N), so a restart would add N more steps.
     trained: bool = False  # Training has finished, and has not begun again.
     loss: str | None = None  # Which value it checks for NaN.
+    first_batch: Sequence[int] | None = None  # Digests of its arrays.
+    batch_may_recur: bool | None = None  # It may rightly come again right after a checkpoint.
     unsaved: str | None = None  # Why the latest checkpoint that it began is not complete.
     notice: str | None = None  # A preemption notice.
     handles_term: bool | None = None  # Whether the script has set a handler. Earlier releases do not say.
@@ -145,6 +165,7 @@ class Losses(NamedTuple):
 
     finite: int = 0
     finite_step: int | None = None  # That of the last finite one.
+    value: float | None = None
     is_nan: bool = False  # No finite one has followed a NaN.
     nan_step: int | None = None
 

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import logging
 import os
+import re
 import select
 import sys
 import threading
@@ -15,12 +16,21 @@ from typing import Any, Callable
 from . import threads
 
 log = logging.getLogger("robust_tpu")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # All but tabs and line ends.
 
 
 def _add_source(record: logging.LogRecord) -> bool:
     """If logging is not configured, Python prints the bare message, which would not say where it comes from."""
     if not log.hasHandlers():
         record.msg = f"{log.name}: {record.msg}"
+    return True
+
+
+def _disarm_text(record: logging.LogRecord) -> bool:
+    """A job's errors and file names appear in our lines, and a terminal must not obey them."""
+    message = record.getMessage()
+    if _CONTROL.search(message):
+        record.msg, record.args = _CONTROL.sub(" ", message), ()
     return True
 
 
@@ -106,4 +116,5 @@ def _abandon_blocked_handlers() -> None:
 
 logs = Outbox()
 log.addFilter(_add_source)
+log.addFilter(_disarm_text)
 os.register_at_fork(after_in_child=logs.clear)

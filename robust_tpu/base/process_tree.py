@@ -62,15 +62,16 @@ class ProcessTree:
             return [process for process in psutil.Process(self._reaper.pid).children(True) if is_alive(process.pid)]
         return []
 
-    def usage(self) -> tuple[float, list[int]]:
-        """The seconds of CPU that the processes have used, and the ids of those that a signal has stopped."""
-        seconds, stopped = 0.0, []
+    def usage(self) -> tuple[float, list[int], int]:
+        """The processes' seconds of CPU, the ids of those that a signal has stopped, and their bytes of memory."""
+        seconds, stopped, memory = 0.0, [], 0
         for process in self.members():
             with contextlib.suppress(psutil.Error):
                 seconds += sum(process.cpu_times()[:4])
+                memory += process.memory_info().rss
                 if process.status() == psutil.STATUS_STOPPED:
                     stopped.append(process.pid)
-        return seconds, stopped
+        return seconds, stopped, memory
 
     def forward(self, number: int, to_group: bool) -> None:
         """Pass on a signal that this process has got, unless the command has got it from the same sender."""

@@ -11,7 +11,7 @@ from typing import Callable, NamedTuple
 
 from ..adapters import requested
 from ..base import causes, error_texts, failures, heartbeat
-from ..base.messages import ErrorKind, Failure, Meeting
+from ..base.messages import ErrorKind, Failure, Meeting, Resource
 from ..base.stacks import Frame, is_own_function
 from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, EXIT_STALLED, RobustTPUError, StallError
 from ..model_dir import reports
@@ -53,15 +53,18 @@ def classify(uncaught: BaseException) -> Classified:
 def describe(uncaught: BaseException) -> Failure:
     """All that the supervisor is told of an error."""
     kind, error, exit_code = classify(uncaught)
-    place = _place(uncaught)[:100]
+    place, source = _place(uncaught)
     meeting = _meeting(error)
     if isinstance(error, StallError):
         summary = failures.shorten(error.report.summary, failures.LINE_LIMIT)
-        return Failure(summary, kind, place, exit_code, cause=error.report.code, meeting=meeting)
+        return Failure(summary, kind, place, exit_code, cause=error.report.code, meeting=meeting, source=source)
     line = _summary_line(error)
     lost_peer = _is_lost_slice(error) or error_texts.LOST_PEER.search(line) is not None
     from_runtime = any(_is_one_of(link, _RUNTIME_ERRORS) for link in failures.chain(error))
     failure = Failure(line, kind, place, exit_code, lost_peer=lost_peer, from_runtime=from_runtime, meeting=meeting)
+    failure = failure._replace(
+        source=source, exhausted=next(filter(None, map(_exhausted, failures.chain(error))), None)
+    )
     if _is_nan(error):
         return failure._replace(is_nan=True)
     if reports.supervised_dir is None or isinstance(error, RobustTPUError):
@@ -88,11 +91,23 @@ def _summary_line(error: BaseException) -> str:
     return line[max(line.find("CorpusError: "), 0) :]
 
 
-def _place(error: BaseException) -> str:
-    """The error's type, and the last line of the user's own code that it passed through."""
+def _place(error: BaseException) -> tuple[str, str | None]:
+    """The error's type with the last line of the user's own code that it passed through, and that line's file."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if is_own_function(frame.filename, frame.name)] or frames
-    return type(error).__name__ + "".join(f" in {frame.name}, line {frame.lineno}" for frame in own[-1:])
+    if not own:
+        return type(error).__name__[:100], None
+    last = own[-1]
+    source = failures.shorten(failures.printable(f"{last.filename}:{last.lineno} in {last.name}"), 200)
+    return f"{type(error).__name__} in {last.name}, line {last.lineno}"[:100], source
+
+
+def _exhausted(error: BaseException) -> Resource | None:
+    if error_texts.FULL_DISK.search(str(error)):
+        return Resource.DISK
+    if error_texts.DEVICE_MEMORY.search(str(error)):
+        return Resource.DEVICE_MEMORY
+    return Resource.HOST_MEMORY if isinstance(error, MemoryError) else None
 
 
 def _is_one_of(error: BaseException, class_names: tuple[str, ...]) -> bool:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 from typing import Any, Sequence
 
 from ..base import arguments, storage
 from ..base.failures import LINE_LIMIT, printable, shorten
 from ..errors import RobustTPUError
-from ..supervise import summary
+from ..status import page, summary, tables
 from ..supervise.poller import bounded
-from ..units import format_seconds
-from . import status_page, status_tables
 
 EXIT_CODES = {summary.FINISHED: 0, summary.FAILED: 1, summary.RUNNING: 3}
 _ROWS = 20
@@ -22,14 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It exits with 0 if the job has finished, 1 if it has failed, and 3 while it runs."
     parser.add_argument("dir", metavar="DIR", help="the job's --model-dir: local or gs://")
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
-    parser.add_argument("--html", metavar="FILE", help="also write a page with a timeline for each host")
+    parser.add_argument("--html", metavar="FILE", help="also write a page, with a chart of the step and a timeline")
 
 
 def run(args: argparse.Namespace) -> int:
     job = _read(storage.absolute(args.dir))
     if args.html is not None:
         try:
-            storage.write_bytes(args.html, status_page.render(job).encode())
+            storage.write_bytes(args.html, page.render(job).encode())
         except OSError as error:
             arguments.refuse("--html", args.html, f"cannot be written ({error.strerror})", "Name another file.")
     print(json.dumps(job, indent=2) if args.json else _text(job))
@@ -38,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _read(folder: str) -> dict[str, Any]:
     """No error may exit with 1, which says that the job has failed."""
+    gc.disable()  # Collections would double the time that a large pod's logs take to read.
     try:
         return bounded(lambda: summary.summarize(folder))
     except RobustTPUError:
@@ -45,17 +45,20 @@ def _read(folder: str) -> dict[str, Any]:
     except Exception as error:
         rule = f"cannot be read ({type(error).__name__}: {error})"
         arguments.refuse("DIR", folder, rule, "Name the job's --model-dir.")
+    finally:
+        gc.enable()
 
 
 def _text(job: dict[str, Any]) -> str:
-    total = sum(job["time"].values()) or 1.0
-    split = [
-        (status_tables.LABELS[kind], format_seconds(seconds), f"{seconds / total:.0%}")
-        for kind, seconds in job["time"].items()
+    stack = [("stack" if at == 0 else "", frame) for at, frame in enumerate((job["failure"] or {}).get("stack", []))]
+    sections: list[list[Any]] = [
+        [_aligned([*tables.facts(job), *tables.failure(job), *stack])],
+        [printable(f"advice [{one['code']}]: {one['text']}") for one in job["advice"]],
+        [_aligned(tables.hosts(job, _ROWS)), tables.hosts_left_out(job, _ROWS)],
+        [tables.attempts_left_out(job, _ROWS), tables.every_attempt(job) and _aligned(tables.attempts(job, _ROWS))],
+        [_aligned(tables.shares(job))],
     ]
-    tables = [status_tables.facts(job), status_tables.hosts(job, _ROWS), status_tables.attempts(job, _ROWS)]
-    tables.append([("time", "", ""), *split])
-    return "\n\n".join(_aligned(rows) for rows in tables if rows[1:])
+    return "\n\n".join("\n".join(filter(None, lines)) for lines in sections if any(lines))
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:

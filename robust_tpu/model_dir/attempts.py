@@ -10,14 +10,11 @@ import socket
 from typing import Any, Mapping, Sequence
 
 from ..base import arguments, storage
-from ..base.failures import shorten
 from ..base.messages import Code
-from ..units import format_seconds
 
 FORMAT_VERSION = 1
 LOG_FILE = "robust_tpu_attempts.jsonl"
 LOG_FILES = re.compile(r"robust_tpu_attempts(\.host-\d+)?\.jsonl")  # Each host of a pod has its own.
-_ROWS = 20
 
 
 class Outcome(Code):
@@ -51,6 +48,8 @@ class Attempt:
     final: bool = False  # The job ended with it, so a later supervisor starts with a new budget.
     error_kind: str | None = None  # None for a bare exit code or a signal.
     error_place: str | None = None
+    error_source: str | None = None  # The file and the line.
+    gave_up: str | None = None  # Why no restart followed.
     first_step: int | None = None
     steps_made: int | None = None  # From its first step to its last.
     idle_seconds: float = 0.0  # From its last new step, or without steps its last checkpoint, to its end.
@@ -59,6 +58,8 @@ class Attempt:
     began_anew: bool = False  # It did not resume from the job's checkpoint.
     series: str | None = None  # The series of checkpoints that is known to be the job's own.
     higher_checkpoint: bool = False  # Whether its new checkpoint is of a later step, epoch, save or trial.
+    overwrote: bool = False  # It saved a number that the series had reached before.
+    evaluator: bool = False
     stalls_survived: int = 0
     trained: bool = False
     relative_steps: bool = False
@@ -70,6 +71,12 @@ class Attempt:
     saved_on_notice: int | None = None  # The step.
     suspicion: dict[str, Any] | None = None  # What speaks against its checkpoints.
     rollback: dict[str, Any] | None = None  # What was done about that.
+    loss: float | None = None
+    compilations: int = 0  # The most that one function had.
+    first_batch: Sequence[int] = ()  # Digests of its arrays.
+    batch_may_recur: bool = False  # It may rightly come again right after a checkpoint.
+    shortages: dict[str, str] = dataclasses.field(default_factory=dict)  # By code, the evidence.
+    round: int = 0  # On a pod, the same for all hosts.
     host: int = 0
     host_count: int = 1
     culprit: int | None = None
@@ -77,6 +84,8 @@ class Attempt:
     relays: str | None = None  # The run on another machine whose steps it followed.
     split: dict[str, float] = dataclasses.field(default_factory=dict)  # Seconds, by what they went into.
     spans: list[tuple[str, float]] = dataclasses.field(default_factory=list)  # The same in order, and coarser.
+    unmeasured: Sequence[str] = ()  # The kinds that could not be told apart from the steps.
+    course: dict[str, Any] = dataclasses.field(default_factory=dict)  # The step over time.
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Attempt:
@@ -118,20 +127,6 @@ def read(path: str) -> list[dict[str, Any]]:
 
 def log_file(host: int, host_count: int) -> str:
     return LOG_FILE if host_count == 1 else LOG_FILE.replace(".", f".host-{host}.")
-
-
-def table(attempts: Sequence[Attempt], wall_seconds: float) -> str:
-    lines = [f"{'attempt':>7}  {'steps gained':>12}  {'time lost':>12}  cause"]
-    if len(attempts) > _ROWS:
-        file = log_file(attempts[0].host, attempts[0].host_count)
-        lines.append(f"{'...':>7}  the first {len(attempts) - _ROWS} are in {file}")
-    for number, attempt in list(enumerate(attempts, start=1))[-_ROWS:]:
-        gained = "-" if attempt.steps_gained is None else f"{attempt.steps_gained:,}"
-        cause = shorten(describe(attempt), 84)
-        lines.append(f"{number:>7}  {gained:>12}  {format_seconds(attempt.lost_seconds):>12}  {cause}")
-    kept = sum(attempt.kept_seconds for attempt in attempts)
-    lines.append(f"{kept / wall_seconds:.0%} of {format_seconds(wall_seconds)} went into steps that were kept.")
-    return "\n".join(lines)
 
 
 def describe(attempt: Attempt) -> str:

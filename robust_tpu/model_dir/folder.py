@@ -46,6 +46,15 @@ class ModelFolder:
         return {key: members[-1] for key, members in self.series.items()}
 
     @property
+    def checkpoint_bytes(self) -> int:
+        """The size of the checkpoint that was written last."""
+        newest = max(self.newest.values(), key=lambda saved: saved.written, default=None)
+        if newest is None:
+            return 0
+        parts = (f"{newest.name}/", f"{newest.name}.")
+        return sum(info.size for path, info in self.listing.items() if path == newest.name or path.startswith(parts))
+
+    @property
     def host_statuses(self) -> Listing:
         """Of the status objects, those that hold a HostStatus."""
         return {

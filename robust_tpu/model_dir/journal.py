@@ -36,15 +36,18 @@ class Past(NamedTuple):
 
 
 def past_of(job: str, records: Iterable[dict[str, Any]]) -> Past:
+    history = [attempt for attempt in _in_order(records) if attempt.job == job]
+    ends = [at for at, attempt in enumerate(history, start=1) if attempt.final]
+    return Past(history[max(ends, default=0) :], _last_series(history))
+
+
+def _in_order(records: Iterable[dict[str, Any]]) -> list[Attempt]:
     """Where an attempt has several records, the last holds."""
     by_attempt = {}
     for record in records:
         with contextlib.suppress(TypeError):  # It lacks a field.
-            attempt = Attempt.of(record)
-            by_attempt[_key(record)] = attempt
-    history = sorted((one for one in by_attempt.values() if one.job == job), key=lambda one: one.started_at)
-    ends = [at for at, attempt in enumerate(history, start=1) if attempt.final]
-    return Past(history[max(ends, default=0) :], _last_series(history))
+            by_attempt[_key(record)] = Attempt.of(record)
+    return sorted(by_attempt.values(), key=lambda attempt: attempt.started_at)
 
 
 def _key(record: dict[str, Any]) -> tuple[object, ...]:
@@ -91,6 +94,12 @@ class Journal:
     def past(self) -> Past:
         """With this supervisor's own attempts."""
         return self.earlier.followed_by(self.own)
+
+    def all_attempts(self, as_evaluator: bool) -> list[Attempt]:
+        """Those of every command that has had this role in the folder, up to this supervisor's own."""
+        records = [record for record in self._records if not self._is_alive(record.get("run", ""))]
+        earlier = [one for one in _in_order(records) if one.evaluator == as_evaluator]
+        return earlier + self.own
 
     def _is_alive(self, run: str) -> bool:
         name = HostStatus(run=run).file_name

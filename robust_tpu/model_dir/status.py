@@ -67,18 +67,25 @@ class HostStatus:
     first_step: int | None = None
     rate: float | None = None  # Steps a second.
     call_rate: float | None = None  # Where there is no step number: the step loop's calls a second.
+    until_step: int | None = None
+    loss: float | None = None
+    loss_is_nan: bool = False
     idle: float = 0.0
+    silent: float | None = None  # For how long its armed watchdog has sent no heartbeat.
     between_steps: float = 0.0  # For how long it has been in other phases than a step.
     wait_share: float | None = None  # Of a step's time, what goes into waiting for the devices or the other hosts.
     trained: bool = False
     script_ended: bool = False
     split: dict[str, float] = field(default_factory=dict)
     spans: list[tuple[str, float]] = field(default_factory=list)
+    unmeasured: Sequence[str] = ()
+    course: dict[str, Any] = field(default_factory=dict)
     outcome: str | None = None
     cause: str = ""
     exit_code: int | None = None
     error_kind: str | None = None
     error_place: str | None = None
+    error_source: str | None = None
     lost_peer: bool = False  # Its error only follows from the loss of another host.
     from_runtime: bool = False  # Its error comes from the devices' runtime, which also passes on other hosts' faults.
     meeting: str | None = None  # The save or barrier in which it waited for the other hosts.

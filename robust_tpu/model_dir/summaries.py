@@ -30,6 +30,7 @@ class Curve(NamedTuple):
     last_step: int
     first_nan_step: int | None
     finite_step: int | None = None  # The last before any NaN.
+    value: float | None = None  # The last.
 
 
 class News(NamedTuple):
@@ -66,7 +67,7 @@ class EventFile:
                 curve = curve._replace(first_nan_step=step)
             elif curve.first_nan_step is None:
                 curve = curve._replace(finite_step=step)
-            curves[tag] = curve._replace(last_step=step)
+            curves[tag] = curve._replace(last_step=step, value=value)
 
     def _new_events(self, size: int) -> Iterator[bytes]:
         if size < self._offset:  # The file was replaced.

@@ -142,7 +142,7 @@ class AttemptRunner:
         if has_idled:
             self.state.vitals.end_in_stall(self.seconds)
         fields = self.state.vitals.fields(self.seconds)
-        self._peers.update_status(state=status.ENDED, split=fields["split"], spans=fields["spans"])
+        self._peers.update_status(state=status.ENDED, **{name: fields[name] for name in ("split", "spans", "course")})
         return ending
 
     def _end_processes(self, ending: Ending) -> None:

@@ -19,6 +19,8 @@ from ..child.script_end import RELEASE_FILE
 from ..watch.options import Options
 from ..watch.save_plan import ORDERS_FILE, Orders
 
+_PREFIX = "robust-tpu-"
+
 
 class Channel:
     def __init__(self, options: Options) -> None:
@@ -35,7 +37,7 @@ class Channel:
         self._orders: Orders | None = None
 
     def _open(self, options: Options) -> None:
-        self.folder = Path(os.path.abspath(tempfile.mkdtemp(prefix="robust-tpu-")))
+        self.folder = Path(os.path.abspath(tempfile.mkdtemp(prefix=_PREFIX)))
         (self.folder / "sitecustomize.py").write_bytes(pkgutil.get_data(__name__, "startup.py") or b"")
         for name, keys in OPTIONS_FILES.items():
             (self.folder / name).write_text(json.dumps({key: getattr(options, key) for key in keys}))
@@ -89,6 +91,16 @@ class Channel:
 
     def read_stacks(self, pid: int) -> stacks.Stacks:
         return stacks.request_dump(pid, stacks.PARENT_SIGNAL, str(self.folder / STACKS_FILE))
+
+
+def started_for(model_dir: str) -> float | None:
+    """When a supervisor on this machine began its current attempt in that folder, if one has."""
+    for options in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/more_options.json"):
+        with contextlib.suppress(OSError, KeyError, ValueError):  # Opening the pipe fails unless its reader is alive.
+            if json.loads(options.read_text())["model_dir"].rstrip("/") == model_dir.rstrip("/"):
+                os.close(os.open(options.with_name(PIPE_FILE), os.O_WRONLY | os.O_NONBLOCK))
+                return options.stat().st_mtime
+    return None
 
 
 def is_connected(beat: Heartbeat) -> bool:

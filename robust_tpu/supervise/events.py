@@ -47,6 +47,7 @@ class Unguarded(NamedTuple):
 
 class Exited(NamedTuple):
     code: int  # Negative for a signal.
+    has_oom_kill: bool = False  # Linux has just killed a process for lack of memory.
 
 
 class Signalled(NamedTuple):
@@ -72,6 +73,15 @@ class Usage(NamedTuple):
 
     cpu_seconds: float  # So far.
     stopped: Sequence[int] = ()  # Their ids.
+    memory: int = 0  # Bytes.
+    free_memory: int | None = None
+
+
+class DiskSpace(NamedTuple):
+    """That of a model folder on a disk, in bytes."""
+
+    free: int
+    checkpoint: int  # The size of the latest.
 
 
 class StacksRead(NamedTuple):
@@ -99,6 +109,7 @@ Event = Union[
     TpuLost,
     Looked,
     Usage,
+    DiskSpace,
     StacksRead,
     Released,
 ]

@@ -17,7 +17,7 @@ from ..model_dir.attempts import Outcome
 from ..watch import diagnosis
 from ..watch.timers import GROWTH
 from ..watch.vitals import STUCK_SECONDS
-from . import outcomes, overdue, rollback, suspicion
+from . import exhaustion, outcomes, overdue, rollback, suspicion
 from .actions import Action, Kill, Look, ReadStacks, Release, Wait
 from .outcomes import Ending
 from .overdue import SILENCE_SECONDS
@@ -25,7 +25,7 @@ from .save_requests import awaits_last_save
 from .settings import RunSettings
 from .state import AttemptState, Lingering, Process
 
-_SAMPLED_SECONDS = 6.0  # A heartbeat's share of waiting covers less than this.
+_SAMPLED_SECONDS = 7.0  # A heartbeat's share of waiting covers less than this.
 
 
 Rule = Callable[[AttemptState, RunSettings, float], Optional[Action]]
@@ -36,7 +36,7 @@ def judge(state: AttemptState, settings: RunSettings, now: float) -> Action:
     for rule in RULES:
         action = rule(state, settings, now)
         if isinstance(action, Ending):
-            return suspicion.examine(action, state, settings)
+            return exhaustion.explain(suspicion.examine(action, state, settings), state)
         if action is not None:
             return action
     return Wait()

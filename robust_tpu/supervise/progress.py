@@ -22,17 +22,13 @@ _LAG_SECONDS = 1.0  # A reported step is younger than this.
 
 
 class Steps:
-    """Steps up to `reached` were made by an earlier attempt, so making them again is lost time."""
-
-    def __init__(self, reached: int | None) -> None:
+    def __init__(self) -> None:
         self.source: str | None = None  # HEARTBEATS, or the tag of a TensorBoard scalar.
         self.first: int | None = None
         self.last: int | None = None
         self.moved_at = 0.0
         self.exact_at = 0.0  # When a heartbeat last confirmed the step.
-        self.first_new_at: float | None = None
         self.fell = False
-        self._reached = reached or 0
 
     def add(self, source: str, first: int | None, step: int, now: float) -> None:
         if source != self.source:
@@ -44,13 +40,6 @@ class Steps:
         if self.last is not None and step < self.last:
             self.fell = True
         self.last, self.moved_at = step, now
-        if self.first_new_at is None and step > self._old_until():
-            self.first_new_at = now
-
-    def _old_until(self) -> int:
-        first = self.first or 0
-        has_resumed = first > 1
-        return max(first, self._reached) if has_resumed else first
 
 
 class Scalars:
@@ -89,7 +78,7 @@ class Gain(NamedTuple):
     series: str | None = None
     from_step: int | None = None
     to_step: int | None = None
-    kept_seconds: float = 0.0
+    overwrote: bool = False
 
 
 class Checkpoints:
@@ -107,7 +96,6 @@ class Checkpoints:
         self._before, self._steps = before, steps
         self._own = [key for key in before if key == past.series or layouts.is_at_top(key)]
         self._job_has_steps = any(attempt.last_step is not None for attempt in past.attempts)
-        self._seen_at: dict[str, dict[str, float]] = {}  # By series and name, when it was last written.
         self._numbers: dict[str, list[tuple[float, int]]] = {}  # By series, when each new one was seen.
         self._first_seen: dict[str, tuple[Saved, float]] = {}  # By series, the first new one, and when.
         self._not_steps: set[str] = set()  # The series whose numbers the reported steps contradict.
@@ -120,9 +108,14 @@ class Checkpoints:
         return any(count >= REPEATS for count in self._writes.values())
 
     @property
+    def saves_unrecognized(self) -> bool:
+        """Whether it saves, but only under names that mean nothing to us."""
+        return self.saves_regularly and not self._numbers
+
+    @property
     def written(self) -> list[Saved]:
         """The latest of each series that the attempt has seen grow."""
-        return [self.latest[key] for key in self._seen_at]
+        return [self.latest[key] for key in self._numbers]
 
     @property
     def only_copy(self) -> str | None:
@@ -132,7 +125,7 @@ class Checkpoints:
 
     @property
     def own_series(self) -> list[str]:
-        written = [key for key in self._seen_at if not self._is_another_runs(key, was_starting=False)]
+        written = [key for key in self._numbers if not self._is_another_runs(key, was_starting=False)]
         resumed = [key for key, saved in self._before.items() if self._is_at_first_step(saved)]
         return sorted({*self._own, *written, *resumed})
 
@@ -155,21 +148,20 @@ class Checkpoints:
             self._writes[layouts.series_of(change.active)] += 1
         for key, saved in change.saved.items():
             previous = self.latest.get(key)
-            if key not in self._seen_at and saved.meaning != layouts.OTHER and _number(saved) < _number(previous):
+            if key not in self._numbers and saved.meaning != layouts.OTHER and _number(saved) < _number(previous):
                 self._restarted.add(key)
                 self.went_back = f"it saved {saved.name} after {self.latest[key].name}"
             self._check_number(key, previous, saved)
             if previous is None or previous.name != saved.name:
                 self.saves += 1
             self.latest[key], self.saved_at = saved, now
-            self._seen_at.setdefault(key, {})[saved.name] = now
             self._numbers.setdefault(key, []).append((now, _number(saved)))
             if saved.step is None or saved.step > _number(self._before.get(key)):
                 self._first_seen.setdefault(key, (saved, now))
 
     def gain(self, after: dict[str, Saved], was_starting: bool) -> Gain:
         """`after` is like `latest`, without the truncated checkpoints. `was_starting` says that it never trained."""
-        written = [key for key in self._seen_at if key in after and key not in self._restarted]
+        written = [key for key in self._numbers if key in after and key not in self._restarted]
         written = [key for key in written if not self._is_another_runs(key, was_starting)]
         higher = [key for key in written if _number(after[key]) > _number(self._before.get(key))]
         advanced = higher or self._rewritten(written, after)
@@ -177,12 +169,16 @@ class Checkpoints:
         before = self._before.get(main or "")
         has_new_trial = self._steps.fell and any(key not in self._before for key in written)
         return Gain(
-            advanced=bool(advanced) or (self.saves_regularly and not self._seen_at),
+            advanced=bool(advanced) or self.saves_unrecognized,
             higher_checkpoint=has_new_trial or any(self._is_accounted_for(key, after[key]) for key in higher),
             series=main if main and self._is_accounted_for(main, after[main]) else None,
             from_step=before.number if before else None,
             to_step=after[main].step if main else None,
-            kept_seconds=max((self._kept_seconds(key, after[key]) for key in advanced), default=0.0),
+            overwrote=any(
+                numbers[0][1] <= _number(self._before[key])
+                for key, numbers in self._numbers.items()
+                if key in self._before
+            ),
         )
 
     def _is_at_first_step(self, saved: Saved) -> bool:
@@ -209,7 +205,7 @@ class Checkpoints:
 
     def _rewritten(self, written: list[str], after: dict[str, Saved]) -> list[str]:
         """Saving the same step or epoch again is not progress. Nor is an export, beside checkpoints with steps."""
-        if any(after[key].step is not None for key in self._seen_at if key in after):
+        if any(after[key].step is not None for key in self._numbers if key in after):
             return []
         return [key for key in written if after[key].meaning == layouts.OTHER and after[key] != self._before.get(key)]
 
@@ -229,16 +225,6 @@ class Checkpoints:
             self._not_steps.add(key)
         elif gap > 1:
             self._not_steps.discard(key)
-
-    def _kept_seconds(self, key: str, kept: Saved) -> float:
-        """From the first new step until `kept` was saved. Without heartbeats, from the first new checkpoint."""
-        saved_at, steps = self._seen_at[key].get(kept.name, 0.0), self._steps
-        if steps.source != HEARTBEATS:
-            _, first_at = self._first_seen.get(key, (kept, saved_at))
-            return max(saved_at - first_at, 0.0)
-        if steps.first_new_at is None:
-            return 0.0
-        return max(min(saved_at, steps.moved_at) - steps.first_new_at, 0.0)
 
 
 def _number(saved: Saved | None) -> int:

@@ -17,6 +17,7 @@ from ..model_dir.status import HostStatus
 from ..report import StallReport
 from ..watch import diagnosis
 from ..watch.vitals import STUCK_SECONDS
+from .account import Account
 from .outcomes import Ending
 from .progress import Gain
 from .settings import RunSettings
@@ -42,7 +43,8 @@ def attempt(
     gain = Gain() if state.is_evaluator else state.checkpoints.gain(checkpoints, state.vitals.is_still_starting)
     trainer = state.trainer.beat.lifecycle if state.trainer else None
     moved_at = state.checkpoints.saved_at if steps.last is None else steps.moved_at
-    return Attempt(
+    lifecycle = state.vitals.beat.lifecycle
+    record = Attempt(
         run=start.run,
         job=settings.job,
         number=start.number,
@@ -51,6 +53,8 @@ def attempt(
         exit_code=ending.exit_code,
         error_kind=ending.failure.kind if ending.failure else None,
         error_place=ending.failure.place if ending.failure else None,
+        error_source=ending.failure.source if ending.failure else None,
+        evaluator=state.is_evaluator,
         first_step=steps.first,
         last_step=steps.last,
         steps_made=None if steps.first is None or steps.last is None else steps.last - steps.first,
@@ -72,13 +76,23 @@ def attempt(
         waited_seconds=start.waited_seconds,
         seconds=now,
         idle_seconds=max(now - moved_at, 0.0),
+        kept_seconds=0.0,
+        loss=fields["loss"],
+        compilations=state.vitals.beat.liveness.compilations,
+        first_batch=lifecycle.first_batch or (),
+        batch_may_recur=bool(lifecycle.batch_may_recur),
+        shortages=state.resources.shortages,
+        round=start.round,
         host=settings.host.number,
         host_count=settings.host.total,
         relays=state.relays,
         split=fields["split"],
         spans=fields["spans"],
-        **gain._replace(kept_seconds=min(gain.kept_seconds, now))._asdict(),
+        unmeasured=fields["unmeasured"],
+        course=fields["course"],
+        **gain._asdict(),
     )
+    return dataclasses.replace(record, kept_seconds=Account([record]).entries[0].kept)
 
 
 def as_logged(attempt: Attempt, settings: RunSettings) -> Attempt:
@@ -90,9 +104,13 @@ def as_logged(attempt: Attempt, settings: RunSettings) -> Attempt:
     return attempt
 
 
-def open_attempt(state: AttemptState, settings: RunSettings, now: float) -> dict[str, Any]:
+def so_far(state: AttemptState, settings: RunSettings, now: float) -> Attempt:
     """The record that stands if the supervisor is lost now."""
-    return attempt(state, settings, _SUPERVISOR_LOST, now, state.checkpoints.latest).to_record()
+    return attempt(state, settings, _SUPERVISOR_LOST, now, state.checkpoints.latest)
+
+
+def open_attempt(state: AttemptState, settings: RunSettings, now: float) -> dict[str, Any]:
+    return so_far(state, settings, now).to_record()
 
 
 def inherited(host: HostStatus, ending: Ending) -> Attempt:
@@ -126,6 +144,7 @@ def running_status(state: AttemptState, settings: RunSettings, now: float) -> di
         "started_at": state.start.started_at,
         "evaluator": state.is_evaluator,
         "relays": state.relays,
+        "until_step": settings.until_step,
         "open_attempt": open_attempt(state, settings, now),
     }
 
@@ -149,6 +168,7 @@ def ending_status(state: AttemptState, ending: Ending, now: float) -> dict[str, 
         "suspicion": ending.suspicion,
         "error_kind": failure.kind,
         "error_place": failure.place,
+        "error_source": failure.source,
         "lost_peer": failure.lost_peer,
         "from_runtime": failure.from_runtime,
         "meeting": failure.meeting or diagnosis.meeting_in(next(iter((stacks or {}).values()), [])),

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
 import socket
 from typing import Iterator
 
-from ..base import storage
+from ..base import memory, storage
 from ..base.deadline import Deadline
 from ..base.messages import Heartbeat
 from ..base.process_tree import ProcessTree, is_alive
@@ -36,6 +37,7 @@ class CommandSource:
         self._tree, self._channel, self._signals = tree, channel, signals
         self._connected: dict[int, Heartbeat] = {}
         self._has_exited = False
+        self._oom_kills = [memory.oom_kills()]  # As of the last two readings.
         self._next_usage = Deadline(_USAGE_SECONDS)
 
     def poll(self, seconds: float) -> Iterator[Event]:
@@ -46,13 +48,14 @@ class CommandSource:
         yield from self._read_channel()
         if self._next_usage.expired:
             self._next_usage.restart()
-            yield events.Usage(*self._tree.usage())
+            yield events.Usage(*self._tree.usage(), memory.free_bytes())
+            self._oom_kills = [self._oom_kills[-1], memory.oom_kills()]
         reason = self._channel.why_unguarded(self._tree.pid)
         if reason is not None:
             yield events.Unguarded(f"{reason}: install robust_tpu in that environment")
         if code is not None and not self._has_exited:
             self._has_exited = True
-            yield events.Exited(code)
+            yield events.Exited(code, has_oom_kill=memory.oom_kills() > self._oom_kills[0])
         if self._signals.received:
             yield events.Signalled(self._signals.received[0])
 
@@ -84,6 +87,7 @@ class FolderSource:
         self._own_status = peers.status.file_name
         self.follows_remote = settings.host.total == 1  # Until the command is known to run on this machine.
         self.follows_trainer = False
+        self._space: events.DiskSpace | None = None
         self._trainer = TrainerWatch(folder)
         interval = _BUCKET_POLL_SECONDS if storage.is_remote(folder.path) else _LOCAL_POLL_SECONDS
         interval = min(interval, settings.checkpoint_timeout / 10, settings.options.startup_timeout / 10)
@@ -100,6 +104,9 @@ class FolderSource:
         remote, self._poller.value = self._poller.value, None
         if remote is not None:
             yield remote
+        space, self._space = self._space, None
+        if space is not None:
+            yield space
         if self.follows_trainer:
             yield self._trainer.status
         while self._folder.changes:
@@ -111,7 +118,7 @@ class FolderSource:
             self._poller.value = bounded(self._list) or self._poller.value
         yield from self.poll()
         error = self._poller.error
-        cpu_seconds, _ = self._tree.usage()
+        cpu_seconds, *_ = self._tree.usage()
         yield events.Looked(cpu_seconds, self.is_writing(), str(error) if error else None)
 
     def is_writing(self) -> bool:
@@ -121,6 +128,9 @@ class FolderSource:
 
     def _list(self) -> HostStatus | None:
         self._folder.refresh()
+        if not storage.is_remote(self._folder.path):
+            with contextlib.suppress(OSError):  # The script has yet to make it.
+                self._space = events.DiskSpace(shutil.disk_usage(self._folder.path).free, self._folder.checkpoint_bytes)
         if self.follows_trainer:
             self._trainer.refresh()
         return self._read_remote_status() if self.follows_remote else None

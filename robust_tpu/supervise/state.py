@@ -20,6 +20,7 @@ from ..watch.timers import GROWTH
 from ..watch.vitals import Vitals
 from . import events
 from .progress import HEARTBEATS, Checkpoints, Scalars, Steps
+from .resources import Resources
 from .settings import RunSettings
 from .waits import Waits
 
@@ -38,6 +39,7 @@ class Start(NamedTuple):
     checkpoints: dict[str, Saved]  # The newest of each series.
     started_at: float  # A Unix time.
     waited_seconds: float = 0.0
+    round: int = 0  # On a pod.
     own_pipe: int | None = None  # The inode of the supervisor's standard output, if that is a pipe.
 
 
@@ -104,11 +106,10 @@ class Notice(NamedTuple):
 class AttemptState:
     def __init__(self, settings: RunSettings, start: Start) -> None:
         self._settings, self.start = settings, start
-        reached = max((attempt.last_step or 0 for attempt in start.past.attempts), default=None)
         self.pid = 0  # The command's own.
         self.processes: dict[int, Process] = {}
-        self.vitals = Vitals(reached)
-        self.steps = Steps(reached)
+        self.vitals = Vitals()
+        self.steps = Steps()
         self.scalars = Scalars()
         self.checkpoints = Checkpoints(start.checkpoints, start.past, self.steps)
         self.stalls: list[Stall] = []
@@ -118,6 +119,8 @@ class AttemptState:
         self.saving = Saving()  # That of the process which was last offered a step.
         self.finite_until = self._finite_at = 0.0  # A finite loss has followed each checkpoint seen before the first.
 
+        self.resources = Resources()
+        self.has_oom_kill = False
         self.files_changed_at = self.busy_at = 0.0
         self.stopped_at: dict[int, float] = {}  # By process.
         self._cpu_seconds = self._cpu_read_at = 0.0
@@ -301,7 +304,9 @@ class AttemptState:
         curve = self.scalars.add(change.curves) if change.curves else None
         if curve is not None and self.steps.source != HEARTBEATS:
             self.steps.add(curve.tag, curve.first_step, curve.last_step, now)
-            self.vitals.on_step(curve.last_step, now)
+            self.vitals.on_step(curve.last_step, now, curve.first_step)
+        if curve is not None and self.scalars.loss is not None and not self.vitals.beat.losses.finite:
+            self.vitals.loss = curve.value
         self.checkpoints.add(change, now)
         if change.saved:
             self.waits.on_checkpoint(self.steps.last)
@@ -310,6 +315,8 @@ class AttemptState:
             is_training = any(saved.step for saved in change.saved.values()) or self.checkpoints.saves_regularly
             self._note_file(now, is_training)
             self.vitals.on_file_change(is_training or curve is not None, now)
+        if change.saved or (change.active is not None and self.checkpoints.saves_unrecognized):
+            self.vitals.on_checkpoint(now)
 
     def _note_file(self, now: float, is_training: bool) -> None:
         """Unless the file shows that training is under way, it takes no time from start-up."""
@@ -367,11 +374,15 @@ class AttemptState:
 
     def _on_usage(self, usage: events.Usage, now: float) -> None:
         """The total also falls, when a process ends."""
+        self.resources.on_usage(usage, self.vitals.began_at is not None, now)
         self.waits.on_silence(now - self.silent_since)
         if abs(usage.cpu_seconds - self._cpu_seconds) > _WORKING_SHARE * (now - self._cpu_read_at):
             self.busy_at = now
         self._cpu_seconds, self._cpu_read_at = usage.cpu_seconds, now
         self.stopped_at = {pid: self.stopped_at.get(pid, now) for pid in usage.stopped}
+
+    def _on_disk_space(self, space: events.DiskSpace, now: float) -> None:
+        self.resources.on_disk_space(space, now)
 
     def _on_release(self, release: events.Released, now: float) -> None:
         lingering = self.processes[release.pid].lingering
@@ -404,6 +415,7 @@ class AttemptState:
 
     def _on_exit(self, exited: events.Exited, now: float) -> None:
         self.exit_code, self.exited_at = exited.code, now
+        self.has_oom_kill = exited.has_oom_kill
 
     def _on_signal(self, signalled: events.Signalled, now: float) -> None:
         self.signal = signalled.number
@@ -431,6 +443,7 @@ _HANDLERS: dict[type, Callable[[AttemptState, Any, float], None]] = {
     events.TpuLost: AttemptState._on_tpu_loss,
     events.Looked: AttemptState._on_look,
     events.Usage: AttemptState._on_usage,
+    events.DiskSpace: AttemptState._on_disk_space,
     events.StacksRead: AttemptState._on_stacks,
     events.Released: AttemptState._on_release,
 }

@@ -15,7 +15,8 @@ from ..errors import EXIT_BAD_DATA, RobustTPUError
 from ..model_dir import attempts, set_aside
 from ..model_dir.attempts import Attempt, Outcome
 from ..units import format_seconds
-from . import notifier, outcomes, policy, records, remarks, rollback, target
+from . import advice, notifier, outcomes, policy, records, remarks, rollback, target
+from .account import Account
 from .attempt import AttemptRunner
 from .before_restart import BeforeRestart
 from .cloud import CloudTpu
@@ -28,6 +29,7 @@ from .signals import Interrupted, Signals
 from .state import AttemptState, Start
 from .suspicion import Suspicion
 
+_ADVICE_SECONDS = 2.0
 Record = Callable[[Ending], Attempt]  # Makes the record of the attempt that has just ended.
 
 
@@ -52,8 +54,10 @@ class Supervisor:
         self._journal = self._folder.journal
         self._warn_once = WarnOnce()
         self._is_evaluator = False
+        self._earlier: list[Attempt] = []  # Those before the current attempt.
         self._stalls_sent = 0  # Of those that the current attempt has survived.
-        self._started = self._last_ended = time.monotonic()
+        self._advised_at = 0.0
+        self._last_ended = time.monotonic()
 
     def run(self) -> Ending:
         ending = Ending(Outcome.FAILED, "the supervisor failed", 1)
@@ -92,10 +96,11 @@ class Supervisor:
     def _conclude(self, state: AttemptState, attempt: Attempt, decision: Decision) -> None:
         """Log the attempt, and say what follows."""
         logged = records.as_logged(attempt, self._settings)
-        self._folder.log(dataclasses.replace(logged, final=policy.is_final(attempt, decision)))
+        is_final = policy.is_final(attempt, decision)
+        self._folder.log(dataclasses.replace(logged, final=is_final, gave_up=decision.reason or None))
         self._peers.update_status(open_attempt=None)
         ending = Ending(attempt.outcome, attempt.cause, attempt.exit_code)
-        ended = f"Attempt {attempt.number} ended ({attempts.describe(logged)})"
+        ended = f"Attempt {attempt.number} ended ({failures.printable(attempts.describe(logged))})"
         if attempt.outcome == Outcome.STALLED:
             self._send(notifier.STALL, ending)
         if decision.reason:
@@ -119,16 +124,16 @@ class Supervisor:
         self._notifier.close()
 
     def _log_summary(self, ending: Ending) -> None:
-        history = self._journal.past.attempts
-        earlier = history[: -len(self._journal.own)]
-        seconds = time.monotonic() - self._started + sum(one.waited_seconds + one.seconds for one in earlier)
-        log.info("Summary\n%s", attempts.table(history, seconds))
+        account = Account(self._journal.all_attempts(self._is_evaluator))
+        self._advise(account)
+        log.info("Summary\n%s", account.table())
         if ending.outcome not in (Outcome.FINISHED, Outcome.INTERRUPTED):
             for damage in self._folder.damage:
                 log.error("%s", damage)
 
     def _run_command(self) -> Ran:
         old_reports, self._stalls_sent = self._folder.report_names(), 0
+        self._earlier = self._journal.all_attempts(as_evaluator=False)
         state = AttemptState(self._settings, self._start_of_attempt())
         runner = AttemptRunner(state, self._settings, self._folder.files, self._peers, self._signals)
         ending = runner.run(self._tpu, self._inform)
@@ -156,17 +161,25 @@ class Supervisor:
             checkpoints=self._folder.files.newest,
             started_at=time.time(),
             waited_seconds=time.monotonic() - self._last_ended,
+            round=self._peers.status.round,
             own_pipe=output_pipe(),
         )
 
     def _inform(self, state: AttemptState, now: float, ending: Ending | None = None) -> None:
         for remark in remarks.during(state, self._settings, now):
             self._warn_once(*remark)
+        if time.monotonic() - self._advised_at > _ADVICE_SECONDS and ending is None and not state.is_evaluator:
+            self._advised_at = time.monotonic()
+            self._advise(Account([*self._earlier, records.so_far(state, self._settings, now)], is_live=True))
         survived = records.survived_stalls(state, ending)
         for stall in survived[self._stalls_sent :]:
             log.warning("The script caught a stall (%s), and went on.", stall.summary)
             self._notifier.send_survived(self._peers.status.run, state.start.number, stall)
         self._stalls_sent = len(survived)
+
+    def _advise(self, account: Account) -> None:
+        for one in advice.advise(account):
+            self._warn_once(f"{one.text} [{one.code}]", key=one.code)
 
     def _send(self, event: str, ending: Ending) -> None:
         if self._peers.leads:

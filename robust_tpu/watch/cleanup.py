@@ -5,6 +5,7 @@ Such cleanup often waits for the very thing that has hung. A script that has cau
 
 from __future__ import annotations
 
+import _thread
 import ast
 import contextlib
 import functools
@@ -12,7 +13,7 @@ import linecache
 import time
 from types import FrameType, TracebackType
 
-from ..base import heartbeat, threads
+from ..base import heartbeat
 from ..base.stacks import read_frames
 
 _LOOK_SECONDS = 0.25
@@ -20,7 +21,8 @@ _LOOK_SECONDS = 0.25
 
 def follow(error: BaseException) -> None:
     """Call this as the error is raised."""
-    threads.Thread(target=_keep_looking, args=(error,), name="robust_tpu cleanup", daemon=True).start()
+    with contextlib.suppress(RuntimeError):  # Python is exiting.
+        _thread.start_new_thread(_keep_looking, (error,))
 
 
 def _keep_looking(error: BaseException) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import math
+import numbers
 import sys
 import time
 from typing import Any, Callable, TypeVar
@@ -69,6 +71,8 @@ class LossCheck:
         if self._latest is not None:
             self._reader.put(self._read_latest)
         self._reader.flush(LAST_READ_SECONDS)
+        if self._seen != heartbeat.current().losses:
+            heartbeat.report_losses(self._seen)
         self._raise_if_due()
 
     def end_script(self) -> None:
@@ -77,14 +81,15 @@ class LossCheck:
         self._due = self._raised
         self._raise_if_due()
 
-    def record(self, is_nan: bool, step: int | None) -> None:
+    def record(self, value: float, step: int | None) -> None:
         """Keep the supervisor informed. Call this for a loss that a framework checks itself."""
+        is_nan = math.isnan(value)
         if not is_nan:
-            self._seen = Losses(self._seen.finite + 1, step)
+            self._seen = Losses(self._seen.finite + 1, step, float(value))
         elif not self._seen.is_nan:
             self._seen = self._seen._replace(is_nan=True, nan_step=step)
         has_changed = is_nan != heartbeat.current().losses.is_nan
-        if has_changed or (self.is_exact and time.monotonic() >= self._next_report):
+        if has_changed or time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + _REPORT_EVERY_SECONDS
             heartbeat.report_losses(self._seen)
 
@@ -95,7 +100,7 @@ class LossCheck:
             self._read_latest()
         self._latest = None
         if isinstance(loss, float):
-            self._judge(loss != loss, step)
+            self._judge(loss, step)
         else:
             self._latest = loss, step
         self._raise_if_due()
@@ -114,17 +119,17 @@ class LossCheck:
 
     def _read(self, loss: Any, step: int | None) -> None:
         try:
-            self._judge(_has_nan(loss), step)
+            self._judge(_mean(loss), step)
         except StallError:
             raise
         except Exception:  # It may have been donated.
             return
 
-    def _judge(self, is_nan: bool, step: int | None) -> None:
+    def _judge(self, value: float, step: int | None) -> None:
         if self._due is not None:
             return
-        self.record(is_nan, step)
-        if not is_nan:
+        self.record(value, step)
+        if not math.isnan(value):
             self._forgive()
         elif self._stop:
             self._due = describe_nan(step)
@@ -139,14 +144,13 @@ class LossCheck:
             log_later(logging.WARNING, "the script caught the error %r, and trains on with a healthy loss.", caught)
 
 
-def _has_nan(loss: Any) -> bool:
-    if isinstance(loss, float):
-        return loss != loss
+def _mean(loss: Any) -> float:
+    if isinstance(loss, numbers.Real):
+        return float(loss)
     if isinstance(getattr(loss, "values", None), tuple):  # One for each replica of a tf.distribute strategy.
-        return any(map(_has_nan, loss.values))
+        return sum(map(_mean, loss.values)) / len(loss.values)
     if not getattr(loss, "is_fully_addressable", True):  # A JAX array that lies partly on other hosts.
-        return any(_has_nan(shard.data) for shard in loss.addressable_shards)
-    if hasattr(loss, "isnan"):  # NumPy refuses a PyTorch tensor that has a gradient or is on a device.
-        return bool(loss.isnan().any())
-    numpy = sys.modules["numpy"]
-    return bool(numpy.isnan(numpy.asarray(loss).astype("float32")).any())
+        return sum(_mean(shard.data) for shard in loss.addressable_shards) / len(loss.addressable_shards)
+    if hasattr(loss, "detach"):  # NumPy refuses a PyTorch tensor that has a gradient or is on a device.
+        return float(loss.detach().float().mean())
+    return float(sys.modules["numpy"].asarray(loss).astype("float64").mean())

@@ -16,6 +16,7 @@ from typing import Any, Callable, Hashable, Iterator, TypeVar
 from ..base import causes, heartbeat, progress, storage, threads
 from ..base.blocking import CallThread
 from ..base.deadline import AwakeClock
+from ..base.failures import printable
 from ..base.heartbeat import lock
 from ..base.messages import Liveness, PhaseKind
 from ..base.output import WarnOnce, log_later, logs
@@ -313,7 +314,7 @@ class Monitor:
         deadline = self._announced.seconds
         folder = self.options.model_dir or reports.supervised_dir
         return Liveness(
-            phase=phase[:100],
+            phase=printable(phase[:100]),
             phase_kind=PhaseKind.of(phase),
             paused=self.clock.paused and deadline == math.inf,  # A fast loop does not announce each pause.
             seconds_left=deadline - idle,

@@ -36,6 +36,7 @@ class Pace:
     def __init__(self, clock: Clock) -> None:
         self.period: Period | None = None  # The latest one.
         self._since_report = Deadline(math.inf, clock)
+        self.sees_input = False  # Any wait for input would be noticed, so none is a measurement too.
         self._warned = False
         self._recent: collections.deque[float] = collections.deque(maxlen=101)
         self._fastest = float("inf")
@@ -45,8 +46,8 @@ class Pace:
     @property
     def input_share(self) -> float | None:
         """Since the start. None if it is not measured."""
-        is_measured = self._all_waited and self._all_observed
-        return round(min(self._all_waited / self._all_observed, 1.0), 3) if is_measured else None
+        is_measured = self._all_observed and (self._all_waited or self.sees_input)
+        return round(min(max(self._all_waited / self._all_observed, 0.0), 1.0), 3) if is_measured else None
 
     @property
     def usual_step_seconds(self) -> float | None:
@@ -84,7 +85,7 @@ class Pace:
         if not self._steps:
             return None
         step_seconds = self._seconds / self._steps
-        share = min(self._waited / self._observed, 1.0) if self._waited and self._observed else None
+        share = min(self._waited / self._observed, 1.0) if self._waited > 0 and self._observed else None
         self._fastest = min(self._fastest, step_seconds)
         self._steps = 0
         self._seconds = self._waited = self._observed = 0.0

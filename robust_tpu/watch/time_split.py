@@ -30,6 +30,12 @@ class TimeSplit:
                 self._bins[-1][kind] += min(room, seconds)
                 seconds -= room
 
+    def followed_by(self, kind: str, seconds: float) -> TimeSplit:
+        """A copy, with time whose kind is not final yet."""
+        copy = TimeSplit()
+        copy._bins = [*self._bins, {kind: seconds}] if seconds else self._bins
+        return copy
+
     def relabel_last(self, seconds: float, kind: str) -> None:
         """The last so many seconds have turned out to be of this kind."""
         for part in reversed(self._bins):
@@ -54,6 +60,18 @@ class TimeSplit:
             self._bins = [_sum(self._bins[at : at + 2]) for at in range(0, _MOST_BINS, 2)]
             self._width *= 2
         self._bins.append(collections.defaultdict(float))
+
+
+def with_last_steps_redone(spans: list[tuple[str, float]], redone: float) -> list[tuple[str, float]]:
+    """Earlier releases marked other spans as redone, so those are steps first."""
+    if not redone and all(kind != REDONE for kind, _ in spans):
+        return spans
+    result = []
+    for kind, seconds in reversed(spans):
+        lost = min(redone, seconds) if kind in (STEPS, REDONE) else 0.0
+        redone -= lost
+        result += [(REDONE, round(lost, 3)), (STEPS if kind == REDONE else kind, round(seconds - lost, 3))]
+    return [span for span in reversed(result) if span[1]]
 
 
 def _sum(parts: list[Seconds]) -> Seconds:

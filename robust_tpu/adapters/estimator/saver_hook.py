@@ -44,7 +44,7 @@ def _record_loss(is_exact: bool, stock: Callable[..., None], hook: Any, run_cont
     counter = tf.train.get_global_step(run_context.session.graph) if is_exact else None
     step = None if counter is None else int(run_context.session.run(counter))
     watchdog.losses.is_exact = is_exact
-    watchdog.losses.record(bool(np.isnan(run_values.results).any()), step)
+    watchdog.losses.record(float(np.mean(run_values.results)), step)
     stock(hook, run_context, run_values)
 
 

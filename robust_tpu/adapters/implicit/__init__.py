@@ -187,6 +187,11 @@ class ImplicitWatchdog(CallCounters):
         self.losses.is_exact = options is not None and options.rollback_on_nan
         self.losses.offer(loss, step, stop=options is not None and options.stop_on_nan)
 
+    def note_compilations(self, count: int) -> None:
+        """One function has been compiled so many times."""
+        if count > heartbeat.current().liveness.compilations:
+            heartbeat.report_liveness(compilations=count)
+
     def finish_training(self) -> None:
         if self.armed is not None:
             self.armed.publish_step()

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import sys
 import weakref
 from typing import Any, Callable, NamedTuple, Sequence
 
 from ...base import losses
 from .. import requested
+from ..first_batch import first_batch
 from . import watchdog
+from .call_sites import walk
 from .structure import Leaf, leaves, with_variables
 
 
@@ -61,6 +64,8 @@ class Results:
         place = self._places.get(key)
         if place is None:
             return None
+        if first_batch.calls_wanted and place.rank >= self._watched_rank:
+            first_batch.offer(arguments, is_in_epoch_loop=len(watchdog.loops.around(walk(sys._getframe()))) > 1)
         try:
             for get in place.getters:
                 result = get(result)

@@ -10,7 +10,7 @@ from typing import Hashable
 
 from ...base import heartbeat
 from ...base.output import log_later
-from ...base.stacks import describe, read_frames, thread_stacks
+from ...base.stacks import read_frames
 from ...model_dir import reports
 from ...watch import diagnosis, monitor
 from ...watch.options import Options
@@ -20,9 +20,9 @@ from ..evidence import Libraries
 from ..skipping import lookout
 from . import places
 from .counters import ANY_STEP_LOOP, CallCounters
+from .sampler import Sampler
 
 _DISARM_SECONDS = 1.0
-_SAMPLES = 50  # For the share of a step that goes into waiting.
 _TICKS_A_LOOK = 5  # While every tick finds new steps, only every fifth inspects the stack.
 
 
@@ -35,12 +35,11 @@ class Watch(monitor.Adapter):
         self._others_called_last = False
         self._place = Place("startup")
         self._advancing_ticks = 0
-        self._looked_at = 0.0
-        self._waits: list[bool] = []
         self._monitor = monitor.Monitor(options, Libraries(), owner=counters.owner, automatic=True)
         self._monitor.carry_on(counters.step, counters.longest_turns)
         self._monitor.attach(self)
         lookout.start(self._monitor)
+        Sampler(self._monitor, counters, self._frames_in_a_step)
 
     def close(self) -> None:
         self.publish_step()
@@ -108,9 +107,7 @@ class Watch(monitor.Adapter):
             self._place = Place(diagnosis.EVALUATION, is_rare=True)
         counters.allow_lookups(self._place.step_loop if self._place.is_step else None)
         if self._place.is_step:
-            self._sample_step(frames, now - self._looked_at)
             self._warn_of_unmade_checks(now)
-        self._looked_at = now
 
     def _take_calls(self) -> tuple[bool, bool]:
         """Whether the owner has made calls since the last tick, and whether other threads have."""
@@ -138,20 +135,8 @@ class Watch(monitor.Adapter):
             counters.calls_in_steps += counters.calls - self._calls
             heartbeat.report_liveness(calls=counters.calls_in_steps)
 
-    def _sample_step(self, frames: list[FrameType], seconds: float) -> None:
-        """Over many ticks, where the thread is found tells how a step's time divides."""
-        counters = self._counters
-        if counters.calls == self._calls and places.in_tensorflow(frames):  # tf.data's threads may tell why it waits.
-            stacks = thread_stacks(counters.owner)
-        else:
-            stacks = {"": [describe(frame, frame.f_lineno) for frame in frames]}
-        reads = diagnosis.awaits_input(stacks) or places.takes_input(frames, counters.loops)
-        computes = counters.loops.is_at_site(frames[-1]) or diagnosis.awaits_devices(next(iter(stacks.values())))
-        self._monitor.pace.add_input_wait(seconds * reads, out_of=seconds)
-        self._waits.append(computes and not reads)
-        if len(self._waits) == _SAMPLES:
-            heartbeat.report_liveness(wait_share=sum(self._waits) / _SAMPLES)
-            del self._waits[: _SAMPLES // 5]
+    def _frames_in_a_step(self) -> list[FrameType]:
+        return self._frames() if self._place.is_step else []
 
     def _warn_of_unmade_checks(self, now: float) -> None:
         if now > self._monitor.options.report_every:

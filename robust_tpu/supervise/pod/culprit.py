@@ -66,6 +66,7 @@ class Verdict:
     restart: bool = False
     delay: float = 0.0
     reason: str = ""
+    error_source: str | None = None
     is_early: bool = False
     suspicion: dict[str, Any] | None = None
     rollback: dict[str, Any] | None = None

@@ -73,6 +73,8 @@ class Leader:
         if endings == {Outcome.FINISHED, ABSENT}:
             reason = "the other hosts have finished. If it did run, then it does not share their --model-dir"
             return dataclasses.replace(verdict, reason=reason)
+        if verdict.host is not None:
+            verdict = dataclasses.replace(verdict, error_source=hosts[verdict.host].error_source)
         if verdict.outcome == Outcome.STALLED and any(host.ended_early for host in hosts.values()):
             verdict = dataclasses.replace(verdict, is_early=True)
         if verdict.outcome in (Outcome.FAILED, Outcome.BAD_DATA):

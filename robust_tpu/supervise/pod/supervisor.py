@@ -130,7 +130,7 @@ class PodSupervisor(Supervisor):
 
     def _ending(self, verdict: Verdict) -> Ending:
         kind = ErrorKind.known(verdict.error_kind)
-        failure = Failure(verdict.what, kind, verdict.error_place) if kind else None
+        failure = Failure(verdict.what, kind, verdict.error_place, source=verdict.error_source) if kind else None
         ending = Ending(verdict.outcome, verdict.cause(self._settings.host.number), verdict.exit_code, failure)
         return ending._replace(is_early=verdict.is_early, suspicion=verdict.suspicion, rollback=verdict.rollback)
 
