@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -q -n 3
 
-.PHONY: demo test test-quick test-trainers test-slurm check-install lint docs pythons pins clean
+.PHONY: demo test test-quick test-trainers test-slurm test-page check-install lint docs pythons pins clean
 .PRECIOUS: .venvs/%/.ready
 
 demo: .venvs/estimator/.ready
@@ -32,6 +32,12 @@ test-slurm: .venvs/current/.ready
 	which slurmctld slurmd sbatch ip || (apt-get update && apt-get install -y --no-install-recommends $(SLURM))
 	.venvs/current/bin/python -m pytest tests/slurm $(PYTEST_ARGS)
 
+# The status page in a real browser, which this installs from Debian's packages if it is missing.
+test-page: PYTEST_ARGS = -q
+test-page: .venvs/browser/.ready
+	which chromium || (apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium)
+	.venvs/browser/bin/python -m pytest tests/page $(PYTEST_ARGS)
+
 # PyTorch has an environment of its own, since the other libraries behave differently where it is installed.
 test-current: .venvs/torch/.ready
 
@@ -59,7 +65,7 @@ pythons:
 
 # Rewrite requirements/*.txt from requirements/*.in.
 pins:
-	$(PYTHON) tools/envs.py pin estimator legacy current torch lint docs $(TRAINERS)
+	$(PYTHON) tools/envs.py pin estimator legacy current torch browser lint docs $(TRAINERS)
 
 clean:
 	rm -rf .venvs build dist

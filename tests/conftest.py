@@ -12,7 +12,7 @@ import pytest
 from tests.support import loopback
 
 STACKS = {(3, 11): "estimator", (3, 7): "legacy", (3, 13): "current"}
-collect_ignore = ["trainers", "slurm"]  # Unless they are named, as by `make test-trainers`.
+collect_ignore = ["trainers", "slurm", "page"]  # Unless they are named, as by `make test-trainers`.
 
 loopback.confine()
 # `nohup` and a shell's `&` ignore these two signals, and the tests that send them would inherit that.

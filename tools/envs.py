@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENVS = (ROOT / ".venvs").resolve()  # If it is a link, no environment depends on the link.
 STACKS = {"estimator": "3.11", "legacy": "3.7", "current": "3.13"}
 TRAINERS = {"trainers-jax": "3.12", "trainers-tensorflow": "3.11", "trainers-torch": "3.11"}
-PYTHONS = {**STACKS, **TRAINERS, "torch": "3.11", "lint": "3.11", "docs": "3.11"}
+PYTHONS = {**STACKS, **TRAINERS, "torch": "3.11", "browser": "3.11", "lint": "3.11", "docs": "3.11"}
 OLDEST_CLIENT = "google-cloud-tpu==1.18.0"  # The lowest that pyproject.toml allows.
 UV = "uv==0.13.15"
 

@@ -42,10 +42,10 @@ def connect(folder: str) -> None:
     reports.supervised_dir = options.pop("model_dir", None)  # Each estimator keeps a folder of its own.
     heartbeat.busy_peer_file = os.path.join(folder, BUSY_PEER_FILE)
     auto.install(Options(grace=None, **options))  # The supervisor is the last resort.
+    heartbeat.report_lifecycle(pipe=output_pipe())
     heartbeat.subscribers.append(link.send)
     _follow_orders(os.path.join(folder, ORDERS_FILE), options.get("stop_on_nan", False))
     lookout.start()
-    heartbeat.report_lifecycle(pipe=output_pipe())
 
 
 def _follow_orders(file: str, checks_loss: bool) -> None:

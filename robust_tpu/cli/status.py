@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
             storage.write_bytes(args.html, page.render(job).encode())
         except OSError as error:
             arguments.refuse("--html", args.html, f"cannot be written ({error.strerror})", "Name another file.")
-    print(json.dumps(job, indent=2) if args.json else _text(job))
+    print(_json(job) if args.json else _text(job))
     return EXIT_CODES[job["state"]]
 
 
@@ -49,13 +49,24 @@ def _read(folder: str) -> dict[str, Any]:
         gc.enable()
 
 
+def _json(job: dict[str, Any]) -> str:
+    """Python indents slowly, so the long lists get one line for each of their entries."""
+    fields = []
+    for name, value in job.items():
+        if name in ("hosts", "attempts") and value:
+            fields.append(f'"{name}": [\n    ' + ",\n    ".join(map(json.dumps, value)) + "\n  ]")
+        elif name != "history":
+            fields.append(f'"{name}": {json.dumps(value)}')
+    return "{\n  " + ",\n  ".join(fields) + "\n}"
+
+
 def _text(job: dict[str, Any]) -> str:
     stack = [("stack" if at == 0 else "", frame) for at, frame in enumerate((job["failure"] or {}).get("stack", []))]
     sections: list[list[Any]] = [
         [_aligned([*tables.facts(job), *tables.failure(job), *stack])],
         [printable(f"advice [{one['code']}]: {one['text']}") for one in job["advice"]],
         [_aligned(tables.hosts(job, _ROWS)), tables.hosts_left_out(job, _ROWS)],
-        [tables.attempts_left_out(job, _ROWS), tables.every_attempt(job) and _aligned(tables.attempts(job, _ROWS))],
+        [tables.attempts_left_out(job, _ROWS), job["history"] and _aligned(tables.attempts(job, _ROWS))],
         [_aligned(tables.shares(job))],
     ]
     return "\n\n".join("\n".join(filter(None, lines)) for lines in sections if any(lines))

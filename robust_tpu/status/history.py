@@ -44,13 +44,12 @@ def assemble(logs: Sequence[list[Record]], hosts: Iterable[HostStatus]) -> list[
 
 
 def _is_unlogged(host: HostStatus, last: Record | None) -> bool:
-    if host.started_at is None:
-        return False
-    return last is None or (abs(last["started_at"] - host.started_at) > 1e-3 and _is_later(host, last))
-
-
-def _is_later(host: HostStatus, last: Record) -> bool:
-    return host.open_attempt is not None or (host.started_at or 0.0) > last["started_at"]
+    """`last` is the host's latest line in the log."""
+    if host.started_at is None or last is None:
+        return host.started_at is not None
+    if host.open_attempt is not None:
+        return host.open_attempt["started_at"] != last["started_at"]
+    return host.started_at > last["started_at"] + last["seconds"]
 
 
 def _open_record(host: HostStatus) -> Record:
@@ -62,7 +61,7 @@ def _open_record(host: HostStatus) -> Record:
     )
     known = {name: getattr(host, name) for name in _SHARED_FIELDS}
     record = {**blank.to_record(), **known, **(host.open_attempt or {})}
-    record.update(split=host.split, spans=host.spans, seconds=seconds)
+    record.update(split=host.split, spans=host.spans, seconds=seconds, started_at=host.started_at)
     if is_over and host.open_attempt is None:
         record.update(outcome=host.outcome, cause=host.cause, exit_code=host.exit_code, final=True)
     return record

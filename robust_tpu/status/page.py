@@ -58,7 +58,7 @@ def _split(job: dict[str, Any]) -> str:
 
 
 def _timeline(job: dict[str, Any]) -> str:
-    attempts = tables.every_attempt(job)
+    attempts = job["history"]
     if not attempts:
         return ""
     shown = attempts[-_MOST_ATTEMPTS:]

@@ -1,4 +1,8 @@
-"""How a job is doing, from its model folder alone. This is the JSON of `robust-tpu status`."""
+"""How a job is doing, from its model folder alone.
+
+This is the JSON of `robust-tpu status`, but for "history". That is for the tables and the page, and also has the
+current attempt and those of scripts with no supervisor.
+"""
 
 from __future__ import annotations
 
@@ -59,8 +63,8 @@ def summarize(model_dir: str) -> dict[str, Any]:
         "failure": _last_failure(ended, folder, hosts, culprit) if state != FINISHED else None,
         "advice": [{**one._asdict(), "text": one.text} for one in advice.advise(account)],
         "hosts": _host_rows(hosts, lost, joints, account),
-        "attempts": [_attempt_row(joint, entry) for joint, entry in ended],
-        "current_attempt": _attempt_row(live, account.entries[-1], outcome=RUNNING, cause="") if live else None,
+        "attempts": [_as_logged(joint, entry) for joint, entry in ended if joint.is_logged or joint.attempt.job],
+        "history": [_attempt_row(joint, entry, joint is live) for joint, entry in zip(joints, account.entries)],
         "time": _time(account),
         "total_seconds": round(account.total, 3),
     }
@@ -243,10 +247,20 @@ def _spans(record: dict[str, Any]) -> list[Any]:
     return record.get("spans") or [(time_split.STEPS, kept), (time_split.OTHER, record.get("seconds", 0.0) - kept)]
 
 
-def _attempt_row(joint: Joint, entry: Entry, **changes: object) -> dict[str, Any]:
-    accounted = {"kept_seconds": entry.kept, "lost_seconds": entry.lost, "gap_seconds": entry.gap}
-    row = {key: value for key, value in joint.record.items() if key != "spans"}
-    return {**row, **{key: round(seconds, 3) for key, seconds in accounted.items()}, **changes}
+def _as_logged(joint: Joint, entry: Entry) -> dict[str, Any]:
+    """Later attempts may have shown that fewer of its steps were kept. An earlier release's line stays as it is."""
+    record = {key: value for key, value in joint.record.items() if key != "spans"}
+    return {**record, **_accounted(entry)} if "course" in record else record
+
+
+def _attempt_row(joint: Joint, entry: Entry, is_live: bool) -> dict[str, Any]:
+    row = {**joint.record, **_accounted(entry)}
+    return {**row, "outcome": RUNNING, "cause": ""} if is_live else row
+
+
+def _accounted(entry: Entry) -> dict[str, float]:
+    seconds = {"kept_seconds": entry.kept, "lost_seconds": entry.lost, "gap_seconds": entry.gap}
+    return {key: round(value, 3) for key, value in seconds.items()}
 
 
 def _time(account: Account) -> dict[str, float | None]:

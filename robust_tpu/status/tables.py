@@ -91,20 +91,16 @@ def hosts(job: dict[str, Any], most: int) -> Rows:
     return rows
 
 
-def every_attempt(job: dict[str, Any]) -> list[dict[str, Any]]:
-    return job["attempts"] + ([job["current_attempt"]] if job["current_attempt"] else [])
-
-
 def attempts(job: dict[str, Any], most: int) -> Rows:
     rows: Rows = [("attempt", "started", "wait before", "time", "time lost", "last step", "ending")]
-    for number, one in list(enumerate(every_attempt(job), start=1))[-most:]:
+    for number, one in list(enumerate(job["history"], start=1))[-most:]:
         times = [format_seconds(one[key]) for key in ("gap_seconds", "seconds", "lost_seconds")]
         rows.append((str(number), clock(one["started_at"]), *times, _number(one["last_step"]), _ending(one)))
     return rows
 
 
 def attempts_left_out(job: dict[str, Any], most: int) -> str | None:
-    count = len(every_attempt(job)) - most
+    count = len(job["history"]) - most
     return f"The first {count:,} attempts are left out. --json has them all." if count > 0 else None
 
 

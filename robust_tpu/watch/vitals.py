@@ -165,11 +165,11 @@ class Vitals:
 
     def end_in_stall(self, now: float) -> None:
         self._catch_up(now)
+        steps = self._split.totals().get(time_split.STEPS, 0.0)
+        self._split.relabel_last(now - self.moved_at - self._unbooked, time_split.STALLS)
+        self._course.add_seconds(self._split.totals().get(time_split.STEPS, 0.0) - steps)
         self._split.add(time_split.STALLS, self._unbooked)
         self._unbooked = 0.0
-        steps = self._split.totals().get(time_split.STEPS, 0.0)
-        self._split.relabel_last(now - self.moved_at, time_split.STALLS)
-        self._course.add_seconds(self._split.totals().get(time_split.STEPS, 0.0) - steps)
 
     def fields(self, now: float) -> dict[str, Any]:
         """The fields to copy into a HostStatus."""

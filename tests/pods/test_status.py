@@ -53,7 +53,7 @@ def test_a_run_is_seen_while_it_runs_and_afterwards_with_its_time_split(job):
     code, done = status(job.model_dir, "--json")
     assert (code, done["last_checkpoint"]["step"]) == (0, 30)
     assert [attempt["outcome"] for attempt in done["attempts"]] == ["stalled", "finished"]
-    assert [kind for kind, seconds in done["time"].items() if not seconds] == ["compilation"]
+    assert [kind for kind, seconds in done["time"].items() if not seconds] == ["compilation", "between_runs"]
     assert done["time"]["stalls"] >= 2
     wall = sum(attempt["seconds"] + attempt["waited_seconds"] for attempt in done["attempts"])
     assert sum(done["time"].values()) == pytest.approx(wall, rel=0.2)

@@ -2,6 +2,7 @@ import json
 
 from robust_tpu.model_dir import attempts
 from robust_tpu.model_dir.attempts import Outcome
+from robust_tpu.supervise.account import Account
 
 from .harness import read_log
 from .test_policy import attempt
@@ -23,7 +24,7 @@ SECOND = attempt(
 
 
 def test_the_table_accounts_for_the_whole_wall_time():
-    assert attempts.table([FIRST, SECOND], 200).splitlines() == [
+    assert Account([FIRST, SECOND]).table().splitlines() == [
         "attempt  steps gained     time lost  cause",
         "      1         1,500        40.0 s  stalled: waiting for input",
         "      2           500        10.0 s  finished",
@@ -33,7 +34,7 @@ def test_the_table_accounts_for_the_whole_wall_time():
 
 def test_the_table_stays_short():
     many = [attempt(Outcome.FAILED, number=number, cause="long " * 99) for number in range(1, 501)]
-    lines = attempts.table(many, 500).splitlines()
+    lines = Account(many).table().splitlines()
     assert len(lines) == 23
     assert max(map(len, lines)) <= 121
 

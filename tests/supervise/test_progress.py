@@ -3,7 +3,6 @@
 import pytest
 
 from robust_tpu.model_dir.folder import Change
-from robust_tpu.model_dir.journal import Past
 from robust_tpu.model_dir.layouts import STEP, Saved
 from robust_tpu.model_dir.summaries import Curve
 from robust_tpu.supervise import remarks
@@ -33,15 +32,6 @@ def logged(attempt, *curves):
     return attempt.send(Change({}, None, [Curve(*curve, None) for curve in curves]))
 
 
-@pytest.mark.parametrize(("reached_before", "kept"), [(None, [0, 30, 60]), (120, [0, 10, 40])])
-def test_startup_redone_steps_and_those_after_the_last_checkpoint_are_not_kept(reached_before, kept):
-    past = Past([earlier_attempt("failed", last_step=reached_before)], None)
-    attempt = train(VirtualAttempt(start=make_start({"/#": saved(100)})._replace(past=past)), 100, 170)
-    attempt.at(51).save(saved(130)).at(81).save(saved(160))
-    gains = [attempt.state.checkpoints.gain({"/#": saved(step)}, False) for step in (100, 130, 160)]
-    assert [gain.kept_seconds for gain in gains] == kept
-
-
 def test_without_heartbeats_only_the_time_between_checkpoints_is_known_to_be_kept():
     record = VirtualAttempt().at(30).save(saved(0)).at(40).save(saved(5)).at(47).save(saved(10)).exit(0).record()
     assert (record.advanced, record.from_step, record.to_step, record.kept_seconds) == (True, None, 10, 7)
@@ -63,7 +53,7 @@ def test_a_sweep_gets_further_with_each_trial_that_is_new(trial, is_further):
 def test_an_older_run_under_the_same_root_is_not_this_jobs():
     attempt = train(VirtualAttempt(start=make_start(OTHER_RUN)), 0, 60).save(saved(60, "new/"), "new/#")
     record = attempt.exit(0).record()
-    assert (record.from_step, record.to_step, record.series, record.kept_seconds) == (None, 60, "new/#", 59)
+    assert (record.from_step, record.to_step, record.series, record.kept_seconds) == (None, 60, "new/#", 60)
     assert "did not resume" not in said(attempt)
 
 

@@ -69,5 +69,5 @@ def test_tensorflows_scalars_are_read_as_the_file_grows_and_past_a_large_event(t
         folder.refresh()
         return [curve._replace(file="") for curve in folder.changes.pop().curves]
 
-    assert curves_after([1, 2], float) == [Curve("", "loss", 1, 2, None, finite_step=2)]
-    assert curves_after([3, 4], lambda step: float("nan")) == [Curve("", "loss", 3, 4, 3)]
+    assert curves_after([1, 2], float) == [Curve("", "loss", 1, 2, None, finite_step=2, value=2.0)]
+    assert [curve[:5] for curve in curves_after([3, 4], lambda step: float("nan"))] == [("", "loss", 3, 4, 3)]
