@@ -1,6 +1,6 @@
 # `make demo` and `make test` set up all that they need under .venvs/.
 PYTHON ?= python3
-PYTEST_ARGS ?= -q -n 3
+PYTEST_ARGS ?= -q -n 4
 
 .PHONY: demo test test-quick test-trainers test-slurm test-page check-install lint docs pythons pins clean
 .PRECIOUS: .venvs/%/.ready

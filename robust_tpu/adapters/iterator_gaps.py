@@ -26,11 +26,11 @@ class IteratorGaps:
     def __init__(self) -> None:
         self.has_met_one = False  # Such a function has been called.
         self._last: _Reading | None = None
-        self._tried_at = self._measured_at = -_LONGEST_GAP
+        self._tried_at = self._read_at = -_LONGEST_GAP
 
     @property
     def is_measuring(self) -> bool:
-        return time.monotonic() - self._measured_at < _LONGEST_GAP
+        return time.monotonic() - self._read_at < _LONGEST_GAP
 
     def measure(self, frames: Sequence[FrameType]) -> tuple[float, float] | None:
         """Now and then, the seconds that went into waiting, and the seconds that this is out of."""
@@ -45,6 +45,7 @@ class IteratorGaps:
 
     def _read(self, iterator: Any, now: float) -> tuple[float, float] | None:
         model = _autotuners_model(iterator)
+        self._read_at = now
         last, reading = self._last, _Reading(id(iterator), model.nodes[model.output].num_elements, now)
         is_comparable = last is not None and last.iterator == reading.iterator and now - last.at < _LONGEST_GAP
         if is_comparable and last is not None and reading.batches == last.batches:
@@ -54,7 +55,6 @@ class IteratorGaps:
             return None
         batches, seconds = reading.batches - last.batches, now - last.at
         busy = batches * statistics.mean(model.gap_times[-batches:]) / 1e6
-        self._measured_at = now
         return seconds - busy, seconds
 
 

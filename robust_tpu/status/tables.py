@@ -27,11 +27,12 @@ LABELS = {
 
 def facts(job: dict[str, Any]) -> Rows:
     saved, slow = job["last_checkpoint"], job["slow"]
+    rate = _rate(job["rate"]) if job["call_rate"] is None else _rate(job["call_rate"], "call")
     rows = {
         "state": _state(job),
         "step": _number(job["step"]) + (f" of {job['until_step']:,}" if job["until_step"] else ""),
         "loss": "not finite" if job["loss_is_nan"] else job["loss"] is not None and f"{job['loss']:.5g}",
-        "rate": _rate(job["rate"]) if job["call_rate"] is None else _rate(job["call_rate"], "call"),
+        "rate": job["state"] != "failed" and rate,
         "idle for": _duration(job["idle_seconds"]),
         "time left": _duration(job["eta_seconds"]),
         "last heartbeat": job["heartbeat_age_seconds"] is not None and f"{_duration(job['heartbeat_age_seconds'])} ago",
@@ -86,7 +87,7 @@ def is_culprit(job: dict[str, Any], host: dict[str, Any]) -> bool:
 def hosts(job: dict[str, Any], most: int) -> Rows:
     rows: Rows = [("host", "machine", "state", "phase", "step", "rate")]
     for host in chosen_hosts(job, most):
-        work = host["phase"] or "-", _number(host["step"]), _rate(host["rate"])
+        work = host["phase"] or "-", _number(host["step"]), _rate(None if job["state"] == "failed" else host["rate"])
         rows.append((host_name(job, host), host["hostname"], host["state"], *work))
     return rows
 

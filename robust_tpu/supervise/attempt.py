@@ -124,6 +124,7 @@ class AttemptRunner:
         return self.seconds > _EMPTY_FOLDER_SECONDS and (storage.is_remote(path) or os.path.isdir(path))
 
     def _end(self, ending: Ending) -> Ending:
+        began = time.monotonic()  # The attempt's own clock would take each long wait in here for a suspension.
         if ending.overdue is not None:
             log.error("Ending the command: %s.", ending.overdue.text)
             for pid in self.state.stacks:
@@ -138,7 +139,7 @@ class AttemptRunner:
             self._tree.wait(_EXIT_SECONDS)
         self._end_processes(ending)
         has_idled = records.ended_idle(self.state, ending, self.seconds)
-        self.seconds = self._clock()
+        self.seconds += time.monotonic() - began
         if has_idled:
             self.state.vitals.end_in_stall(self.seconds)
         fields = self.state.vitals.fields(self.seconds)
