@@ -113,10 +113,10 @@ def append(model_dir: str, attempt: Attempt) -> None:
     storage.append_line(path, json.dumps(attempt.to_record()).encode())
 
 
-def read(path: str) -> list[dict[str, Any]]:
+def parse(content: bytes) -> list[dict[str, Any]]:
     """The complete lines of a log."""
     records = []
-    for line in storage.read_bytes(path).splitlines():
+    for line in content.splitlines():
         with contextlib.suppress(ValueError):
             records.append(json.loads(line))
     records = [record for record in records if isinstance(record, dict)]

@@ -75,7 +75,7 @@ class Journal:
         hosts = status.read_hosts(folder.path, names[-_MOST_STATUSES:])
         self._records = [host.open_attempt for host in hosts if host.open_attempt]
         if self._log_file in folder.listing:
-            self._records += attempts.read(storage.join(folder.path, self._log_file))
+            self._records += attempts.parse(storage.read_bytes(storage.join(folder.path, self._log_file)))
 
     def add_earlier(self, attempt: Attempt) -> bool:
         """Returns whether it was unknown."""

@@ -13,6 +13,7 @@ from typing import Any, Dict, Iterable, NamedTuple, Sequence
 from ..model_dir import status
 from ..model_dir.attempts import Attempt, Outcome
 from ..model_dir.status import HostStatus
+from ..watch import time_split
 
 Record = Dict[str, Any]
 
@@ -22,25 +23,23 @@ class Joint(NamedTuple):
 
     attempt: Attempt
     record: Record  # The same, as it is stored.
-    by_host: dict[int, Record]
+    by_host: dict[int, Record]  # When each began it, and its spans.
     is_logged: bool
 
 
-def assemble(logs: Sequence[list[Record]], hosts: Iterable[HostStatus]) -> list[Joint]:
-    """`hosts` are the statuses of any runs, whose attempts may be missing from the logs."""
-    hosts = list(hosts)
-    logged = [record for log in logs for record in log]
-    last_logged = {(record.get("run"), record.get("host", 0)): record for record in logged}
-    unlogged = [_open_record(host) for host in hosts if _is_unlogged(host, last_logged.get((host.run, host.host)))]
-    left_out = _runs_left_out([*logged, *unlogged], hosts)
+def assemble(logs: Iterable[list[Record]], hosts: Sequence[HostStatus]) -> list[Joint]:
+    """The first log should be the fullest. `hosts` are the statuses of any runs, whose attempts it may lack."""
     joints: dict[object, Joint] = {}
     order: list[Joint] = []
-    for log in sorted(logs, key=len, reverse=True):
-        _merge([record for record in log if record.get("run") not in left_out], joints, order)
-    for record in unlogged:
-        if record["run"] not in left_out:
-            _add_unlogged(record, joints, order)
-    return order
+    last_logged: dict[object, Record] = {}
+    for log in logs:
+        _merge(log, joints, order)
+        last_logged.update(((record.get("run"), record.get("host", 0)), record) for record in log)
+    for host in hosts:
+        if _is_unlogged(host, last_logged.get((host.run, host.host))):
+            _add_unlogged(_open_record(host), joints, order)
+    left_out = _runs_left_out([joint.record for joint in order], hosts)
+    return [joint for joint in order if joint.attempt.run not in left_out]
 
 
 def _is_unlogged(host: HostStatus, last: Record | None) -> bool:
@@ -82,7 +81,7 @@ _SHARED_FIELDS = (
 )
 
 
-def _runs_left_out(records: list[Record], hosts: list[HostStatus]) -> set[str]:
+def _runs_left_out(records: list[Record], hosts: Sequence[HostStatus]) -> set[str]:
     """An evaluator's time is not the trainer's. Of a relayed run, the supervised side's own log tells more."""
     runs = {record.get("run", "") for record in records}
     evaluators = {host.run for host in hosts if host.evaluator} | {
@@ -100,21 +99,28 @@ def _runs_left_out(records: list[Record], hosts: list[HostStatus]) -> set[str]:
 def _merge(log: list[Record], joints: dict[object, Joint], order: list[Joint]) -> None:
     """The first log keeps its order. What only a later one has goes where its time puts it."""
     is_first = not order
-    positions: collections.Counter[object] = collections.Counter()
+    seen: collections.Counter[object] = collections.Counter()  # A single host and earlier releases have no rounds.
     for record in log:
-        run = record.get("run")
-        positions[run] += 1
-        key = run, record.get("round") or -positions[run]
+        round = record.get("run"), record.get("round", 0)
+        seen[round] += 1
+        key = *round, seen[round]
         if key in joints:
-            joints[key].by_host[record.get("host", 0)] = record
+            joints[key].by_host[record.get("host", 0)] = _lane(record)
         else:
             _insert(key, record, joints, order, at=len(order) if is_first else _place_by_time(record, order))
 
 
+def _lane(record: Record) -> Record:
+    """All that is kept of each host's own record. The first release noted only the time of the kept steps."""
+    kept = record.get("kept_seconds", 0.0)
+    spans = record.get("spans") or [(time_split.STEPS, kept), (time_split.OTHER, record.get("seconds", 0.0) - kept)]
+    return {"started_at": record.get("started_at", 0.0), "spans": spans}
+
+
 def _add_unlogged(record: Record, joints: dict[object, Joint], order: list[Joint]) -> None:
-    key = record["run"], record["round"] or "open"
+    key = record["run"], record["round"], 1 if record["round"] else "open"
     if key in joints:
-        joints[key].by_host.setdefault(record["host"], record)
+        joints[key].by_host.setdefault(record["host"], _lane(record))
         return
     of_its_run = [at + 1 for at, joint in enumerate(order) if joint.attempt.run == record["run"]]
     _insert(key, record, joints, order, max([_place_by_time(record, order), *of_its_run]), is_logged=False)
@@ -124,7 +130,7 @@ def _insert(
     key: object, record: Record, joints: dict[object, Joint], order: list[Joint], at: int, is_logged: bool = True
 ) -> None:
     with contextlib.suppress(TypeError):  # It lacks a field.
-        joints[key] = Joint(Attempt.of(record), record, {record.get("host", 0): record}, is_logged)
+        joints[key] = Joint(Attempt.of(record), record, {record.get("host", 0): _lane(record)}, is_logged)
         order.insert(at, joints[key])
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import concurrent.futures
 import dataclasses
 import time
-from typing import Any
+from typing import Any, Iterator
 
 from ..base import arguments, storage
 from ..base.deadline import wait_until
@@ -70,10 +70,12 @@ def summarize(model_dir: str) -> dict[str, Any]:
     }
 
 
-def _read_logs(folder: ModelFolder) -> list[list[dict[str, Any]]]:
+def _read_logs(folder: ModelFolder) -> Iterator[list[dict[str, Any]]]:
+    """The one with the most attempts comes first. They are parsed one at a time to save memory."""
     names = sorted(filter(attempts.LOG_FILES.fullmatch, folder.listing), key=lambda name: (len(name), name))
     with concurrent.futures.ThreadPoolExecutor(16) as readers:
-        return list(readers.map(lambda name: attempts.read(storage.join(folder.path, name)), names))
+        contents = list(readers.map(lambda name: storage.read_bytes(storage.join(folder.path, name)), names))
+    return map(attempts.parse, sorted(contents, key=lambda content: -content.count(b"\n")))
 
 
 def _read_statuses(folder: ModelFolder) -> list[HostStatus]:
@@ -213,7 +215,7 @@ def _host_rows(hosts: list[HostStatus], lost: set[str], joints: list[Joint], acc
     timelines: dict[int, list[dict[str, Any]]] = {}
     for number, (joint, entry) in enumerate(zip(joints, account.entries), start=1):
         for host, record in joint.by_host.items():
-            spans = time_split.with_last_steps_redone(_spans(record), entry.seconds[time_split.REDONE])
+            spans = time_split.with_last_steps_redone(record["spans"], entry.seconds[time_split.REDONE])
             timelines.setdefault(host, []).append(
                 {"attempt": number, "started_at": record["started_at"], "spans": spans}
             )
@@ -239,12 +241,6 @@ def _hosts_with_no_status(hosts: list[HostStatus], joints: list[Joint]) -> list[
         return [HostStatus(hostname=last.get("hostname", ""), state=last["outcome"], step=last.get("last_step"))]
     missing = set(range(hosts[0].host_count)) - {host.host for host in hosts}
     return [HostStatus(number, hostname="", state="never started") for number in missing]
-
-
-def _spans(record: dict[str, Any]) -> list[Any]:
-    """The first release kept only the time of the kept steps."""
-    kept = record.get("kept_seconds", 0.0)
-    return record.get("spans") or [(time_split.STEPS, kept), (time_split.OTHER, record.get("seconds", 0.0) - kept)]
 
 
 def _as_logged(joint: Joint, entry: Entry) -> dict[str, Any]:
