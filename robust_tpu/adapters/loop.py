@@ -65,6 +65,9 @@ def should_save(step: SupportsInt) -> bool:
     Returns:
         Whether to save.
 
+    Raises:
+        StallError: A deadline has passed while it waited for the other hosts to agree.
+
     Examples:
         >>> for step in range(1, 4):
         ...     if robust_tpu.should_save(step) or step % 3 == 0:

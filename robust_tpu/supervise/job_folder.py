@@ -79,6 +79,7 @@ class JobFolder:
         """None if the checkpoints must stay where they are."""
         names = [saved.name for cut in plan.cuts for saved in cut.moved]
         if not names:
+            log.warning("Going back to %s, which is from before the NaN.", plan.cuts[0].kept.name)
             return rollback.Rollback(plan.why, beyond=plan.beyond)
         writer = self._try("check the checkpoints", lambda: writers.find_writer(self.files, tuple(names), peers.status))
         if writer is not None:

@@ -7,7 +7,7 @@ import math
 import numbers
 import sys
 import time
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Iterable, TypeVar
 
 from ..base import heartbeat
 from ..base.losses import NAN_ADVICE, describe_nan
@@ -65,6 +65,13 @@ class LossCheck:
             self._read_latest()
             self._raise_if_due()
         return save(*args, **kwargs)
+
+    def check_weights(self, weights: Iterable[Any], step: int | None) -> None:
+        """They can be NaN a step before the loss is, which matters where a save replaces the only checkpoint."""
+        if any(math.isnan(_mean(weight)) for weight in weights):
+            self.record(math.nan, step)
+            self._due = self._due or "the weights are NaN" + ("" if step is None else f" at step {step}")
+            self._raise_if_due()
 
     def finish(self) -> None:
         """Check the last loss too."""
@@ -153,4 +160,4 @@ def _mean(loss: Any) -> float:
         return sum(_mean(shard.data) for shard in loss.addressable_shards) / len(loss.addressable_shards)
     if hasattr(loss, "detach"):  # NumPy refuses a PyTorch tensor that has a gradient or is on a device.
         return float(loss.detach().float().mean())
-    return float(sys.modules["numpy"].asarray(loss).astype("float64").mean())
+    return float(sys.modules["numpy"].asarray(loss).astype("float32", copy=False).mean(dtype="float64"))

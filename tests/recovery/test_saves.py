@@ -198,3 +198,23 @@ def test_keras_saves_within_an_epoch_only_where_the_script_can_resume_from_there
     result = job.run(job.python(script), "--save-every", 0.2, env={**os.environ, "KERAS_BACKEND": "jax"})
     assert result.stdout.strip() == str(said is None), result.stderr
     assert said in result.stderr if said else "honoured" not in result.stderr
+
+
+@pytest.mark.stacks("current")
+def test_for_a_rollback_keras_does_not_replace_its_only_checkpoint_with_nans(job):
+    script = """
+        import keras, numpy as np, tf_keras
+        for library in (keras, tf_keras):
+            net = library.Sequential([library.Input([1]), library.layers.Dense(1)])
+            net.save_weights(model / "only.weights.h5")
+            net.set_weights([weights * np.nan for weights in net.get_weights()])
+            try:
+                net.save_weights(model / "only.weights.h5")
+            except robust_tpu.RobustTPUError as error:
+                net.load_weights(model / "only.weights.h5")
+                print("the weights are NaN" in str(error), np.isfinite(net.get_weights()[0]).all())
+    """
+    result = job.run(
+        job.python(script), "--rollback-on-nan", "--max-restarts", 0, env={**os.environ, "KERAS_BACKEND": "jax"}
+    )
+    assert result.stdout.split() == ["True"] * 4, result.stderr

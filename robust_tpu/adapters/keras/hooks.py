@@ -43,7 +43,7 @@ def install(keras: ModuleType, _options: object = None) -> None:
     Patches().replace(cls, on_train_batch_end=_counting(cls.on_train_batch_end))
     if requested.options is not None and requested.options.rollback_on_nan:
         for method in ("save", "save_weights"):
-            Patches().wrap(keras.Model, method, watchdog.losses.before_save)
+            Patches().wrap(keras.Model, method, _save_unless_nan)
     adapters = sys.modules.get(f"{keras.__name__}.src.trainers.data_adapters")
     if adapters is not None:
         Patches().wrap(adapters, "get_data_adapter", _open_input)
@@ -173,6 +173,13 @@ def _offering(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return value
 
     return result
+
+
+def _save_unless_nan(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    weights = model.trainable_weights
+    values = [weight if callable(weight.value) else weight.value for weight in weights]  # tf-keras, or Keras 3.
+    watchdog.losses.check_weights([value for value in values if 0 not in value.shape], watchdog.step)
+    return watchdog.losses.before_save(save, model, *args, **kwargs)
 
 
 def _end_training(stock: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
