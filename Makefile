@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -q -n 4
 
-.PHONY: demo test test-quick test-trainers test-slurm test-page check-install lint docs pythons pins clean
+.PHONY: demo test test-quick test-trainers test-slurm test-page chromium check-install lint docs pythons pins clean
 .PRECIOUS: .venvs/%/.ready
 
 demo: .venvs/estimator/.ready
@@ -34,9 +34,11 @@ test-slurm: .venvs/current/.ready
 
 # The status page in a real browser, which this installs from Debian's packages if it is missing.
 test-page: PYTEST_ARGS = -q
-test-page: .venvs/browser/.ready
-	which chromium || (apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium)
+test-page: .venvs/browser/.ready chromium
 	.venvs/browser/bin/python -m pytest tests/page $(PYTEST_ARGS)
+
+chromium:
+	which chromium || (apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium)
 
 # PyTorch has an environment of its own, since the other libraries behave differently where it is installed.
 test-current: .venvs/torch/.ready

@@ -77,7 +77,7 @@ class Gaps:
 
     def is_unheard_of(self, seconds: float) -> bool:
         """A long gap that recurs may be a wait for many steps that the device has queued."""
-        return seconds > 2 * STUCK_SECONDS and len(self._recent) > 2 and seconds > GROWTH * sorted(self._recent)[-2]
+        return seconds > STUCK_SECONDS and len(self._recent) > 2 and seconds > GROWTH * sorted(self._recent)[-2]
 
     def is_unusual(self, seconds: float) -> bool:
         return seconds > STUCK_SECONDS and len(self._recent) > 2 and seconds > 5 * statistics.median(self._recent)

@@ -20,6 +20,8 @@ ENDINGS = {
     "SIGTERM": ("preempted", "killed by SIGTERM"),
     "slow": ("finished", ""),
 }
+# A signal ends any framework alike, and each start takes seconds.
+SPARED = dict.fromkeys(["keras_3/tensorflow", "keras_3/jax", "tf_keras", "tf_function"], ("SIGKILL", "SIGTERM"))
 
 
 @pytest.mark.timeout(900)
@@ -37,11 +39,12 @@ def test_each_fault_is_named_and_the_weights_are_those_of_a_run_without_us(job, 
     assert stock.returncode == 0, stock.stderr[-3000:]
 
     flags = ("--step-timeout", 3, "--startup-timeout", 150, "--grace", 5)
-    env = {**os.environ, "FAULTS": ",".join(ENDINGS)}
+    endings = {fault: ending for fault, ending in ENDINGS.items() if fault not in SPARED.get(trainer, ())}
+    env = {**os.environ, "FAULTS": ",".join(endings)}
     result = job.run([sys.executable, TRAINERS, trainer, job.folder], *flags, env=env, timeout=800)
 
     causes = [cause.partition("; the script ended")[0] for cause in job.logged("cause")]  # TensorFlow exits slowly.
-    assert list(zip(job.logged("outcome"), causes)) == list(ENDINGS.values()), result.stderr[-6000:]
+    assert list(zip(job.logged("outcome"), causes)) == list(endings.values()), result.stderr[-6000:]
     reports = [json.loads(path.read_text()) for path in sorted(job.model_dir.glob("stall-*.json"))]
     assert {report["code"] for report in reports} == {"input", "checkpoint"}
     assert np.load(job.folder / "weights.npy").tobytes() == np.load(calm / "weights.npy").tobytes()

@@ -64,6 +64,7 @@ def test_the_order_is_the_same_on_every_stack_and_in_every_release(tmp_path, siz
 
 
 @pytest.mark.parametrize("kind", ["", "GZIP"])
+@pytest.mark.stacks("estimator", "legacy")
 def test_resuming_deep_in_long_shards_is_exact(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("robust_tpu.data.tfrecord._MOST_MARKS", 3)
     data = dataset(write(tmp_path, [9000, 1024, 3500], [kind]), shuffle_window=500, epochs=1)

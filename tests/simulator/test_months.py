@@ -5,6 +5,8 @@ import pytest
 from . import campaign
 from .jobs import DAY
 
+pytestmark = pytest.mark.stacks("estimator")  # It needs no framework, and takes a while.
+
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_healthy_job_finishes_a_week_of_random_faults(seed):

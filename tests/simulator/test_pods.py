@@ -7,6 +7,8 @@ from robust_tpu.supervise.policy import Decision
 
 from .pod import world
 
+pytestmark = pytest.mark.stacks("estimator")  # It needs no framework, and takes a while.
+
 
 def violations(seeds):
     return ((seed, found) for seed in seeds for found in world.simulate(seed).violations)

@@ -13,6 +13,7 @@ from tests.support.bucket import Bucket
 
 from .harness import read_log, run_command
 
+pytestmark = pytest.mark.stacks("estimator", "legacy")  # The supervisor is alike on the newer Pythons.
 CONFIG_ERROR = "robust_tpu.Watchdog(step_timeout=-1)"
 
 

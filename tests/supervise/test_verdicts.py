@@ -12,6 +12,8 @@ from tests.support import processes
 from .harness import run_command
 from .test_restarts import shell
 
+ONE_STACK = pytest.mark.stacks("estimator")  # For rules that do not depend on the version of Python.
+
 ONCE = ("--max-restarts", 0)
 QUICK = ("--startup-timeout", "3s", "--checkpoint-timeout", "1.5s", "--grace", 1)
 RESUME = "start = max([int(path.name[5:]) for path in model.glob('step-*')], default=0)\n"
@@ -28,6 +30,7 @@ NATIVE = "import atexit, ctypes; lock = ctypes.create_string_buffer(64); wait = 
 NATIVE += "wait(lock); atexit.register(wait, lock)\n"
 
 
+@ONE_STACK
 def test_a_job_that_rewrites_one_file_in_a_subfolder_lives_and_one_that_only_logs_does_not(job):
     script = """
         (model / "a/b").mkdir(parents=True, exist_ok=True)
@@ -43,11 +46,13 @@ def test_a_job_that_rewrites_one_file_in_a_subfolder_lives_and_one_that_only_log
     assert (job.folder / "trained").exists()
 
 
+@ONE_STACK
 def test_no_file_written_during_startup_cuts_it_short(job):
     script = "(model / 'pretrained.ckpt').touch(); time.sleep(1.5)"
     assert job.run(job.python(script), "--checkpoint-timeout", 0.3, *ONCE).returncode == 0
 
 
+@ONE_STACK
 def test_a_verdict_rests_on_a_fresh_look_however_rarely_the_folder_is_polled(job):
     slow_polls = (
         "from robust_tpu.supervise import poller; poller.Poller._poll = lambda _: None; import robust_tpu.__main__"
@@ -76,6 +81,7 @@ DETERMINISTIC = {
 
 
 @pytest.mark.parametrize("evidence", DETERMINISTIC)
+@ONE_STACK
 def test_a_deterministic_error_stops_the_run_although_checkpoints_appear(job, evidence):
     result = job.run(job.python(TRAIN + DETERMINISTIC[evidence]))
     assert (result.returncode, job.logged("error_kind")) == (1, ["unclassified"] * (3 if "no sign" in evidence else 2))
@@ -91,11 +97,13 @@ RECURRING = {
 
 
 @pytest.mark.parametrize("error", RECURRING)
+@ONE_STACK
 def test_a_recurring_error_is_outlasted_while_the_job_advances(job, error):
     assert job.run(job.python(TRAIN + RECURRING[error])).returncode == 0
     assert job.logged("outcome") == ["failed"] * 4 + ["finished"]
 
 
+@ONE_STACK
 def test_rewriting_the_settings_is_no_advance(job):
     job.run(job.python("(model / 'checkpoint_config.json').write_text(str(attempt)); sys.exit(1)"))
     assert job.logged("advanced") == [False] * 3
@@ -116,6 +124,7 @@ def test_a_usage_error_is_not_tried_three_times(job, script, attempts):
 
 
 @pytest.mark.parametrize("beats", [True, False])
+@ONE_STACK
 def test_an_attempt_that_does_not_resume_is_warned_of_and_gains_nothing(job, beats):
     script = f"""
         with robust_tpu.Watchdog() as watchdog:
@@ -204,10 +213,12 @@ def test_a_thread_that_does_the_training_is_judged_like_any_trainer(job, then, c
 
 
 @pytest.mark.parametrize(("line", "code"), [('"$@" | cat', 1), ('"$@" || true', 0)])
+@ONE_STACK
 def test_a_pipeline_hides_no_failure_but_a_shell_may_excuse_one(job, line, code):
     assert job.run(shell(line, job.python("1 / 0")), *ONCE).returncode == code
 
 
+@ONE_STACK
 def test_numbers_that_the_heartbeats_contradict_are_not_steps(job):
     script = """
         with robust_tpu.Watchdog() as watchdog:
@@ -219,6 +230,7 @@ def test_numbers_that_the_heartbeats_contradict_are_not_steps(job):
     assert (job.logged("advanced"), job.logged("steps_gained")) == ([True], [None])
 
 
+@ONE_STACK
 def test_a_full_temporary_folder_is_named(job):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (16, 16))
