@@ -99,6 +99,7 @@ class Liveness(NamedTuple):
     seconds_left: float = 0.0  # Negative past the deadline.
     idle: float = 0.0
     deadline: float = 0.0
+    step_deadline: float | None = None  # That of a plain step, whatever the phase.
     step: int | None = None
     first_step: int | None = None
     step_is_inferred: bool = False  # It is an optimizer's count, which a script may resume without.

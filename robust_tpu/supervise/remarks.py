@@ -17,6 +17,7 @@ from .state import BUSY_HOST_DEADLINES, AttemptState
 
 _CONNECT_SECONDS = 10.0  # A Python connects before its first line, so a command that has not by now is unguarded.
 _OFFER_SECONDS = 5.0  # Of training.
+_STEPS_NOT_OFFERED = 10
 _LOSS_SECONDS = 300.0  # TensorBoard's writers keep their events for up to two minutes.
 _NO_PYTHON = "it has started no Python that has robust_tpu and reads PYTHONPATH (-E, -I and -S do not)"
 
@@ -98,6 +99,8 @@ def _why_no_saves(state: AttemptState, settings: RunSettings, now: float) -> str
             "no step has been offered for a save so far. Call a CheckpointManager's save at every step (TensorFlow's "
             "needs checkpoint_interval), or save whenever robust_tpu.should_save(step) is true"
         )
+    if saving.rate is None and (state.steps.last or 0) > saving.step + _STEPS_NOT_OFFERED:
+        return "the script passes over most steps without offering them for a save"
     if settings.host.total == 1 and state.followers:
         unreachable = obstacle([Ballot(len(state.followers), saving.processes)])
         if unreachable is not None:

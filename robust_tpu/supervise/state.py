@@ -254,8 +254,7 @@ class AttemptState:
         self.waits.on_heartbeat(liveness, self.vitals.began_at is not None, now)
         if liveness.has_deadline:
             self.learns_deadlines = liveness.learns
-        if liveness.has_deadline and liveness.phase_kind is PhaseKind.STEP:
-            self.step_deadline = liveness.deadline or self.step_deadline
+            self.step_deadline = liveness.step_deadline or self.step_deadline
 
     def _follow_saving(self, before: Heartbeat, beat: Heartbeat, now: float) -> None:
         if beat.losses.finite > before.losses.finite:  # The latest may be from before a save that is already seen.

@@ -320,6 +320,7 @@ class Monitor:
             seconds_left=deadline - idle,
             idle=idle,
             deadline=deadline,
+            step_deadline=self.timers.step_deadline,
             step=self.timers.step,
             stall=self.error.report.summary if self._reported and self.error else None,
             input_share=self.pace.input_share,

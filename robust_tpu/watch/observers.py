@@ -11,7 +11,17 @@ from ..base.messages import Heartbeat, Liveness
 from .last_resort import last_resort
 
 _EXACT_CHANGES = 6  # Between two regular heartbeats.
-_OF_THE_NEAREST = ("phase", "phase_kind", "paused", "seconds_left", "idle", "deadline", "input_share", "learns")
+_OF_THE_NEAREST = (
+    "phase",
+    "phase_kind",
+    "paused",
+    "seconds_left",
+    "idle",
+    "deadline",
+    "step_deadline",
+    "input_share",
+    "learns",
+)
 
 
 def publish(armed: Sequence[tuple[Liveness, float | None]], step: int | None, is_active: bool) -> None:

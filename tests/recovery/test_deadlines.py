@@ -5,11 +5,11 @@ import math
 
 import pytest
 
-from robust_tpu.base.messages import Heartbeat, Lifecycle
+from robust_tpu.base.messages import Heartbeat, Lifecycle, Saving
 from robust_tpu.base.stacks import Frame
 from robust_tpu.model_dir.folder import Change
 from robust_tpu.model_dir.layouts import STEP, Saved
-from robust_tpu.supervise import events, policy
+from robust_tpu.supervise import events, policy, remarks
 from robust_tpu.supervise.outcomes import Ending
 from robust_tpu.supervise.shutdown import can_still_save
 from tests.simulator import time_kept
@@ -137,6 +137,17 @@ def test_a_stopped_process_gets_the_step_deadline_in_any_phase(phase):
     assert trainer.fall_silent(1700, stopped=[PID]) == about(600)
     assert "has been stopped" in trainer.ending.cause
     assert not trainer.ending.is_early
+
+
+def test_a_step_that_was_given_longer_for_its_other_work_is_no_exception():
+    trainer = Trainer(step_timeout=600).train(3).beat(deadline=1800, seconds_left=1800, step_deadline=20)
+    assert trainer.fall_silent(1700, stopped=[PID]) == about(20)
+
+
+def test_a_script_that_offers_only_the_steps_that_it_saves_anyway_is_told_so():
+    trainer = Trainer(save_every="auto").beat(saving=Saving(step=0)).train(20)
+    (remark,) = remarks.during(trainer.state, trainer.settings, trainer.now)
+    assert remark.text.startswith("--save-every cannot be honoured: the script passes over most steps")
 
 
 def test_a_stopped_helper_beside_a_command_that_works_is_left_alone():

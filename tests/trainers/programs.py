@@ -45,6 +45,7 @@ class Program:
     last_step = STEPS  # As the program numbers it.
     blocked_shard = BLOCKED_STEP // STEPS_PER_SHARD
     trials = 1
+    saves_at_any_step = False
 
     @property
     def python(self):
@@ -107,6 +108,7 @@ class Tunix(Program):
     environment = "trainers-jax"
     loss_tag = "train/loss"
     midway = r"Train step 250 "
+    saves_at_any_step = True
 
 
 class ModelGarden(Program):
@@ -115,6 +117,7 @@ class ModelGarden(Program):
     loss_tag = "training_loss"
     midway = r"train \| step: +250 "
     blocked_shard = 34  # Where the config's seed shuffles the files, this one is read at BLOCKED_STEP.
+    saves_at_any_step = True  # Of those at which a loop ends.
     config = SCRIPTS / "model_garden.yaml"
 
     def prepare(self, data):

@@ -75,6 +75,7 @@ def healthy(job):
     assert job.attempts()[0]["last_step"] == job.program.last_step
     status = job.status()
     assert (status["state"], status["step"]) == ("finished", job.program.last_step)
+    assert status["advice"] == []
 
 
 def blocked_input(job):
@@ -129,6 +130,7 @@ def killed(job):
 def frozen(job):
     with job.supervised():
         fault_time = job.signal_midway(signal.SIGSTOP)
+        job.wait_until(job.attempts, "an end to the frozen attempt", NOTICE_SECONDS)
         assert job.wait() == 0
     assert job.outcomes() == ["stalled", "finished"]
     assert_resumed(job, fault_time)
@@ -144,6 +146,20 @@ def nan_loss(job):
     assert "NaN" in job.attempts()[0]["cause"]
 
 
-@pytest.mark.parametrize("case", [healthy, blocked_input, killed, frozen, nan_loss])
+def notice(job):
+    """With every flag for losing less time. A program that offers no step for a save is told so."""
+    with job.supervised("--save-every", "auto", "--save-on-notice", "--rollback-on-nan", "--step-timeout", "auto"):
+        fault_time = job.signal_midway(signal.SIGTERM)
+        assert job.wait() == 0
+    assert job.outcomes() == ["preempted", "finished"]
+    assert_resumed(job, fault_time)
+    saved = job.attempts()[0]["saved_on_notice"]
+    if job.program.saves_at_any_step:
+        assert 2 * STEPS_PER_CHECKPOINT < saved <= job.attempts()[1]["first_step"]
+    else:
+        assert "cannot be honoured" in job.printed()
+
+
+@pytest.mark.parametrize("case", [healthy, blocked_input, killed, frozen, nan_loss, notice])
 def test_program(job, case):
     case(job)
