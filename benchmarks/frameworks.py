@@ -14,6 +14,7 @@ import tempfile
 import time
 
 import robust_tpu
+from robust_tpu.adapters.implicit.sampler import Sampler
 from robust_tpu.base.patches import Patches
 from robust_tpu.watch.loss import LossCheck
 from robust_tpu.watch.monitor import Monitor
@@ -27,6 +28,7 @@ class Stopwatch:
         self.is_on, self.bursts, self.background = True, [], 0.0
         self._hooks, self._post_hook, self._began = [], None, None
         Patches().wrap(Monitor, "_tick", self._count_cpu)
+        Patches().wrap(Sampler, "_sample", self._count_cpu)
         Patches().wrap(LossCheck, "_read", self._count_cpu)
         Patches().wrap(Patches, "replace", self._record_hooks)
 
