@@ -59,9 +59,8 @@ class Requests:
         if self._settings.save_every is None:
             return None
         history = self._history.followed_by(self._state.saving, now)
-        return float(
-            f"{save_interval.between_saves(self._settings.save_every, history):.3g}"
-        )  # So that it rarely changes.
+        seconds = save_interval.between_saves(self._settings.save_every, history)
+        return float(f"{seconds:.3g}")  # Rounded, so that it rarely changes.
 
     def _interval_in_steps(self, trainer: Saving, now: float) -> int | None:
         seconds = self._interval(now)
