@@ -16,7 +16,6 @@ from ..base.extras import require
 _CHUNK_BYTES = 1 << 18
 _ZSTD_INPUT_BYTES = 1 << 11  # It unpacks to at most 64 MiB.
 ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError)  # What a truncated or corrupt archive raises.
-_UNREADABLE = {rb"PK\x03\x04": "zip", rb"(?s).{257}ustar(\x00|  \x00)": "tar"}
 
 
 def unpack(file: io.BufferedReader[Any]) -> tuple[Iterator[bytes], bool]:
@@ -31,11 +30,6 @@ def unpack(file: io.BufferedReader[Any]) -> tuple[Iterator[bytes], bool]:
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):  # pzstd begins with a frame to skip.
         return _zstd_frames(file), True
     return _chunks(file), False
-
-
-def unreadable_kind(start: bytes) -> str | None:
-    """The name of the archive format that begins so, if it is one that `unpack` does not know."""
-    return next((kind for magic, kind in _UNREADABLE.items() if re.match(magic, start)), None)
 
 
 def _chunks(file: Any) -> Iterator[bytes]:

@@ -13,9 +13,8 @@ from ..data import fingerprint
 from ..data.batches import Batches, Share
 from ..errors import CorpusError
 from .formats import Encoder, Tokens
-from .index import Corpus
 from .schedule import Layout, Order
-from .stream import Stream
+from .stream import BlockStore, Stream
 
 Batch = Dict[str, Any]
 _TOKENS_AT_ONCE = 1 << 15  # Small batches are looked up several at a time.
@@ -24,7 +23,7 @@ _SUFFIXES = ("", "_reverse")
 
 @dataclass
 class TextBatches(Batches):
-    corpus: Corpus
+    corpus: BlockStore
     encoder: Encoder
     order: Order  # Of the first epoch.
     reversals: tuple[bool, ...]
@@ -38,7 +37,8 @@ class TextBatches(Batches):
         return self.order.shuffle_shards
 
     def layout(self, share: Share) -> Layout:
-        layout = Layout(self.corpus.num_tokens, share.global_rows, share.num_steps, self.padded)
+        self.corpus.check_rows(share.batch_size)
+        layout = Layout(self.corpus.inventory.num_tokens, share.global_rows, share.num_steps, self.padded)
         if not layout.batches:
             raise CorpusError(
                 f"The corpus has {layout.num_tokens:,} tokens, fewer than one batch of {layout.rows} rows x "
@@ -63,12 +63,12 @@ class TextBatches(Batches):
         return {key + suffix: kind for suffix in _SUFFIXES[: len(self.reversals)] for key, kind in spec.items()}
 
     def fingerprint(self, share: Share) -> str:
-        order = self.order
+        inventory = self.corpus.inventory
         return fingerprint.make(
             fingerprint.make(segments=True) if self.segmented else "{}",
-            corpus=f"{self.corpus.num_tokens} tokens, digest {self.corpus.digest()}",
+            corpus=f"{inventory.num_tokens} tokens, digest {inventory.digest}",
             vocabulary=self.encoder.describe(),
-            order=f"seed={order.seed}, test={not order.shuffle_shards}, shuffle_on_load={order.shuffle_sentences}",
+            order=self.corpus.describe(self.order),
             directions=" and ".join("reverse" if reverse else "forward" for reverse in self.reversals),
             batch=f"{share.global_rows} rows x {share.num_steps} steps, pad_last_batch={self.padded}",
         )
@@ -116,8 +116,8 @@ class TextBatches(Batches):
         batches = self.encoder.batches(tokens, num_steps, reverse)
         if not self.segmented:
             return batches
-        markers = self.encoder.markers(tokens)[:, :-1]
-        openings = np.split(markers, markers.shape[1] // num_steps, axis=1)
+        firsts = self.encoder.openings(tokens, reverse)[:, :-1]
+        openings = np.split(firsts, firsts.shape[1] // num_steps, axis=1)
         return ({**batch, **_segments(opens)} for batch, opens in zip(batches, openings))
 
 

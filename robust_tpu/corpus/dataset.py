@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import os
-import re
+import math
+import numbers
 from typing import Any, Callable, Iterable, Iterator, Mapping
 
 from ..base import arguments, storage
 from ..base.arrays import Array
-from ..base.output import log
 from ..data import batches as stepwise, files, keras_fit
 from ..data.batches import Share
 from ..data.feed import Feed, batch_size_from
-from ..data.indexing import abridged
 from ..errors import ConfigError
-from . import tf_input, tfrecords
+from . import opening, tf_input, tfrecords
 from .batches import Batch, TextBatches
 from .bilm import advice, options as bilm_options, words
 from .bilm.encoder import WordEncoder
 from .bilm.scanner import WordScanner
 from .documents import ReadOptions
 from .formats import Encoder, Scanner
-from .index import Corpus
 from .schedule import Order
 from .subwords.encoder import SubwordEncoder, SubwordScanner
 from .subwords.tokenizer import Tokenizer
-
-_NO_TRAINING_TEXT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|held.?out|vocab|vocabulary)(?![a-z])")
 
 
 class ShardedLMDataset:
@@ -51,11 +46,14 @@ class ShardedLMDataset:
         pad_last_batch: Pad each epoch's last tokens to a batch instead of dropping them, and add "weights".
         segments: Add "segment_ids" and "positions", which distinguish the documents in a row.
         start_step: The first batch, for a loop that passes no start, such as bilm's.
-        text_field: The field of JSON Lines and Parquet files that holds the text.
+        text_field: The field of JSON Lines and Parquet files that holds the text, or its path, such as "meta.body".
         held_out: Files to leave out although `filepattern` matches them.
         encoding: The encoding of files with no byte-order mark. By default UTF-8, whatever the locale.
         skip_bad_shards: Leave out files with invalid content, with a warning.
+        max_bad_documents: Leave out up to this many lines or rows that hold no valid text, each with a warning.
         index_dir: A folder in which hosts share the scan's results.
+        cache_limit: Stream this host's share from `index_dir`, holding at most this many bytes of it, and none on disk.
+            With `shuffle_on_load`, the order is not the one without a limit. The limit's value has no effect on it.
         progress: How the scan shows its progress: "auto", "bars", "lines", "json" or "none".
 
     Raises:
@@ -90,7 +88,9 @@ class ShardedLMDataset:
         held_out: files.Patterns | None = None,
         encoding: str | None = None,
         skip_bad_shards: bool = False,
+        max_bad_documents: int = 0,
         index_dir: storage.PathLike | None = None,
+        cache_limit: float | None = None,
         progress: str = "auto",
     ) -> None:
         if epochs is None and not test:
@@ -104,9 +104,12 @@ class ShardedLMDataset:
         self._start_step = arguments.integer("start_step", start_step, minimum=0)
         self._vocab, self._progress = vocab, progress
 
-        scanner, encoder = _format(vocab, ReadOptions.of(encoding, text_field))
-        corpus = Corpus(_choose_files(filepattern, held_out, test), scanner, progress, index_dir)
-        corpus.require_text(skip_bad_shards)
+        scanner, encoder = _format(vocab, ReadOptions.of(encoding, text_field, max_bad_documents))
+        found = opening.find(filepattern, index_dir, held_out)
+        if not test:
+            opening.warn_if_not_for_training(found)
+        corpus = opening.open_corpus(found, scanner, index_dir, _check_cache_limit(cache_limit), progress)
+        corpus.inventory.require_text(skip_bad_shards, max_bad_documents)
         if isinstance(encoder, WordEncoder):
             sample = words.of_blocks(corpus.sample())
             encoder.require_same_as_vocab(sample)
@@ -127,12 +130,12 @@ class ShardedLMDataset:
     @property
     def shards(self) -> list[str]:
         """The files in use, sorted."""
-        return [shard.path for shard in self._batches.corpus.shards]
+        return [shard.path for shard in self._batches.corpus.inventory.shards]
 
     @property
     def num_tokens(self) -> int:
         """Predictions in one epoch, over all hosts: the words or ids, and one for each sentence or document."""
-        return self._batches.corpus.num_tokens
+        return self._batches.corpus.inventory.num_tokens
 
     @property
     def epoch(self) -> int:
@@ -357,23 +360,12 @@ def _format(vocab: Any, reading: ReadOptions) -> tuple[Scanner, Encoder]:
     if not isinstance(vocab, Tokenizer):
         return WordScanner(reading), WordEncoder(vocab)
     encoder = SubwordEncoder(vocab)
-    return SubwordScanner(encoder.backend, reading), encoder
+    return SubwordScanner(encoder.backend, reading, encoder.bos), encoder
 
 
-def _choose_files(filepattern: files.Patterns, held_out: files.Patterns | None, test: bool) -> list[files.File]:
-    found = files.find(filepattern)
-    if held_out is not None:
-        unwanted = {os.path.realpath(file.path) for file in files.find(held_out, "held_out")}
-        overlap = [file.path for file in found if os.path.realpath(file.path) in unwanted]
-        if len(overlap) == len(found):
-            arguments.refuse("held_out", held_out, "matches every file of the corpus", "Narrow it.")
-        if overlap:
-            log.warning("Leaving out held-out files that the pattern matches: %s", ", ".join(abridged(overlap)))
-        found = [file for file in found if os.path.realpath(file.path) not in unwanted]
-    suspect = [file.path for file in found if _NO_TRAINING_TEXT.search(os.path.basename(file.path).lower())]
-    if not test and 0 < len(suspect) < len(found):
-        log.warning(
-            "Training on files that, by their names, are not training text: %s. Narrow the pattern, or pass held_out.",
-            ", ".join(abridged(suspect)),
-        )
-    return found
+def _check_cache_limit(limit: float | None) -> int | None:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not 0 < limit < math.inf:
+        arguments.refuse("cache_limit", limit, "must be a number of bytes above 0", "For 1 GiB, pass 2**30.")
+    return int(limit)

@@ -2,40 +2,63 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import re
 from typing import Any, Iterator, NamedTuple
 
 from ..base import arguments
-from ..base.extras import require
-from ..base.failures import printable, shorten
+from ..base.failures import shorten
 from ..data.files import Source
 from ..data.indexing import BadFile
-from . import text
+from . import parquet, text
 
 MAX_DOCUMENT_BYTES = 1 << 26
 LINES, JSON_LINES, PARQUET = "lines", "jsonl", "parquet"
+DEFAULT_FIELD = "text"
 _ENDING = r"(-\d+-of-\d+)?(\.(gz|gzip|bz2|xz|zst|zstd))?$"
 _SUFFIXES = {JSON_LINES: r"\.(jsonl|ndjson|jsonlines|json)", PARQUET: r"\.(parquet|parq|pq)"}
-_PARQUET_ROWS = 256
+_HEADER_BYTES = 1 << 16
+_PARQUET_CHARACTERS = 1 << 18  # Rows are passed on in groups of this size, as lines are in chunks.
 
 
 def format_of(path: str) -> str:
     return next((name for name, suffix in _SUFFIXES.items() if re.search(suffix + _ENDING, path.lower())), LINES)
 
 
+def is_table(path: str) -> bool:
+    """Whether it is named like a CSV or TSV file. Such a file is read as lines."""
+    return re.search(r"\.[ct]sv" + _ENDING, path.lower()) is not None
+
+
 class ReadOptions(NamedTuple):
     encoding: str | None
     text_field: str
+    max_bad_documents: int = 0
 
     @classmethod
-    def of(cls, encoding: str | None, text_field: str) -> ReadOptions:
+    def of(cls, encoding: str | None, text_field: str, max_bad_documents: int = 0) -> ReadOptions:
         if not isinstance(text_field, str) or not text_field:
             arguments.refuse("text_field", text_field, "must be the name of one field", 'For example, pass "text".')
-        return cls(text.check_encoding(encoding), text_field)
+        limit = arguments.integer("max_bad_documents", max_bad_documents, minimum=0)
+        return cls(text.check_encoding(encoding), text_field, limit)
 
     def cache_key(self, path: str) -> list[Any]:
-        return [self.encoding] if format_of(path) == LINES else [self.encoding, self.text_field]
+        """An index lists the documents that it lacks, so it holds for any `max_bad_documents`."""
+        if format_of(path) == LINES and not is_table(path):
+            return [self.encoding]
+        return [self.encoding, self.text_field]
+
+
+def require_no_column(path: str, chunk: bytes, field: str) -> None:
+    """Refuse a table that begins with `chunk`, if `field` asks for one column of it."""
+    if not is_table(path):
+        return
+    header = chunk[:_HEADER_BYTES].decode(errors="ignore").replace("\0", "").splitlines()[:1]
+    columns = [name.strip() for mark in ",;\t" for row in csv.reader(header, delimiter=mark) for name in row]
+    if field != DEFAULT_FIELD or field in columns:
+        fix = "Convert it to JSON Lines or Parquet. To train on its raw lines, end its name in .txt."
+        raise BadFile(f"{path}: a CSV or TSV file, from which text_field={field!r} cannot be read. {fix}")
 
 
 def looks_like_json(chunk: bytes) -> bool:
@@ -51,6 +74,7 @@ class Documents:
 
     def __init__(self, source: Source, reading: ReadOptions) -> None:
         self._source, self._reading, self._format = source, reading, format_of(source.path)
+        self.bad = text.BadDocuments(source.path, reading.max_bad_documents)
         self.done = 0.0  # The share of the file that has been read.
         self.looks_like_json: bool | None = None  # Although it is read as lines.
 
@@ -67,71 +91,99 @@ class Documents:
         yield group
 
     def _lines(self) -> Iterator[list[str]]:
-        file = text.TextFile(self._source, self._reading.encoding, MAX_DOCUMENT_BYTES)
+        file = text.TextFile(self._source, self._reading.encoding, MAX_DOCUMENT_BYTES, self.bad)
         number = 1
         for chunk in filter(None, file):
             lines = chunk.splitlines()
             self.done = self._source.share_read
             if self._format == JSON_LINES:
-                yield [self._field(line, at) for at, line in enumerate(lines, number) if line and not line.isspace()]
+                yield list(self._fields(lines, number))
             else:
-                self.looks_like_json = looks_like_json(chunk) if number == 1 else self.looks_like_json
+                if number == 1:
+                    require_no_column(self._source.path, chunk, self._reading.text_field)
+                    self.looks_like_json = looks_like_json(chunk)
                 yield [line for line in map(bytes.decode, lines) if line and not line.isspace()]
             number += len(lines)
 
-    def _field(self, line: bytes, number: int) -> str:
-        try:
-            record = json.loads(line.decode())
-        except (ValueError, RecursionError) as error:
-            why = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise self._bad(f"line {number}", f"not JSON ({why}). Put one complete object on each line.") from None
-        if not isinstance(record, dict):
-            raise self._bad(f"line {number}", f"a JSON {type(record).__name__}. Put one object on each line.")
-        value = record.get(self._reading.text_field)
-        if not isinstance(value, str):
-            raise self._no_text(f"line {number}", list(record), value)
-        try:
-            value.isascii() or value.encode()
-        except UnicodeEncodeError as error:
-            fault = f"the text has half a surrogate pair, {value[error.start]!a}. Remove it."
-            raise self._bad(f"line {number}", fault) from None
-        return value
+    def _fields(self, lines: list[bytes], first_number: int) -> Iterator[str]:
+        for number, line in enumerate(lines, first_number):
+            if not line or line.isspace():
+                continue
+            try:
+                yield self._text_of(_parse_object(line))
+            except _NoText as fault:
+                self.bad.add(f"line {number}", str(fault))
 
     def _rows(self) -> Iterator[list[str]]:
-        pyarrow = require("pyarrow", extra="parquet", feature=f"Reading {self._source.path}")
-        parquet = require("pyarrow.parquet", extra="parquet", feature=f"Reading {self._source.path}")
-        field, read = self._reading.text_field, 0
-        try:
-            file = parquet.ParquetFile(self._source, buffer_size=1 << 20, pre_buffer=False)
-            if field not in file.schema_arrow.names:
-                raise self._no_text("its schema", file.schema_arrow.names, None)
-            for batch in file.iter_batches(_PARQUET_ROWS, columns=[field], use_threads=False):
-                values = batch.column(0).to_pylist()
-                for number, value in enumerate(values, read + 1):
-                    self._require_document(value, f"row {number}")
-                read += len(values)
-                self.done = read / file.metadata.num_rows
-                yield values
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            why = shorten(printable(str(error)), 200)
-            raise self._bad(
-                f"row {read + 1} or later", f"truncated, corrupt or not Parquet ({why}). Copy it again."
-            ) from None
+        rows = parquet.Rows(self._source, self._reading.text_field)
+        some: list[str] = []
+        size = 0
+        for number, row in enumerate(rows, 1):
+            try:
+                some.append(self._text_of(row))
+                size += len(some[-1]) + 1
+            except _NoText as fault:
+                self.bad.add(f"row {number}", str(fault))
+            if size >= _PARQUET_CHARACTERS:
+                self.done = rows.share_read
+                yield some
+                some, size = [], 0
+        yield some
 
-    def _require_document(self, value: object, place: str) -> None:
-        if not isinstance(value, str):
-            raise self._no_text(place, [self._reading.text_field], value)
-        if len(value) > MAX_DOCUMENT_BYTES:
-            raise self._bad(place, f"longer than the limit of {MAX_DOCUMENT_BYTES:,} bytes. Split the document.")
-
-    def _no_text(self, place: str, fields: list[str], value: object) -> BadFile:
+    def _text_of(self, record: dict[str, Any]) -> str:
         field = self._reading.text_field
-        if field not in fields:
-            return self._bad(
-                place, f"no field {field!r}, only {shorten(repr(fields), 200)}. Name yours with text_field."
-            )
-        kind = "null" if value is None else f"of type {type(value).__name__}"
-        return self._bad(place, f"{field!r} is {kind}, not a string. Fix or remove it, or name another text_field.")
+        value = record[field] if field in record else _follow(field, record)
+        if isinstance(value, (str, bytes)) and len(value) > MAX_DOCUMENT_BYTES:
+            raise _NoText(f"longer than the limit of {MAX_DOCUMENT_BYTES:,} bytes. Split the document.")
+        if isinstance(value, bytes):
+            value = _decode(value, self._reading.encoding or "utf-8")
+        if not isinstance(value, str):
+            kind = "null" if value is None else f"of type {type(value).__name__}"
+            raise _NoText(f"{field!r} is {kind}, not a string. Fix or remove it, or name another text_field.")
+        if not value.isascii():
+            _require_whole_characters(value)
+        return value
 
-    def _bad(self, place: str, fault: str) -> BadFile:
-        return BadFile(f"{self._source.path}, {place}: {fault}")
+
+class _NoText(Exception):
+    """Why a line or a row holds no document."""
+
+
+def _parse_object(line: bytes) -> dict[str, Any]:
+    try:
+        record = json.loads(line.decode())
+    except (ValueError, RecursionError) as error:
+        why = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise _NoText(f"not JSON ({why}). Put one complete object on each line.") from None
+    if not isinstance(record, dict):
+        raise _NoText(f"a JSON {type(record).__name__}. Put one object on each line.")
+    return record
+
+
+def _follow(path: str, record: dict[str, Any]) -> Any:
+    """The value at a dotted path, such as "meta.body" or "turns.0.text"."""
+    value: Any = record
+    for name in path.split("."):
+        if value is None:
+            return None
+        if isinstance(value, list):
+            value = {str(place): item for place, item in enumerate(value)}
+        names = list(value) if isinstance(value, dict) else []
+        if name not in names:
+            raise _NoText(f"no field {path!r}, only {shorten(repr(names), 200)}. Name yours with text_field.")
+        value = value[name]
+    return value
+
+
+def _decode(value: bytes, encoding: str) -> str:
+    try:
+        return value.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise _NoText(text.undecodable(value[error.start : error.end], encoding)) from None
+
+
+def _require_whole_characters(value: str) -> None:
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise _NoText(f"the text has half a surrogate pair, {value[error.start]!a}. Remove it.") from None

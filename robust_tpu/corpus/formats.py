@@ -10,12 +10,14 @@ from ..data import parallel
 from ..data.budget import Progress
 from ..data.cache import CacheEntry, Header
 from ..data.files import File
+from .documents import ReadOptions
 
 
 class Scanner(abc.ABC):
     """It is sent to other processes if its pool has any."""
 
     copy_suffix: str
+    reading: ReadOptions
 
     @property
     def reuses(self) -> bool:
@@ -27,8 +29,8 @@ class Scanner(abc.ABC):
     def pool(self) -> parallel.Pool: ...
 
     @abc.abstractmethod
-    def cache_key(self, path: str) -> list[Any]:
-        """All that decides the file's index, apart from its content."""
+    def cache_keys(self, path: str) -> list[list[Any]]:
+        """All that decides the file's index, apart from its content. Further keys are those of earlier releases."""
 
     @abc.abstractmethod
     def __call__(self, file: File, entry: CacheEntry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
@@ -66,6 +68,10 @@ class Encoder(abc.ABC):
     @abc.abstractmethod
     def markers(self, tokens: Tokens) -> Array:
         """Whether each item is a marker."""
+
+    def openings(self, tokens: Tokens, reverse: bool) -> Array:
+        """Whether each item, as an input, is the first of its sentence."""
+        return self.markers(tokens)
 
     @abc.abstractmethod
     def batches(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:

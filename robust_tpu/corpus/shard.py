@@ -32,7 +32,7 @@ class Shard(NamedTuple):
 
     @classmethod
     def of(cls, path: str, index: Index) -> Shard:
-        header, body, entry = index
+        header, body, entry, _ = index
         local = entry.copy if header["copied"] else path
         return cls(path, entry, local, header["size"], header["sentences"], np.frombuffer(body, BLOCK))
 
@@ -92,6 +92,7 @@ class Indexer:
         self._offsets = array.array("q", [offset])
         self._first_tokens = array.array("q", [0])
         self._checksums = array.array("q", [0])
+        self._whole_checksum = 0
 
     @property
     def index_bytes(self) -> int:
@@ -112,13 +113,16 @@ class Indexer:
         self._stretch = int(stretches[-1])
         self._tokens += int(sizes.sum())
         self._sentences += len(sizes)
+        self._whole_checksum = zlib.crc32(chunk, self._whole_checksum)
         self.position += len(chunk)
 
-    def result(self, **facts: Any) -> tuple[Header, bytes]:
+    def result(self, copied: bool, **facts: Any) -> tuple[Header, bytes]:
         blocks = np.zeros(len(self._offsets), BLOCK)
         blocks["offset"] = self._offsets
         blocks["size"] = np.diff(self._offsets, append=self.position)
         blocks["tokens"] = np.diff(self._first_tokens, append=self._tokens)
         blocks["checksum"] = self._checksums
-        header = {**facts, "size": self.position, "sentences": self._sentences}
+        header = {"copied": copied, **facts, "size": self.position, "sentences": self._sentences}
+        if copied:
+            header["copy_checksum"] = self._whole_checksum
         return header, blocks.tobytes() if self._sentences else b""

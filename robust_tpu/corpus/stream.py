@@ -6,36 +6,82 @@ target it closes the one before.
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+import abc
+import contextlib
+from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 
 from ..base.arrays import Array
 from .formats import Encoder, Tokens
-from .index import Corpus
+from .inventory import Inventory
 from .schedule import BLOCK_TOKENS, Order
 
 _GROUP_WINDOWS = 16  # How many are read at once: enough to hide NumPy's cost per call, too few for a pause.
 
 
+class Blocks(NamedTuple):
+    numbers: Array  # In the corpus.
+    tokens: Array  # Of each block.
+    contents: list[bytes]  # Each holds one block, or several.
+
+
+class Reader(abc.ABC):
+    """Finds the blocks of one epoch for rows that advance through its stream."""
+
+    @abc.abstractmethod
+    def covering(self, first_row: int, positions: Array, size: int) -> tuple[Blocks, Array]:
+        """The blocks with `size` tokens from each position on, and where in them each row's tokens begin.
+
+        A row's next position is never before its last token here. A position past the end gets the last block.
+        """
+
+    @abc.abstractmethod
+    def everything(self, blocks_at_once: int) -> Iterator[Blocks]:
+        """All blocks, in the epoch's order."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class BlockStore(abc.ABC):
+    """A scanned corpus, on this host or streamed to it."""
+
+    inventory: Inventory
+
+    @abc.abstractmethod
+    def reader(self, order: Order, positions: Array, length: int) -> Reader:
+        """For rows that will read `length` tokens from `positions` on."""
+
+    @abc.abstractmethod
+    def sample(self) -> list[bytes]:
+        """Blocks from all over the corpus."""
+
+    def describe(self, order: Order) -> str:
+        """For the fingerprint."""
+        return f"seed={order.seed}, test={not order.shuffle_shards}, shuffle_on_load={order.shuffle_sentences}"
+
+    def check_rows(self, rows: int) -> None:  # noqa: B027
+        """Raise ConfigError if so many rows cannot be read at once."""
+
+
 class Stream:
     """One epoch. `reversals` says for each direction that is wanted whether it reverses the sentences."""
 
-    def __init__(self, corpus: Corpus, encoder: Encoder, order: Order, reversals: Sequence[bool]) -> None:
+    def __init__(self, corpus: BlockStore, encoder: Encoder, order: Order, reversals: Sequence[bool]) -> None:
         self._corpus = corpus
         self._encoder = encoder
         self._order = order
         self._reversals = reversals
         self._window_tokens = encoder.window_blocks * BLOCK_TOKENS
-        self._blocks = order.blocks(corpus.shard_blocks)
-        self._ends = np.cumsum(corpus.block_tokens[self._blocks], dtype=np.int64)
 
     def pieces(self) -> Iterator[Tokens]:
         """The entire stream in the first direction, as runs of complete sentences between two markers."""
-        step = 2 * self._encoder.window_blocks
-        for first in range(0, len(self._blocks), step):
-            text, items, streams = self._arrange(self._blocks[first : first + step])
-            yield Tokens(text, np.zeros((1, 1), np.intp), items[streams[0]][None])
+        reader = self._corpus.reader(self._order, np.zeros(1, np.int64), self._corpus.inventory.num_tokens)
+        with contextlib.closing(reader):
+            for blocks in reader.everything(2 * self._encoder.window_blocks):
+                text, items, streams = self._arrange(blocks)
+                yield Tokens(text, np.zeros((1, 1), np.intp), items[streams[0]][None])
 
     def columns(self, positions: Array, length: int, width: int) -> Iterator[list[Tokens]]:
         """Advance from each of `positions` by `length` tokens, `width` at a time.
@@ -43,53 +89,44 @@ class Stream:
         Yields the next `width` + 1 tokens of all rows, for each direction; they are valid until the
         next are asked for. Rows read ahead in groups, which take turns so that no batch waits for all of them.
         """
-        window = max(self._window_tokens, self._corpus.typical_block_tokens)  # Very long lines make big blocks.
+        window = max(self._window_tokens, self._corpus.inventory.typical_block_tokens)  # Long lines make big blocks.
         turns = -(-window // width)
         group_rows = max(_GROUP_WINDOWS * self._window_tokens // (turns * width), 1)
-        groups = [positions[first : first + group_rows] for first in range(0, len(positions), group_rows)]
-        pool = _TextPool(len(groups))
-        readers = [
-            self._read_ahead(group, length, width, turns, turns - number * turns // len(groups), pool, number)
-            for number, group in enumerate(groups)
-        ]
+        first_rows = range(0, len(positions), group_rows)
+        pool = _TextPool(len(first_rows))
         owners = np.arange(len(positions))[:, None] // group_rows
-        for parts in zip(*readers):
-            yield [Tokens(pool.text, owners * pool.room, items) for items in np.concatenate(parts, axis=1)]
 
-    def _read_ahead(
-        self, positions: Array, length: int, width: int, turns: int, first_turns: int, pool: _TextPool, number: int
-    ) -> Iterator[Array]:
-        done = 0
-        while done < length:
-            size = min((turns if done else first_turns) * width, length - done)
-            text, items = self._window(positions + done, size + 1)
-            pool.put(number, text)
-            for column in range(0, size, width):
-                yield items[:, :, column : column + width + 1]
-            done += size
+        def read_ahead(reader: Reader, group: int, first_row: int) -> Iterator[Array]:
+            starts = positions[first_row : first_row + group_rows]
+            done, columns = 0, turns - group * turns // len(first_rows)
+            while done < length:
+                size = min(columns * width, length - done)
+                text, items = self._window(*reader.covering(first_row, starts + done, size + 1), size + 1)
+                pool.put(group, text)
+                for column in range(0, size, width):
+                    yield items[:, :, column : column + width + 1]
+                done, columns = done + size, turns
 
-    def _window(self, positions: Array, size: int) -> tuple[Array, Array]:
-        """A text, and items by direction, row and position. Past the stream's end all is markers."""
-        last = self._ends[-1] - 1
-        lows = np.searchsorted(self._ends, np.minimum(positions, last), "right")
-        highs = np.searchsorted(self._ends, np.minimum(positions + size - 1, last), "right")
-        places = np.array(sorted({p for low, high in zip(lows.tolist(), highs.tolist()) for p in range(low, high + 1)}))
-        blocks = self._blocks[places]
+        with contextlib.closing(self._corpus.reader(self._order, positions, length + 1)) as reader:
+            groups = [read_ahead(reader, group, first_row) for group, first_row in enumerate(first_rows)]
+            for parts in zip(*groups):
+                yield [Tokens(pool.text, owners * pool.room, items) for items in np.concatenate(parts, axis=1)]
+
+    def _window(self, blocks: Blocks, firsts: Array, size: int) -> tuple[Array, Array]:
+        """A text, and items by direction, row and position. A marker follows the stream's end."""
         text, items, streams = self._arrange(blocks, padding=size)
-        local_ends = np.cumsum(self._corpus.block_tokens[blocks], dtype=np.int64)
-        firsts = np.minimum(positions, last + 1) - self._ends[lows] + local_ends[np.searchsorted(places, lows)]
         window = np.empty((len(streams), len(firsts), size, *items.shape[1:]), items.dtype)
         for stream, rows in zip(streams, window):
             for first, row in zip(firsts.tolist(), rows):
                 items.take(stream[first : first + size], axis=0, out=row, mode="clip")  # "raise" would copy twice.
         return text, window
 
-    def _arrange(self, blocks: Array, padding: int = 1) -> tuple[Array, Array, list[Array]]:
+    def _arrange(self, blocks: Blocks, padding: int = 1) -> tuple[Array, Array, list[Array]]:
         """The blocks' text, their items, and each direction's tokens as numbers of items."""
-        text, items, firsts, sizes = self._encoder.locate(self._corpus.read(blocks))
-        block_ends = np.cumsum(self._corpus.block_tokens[blocks], dtype=np.int64)
+        text, items, firsts, sizes = self._encoder.locate(blocks.contents)
+        block_ends = np.cumsum(blocks.tokens, dtype=np.int64)
         counts = np.diff(np.searchsorted(np.cumsum(sizes), block_ends, "right"), prepend=0)
-        order = self._order.sentences(blocks, counts)
+        order = self._order.sentences(blocks.numbers, counts)
         firsts, sizes = firsts[order], sizes[order]
 
         marks, end = np.cumsum(sizes) - sizes, block_ends[-1]

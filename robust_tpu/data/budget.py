@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import os
 import re
 import shutil
@@ -17,7 +18,7 @@ from .files import File
 
 MEMORY_PER_INDEX_BYTE = 4  # With the arrays that order an epoch.
 _EVIDENCE_BYTES = 32 << 20  # This much of one file type is read before the rest is extrapolated from it.
-_USE_RECORDS = "or write the corpus as TFRecord files for ShardedRecordDataset, which streams them"
+_STREAM = "or scan into a bucket with `robust-tpu corpus --index-dir URL --host 0/1` and stream it with cache_limit"
 
 
 class Progress(NamedTuple):
@@ -31,17 +32,19 @@ class Progress(NamedTuple):
 class Budget:
     """Projects the needs of all files from what has been read of those with the same kind of name."""
 
-    def __init__(self, found: Sequence[File]) -> None:
+    def __init__(self, found: Sequence[File], holds_indexes: bool = True) -> None:
         self._sizes: collections.Counter[str] = collections.Counter()
         for file in found:
             self._sizes[_kind(file)] += file.size
         self._files: dict[File, Progress] = {}
         self._kinds: dict[str, Progress] = {}
         self._lock = threading.Lock()
-        self._memory = psutil.virtual_memory().total // 2
-        self._folder, self._disk = "", 0
+        self._memory = psutil.virtual_memory().total // 2 if holds_indexes else math.inf
+        self._folder, self._disk = "", math.inf
 
     def write_to(self, folder: str) -> None:
+        if storage.is_remote(folder):
+            return
         self._folder = folder
         while not os.path.isdir(folder):
             folder = os.path.dirname(folder)
@@ -62,12 +65,12 @@ class Budget:
         if memory > self._memory:
             raise CorpusError(
                 f"The corpus's index needs about {_gib(memory)} of memory, and the limit is half of this host's, "
-                f"{_gib(self._memory)}. Use a larger host, {_USE_RECORDS}."
+                f"{_gib(self._memory)}. Use a larger host, {_STREAM}."
             )
         if disk > self._disk:
             raise CorpusError(
                 f"The corpus's unpacked or tokenized copy needs about {_gib(disk)}, and {self._folder} has "
-                f"{_gib(self._disk)} free. Set ROBUST_TPU_CACHE or index_dir to a larger disk, {_USE_RECORDS}."
+                f"{_gib(self._disk)} free. Set ROBUST_TPU_CACHE or index_dir to a larger disk, {_STREAM}."
             )
 
     def _scale(self, kind: str, read: int) -> float:

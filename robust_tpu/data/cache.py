@@ -7,10 +7,11 @@ lock for a frozen process to hold.
 from __future__ import annotations
 
 import contextlib
-import functools
+import glob
 import hashlib
 import json
 import os
+import threading
 import time
 import zlib
 from pathlib import Path
@@ -32,6 +33,7 @@ class Index(NamedTuple):
     header: Header
     body: bytes
     entry: CacheEntry
+    body_offset: int = 0  # In the stored file, if it was loaded from one.
 
     @property
     def copy_bytes(self) -> int:
@@ -48,11 +50,12 @@ class CacheEntry(NamedTuple):
 
     def load(self) -> Index | None:
         """What was saved, unless it is missing, corrupt or about another state of the file."""
-        checksum, _, content = self._read().partition(b"\n")
+        stored = self._read()
+        checksum, _, content = stored.partition(b"\n")
         if checksum != b"%d" % zlib.crc32(content):
             return None
         line, _, body = content.partition(b"\n")
-        index = Index(json.loads(line), body, self)
+        index = Index(json.loads(line), body, self, len(stored) - len(body))
         return index if index.header["stamp"] == self.stamp and self._has_copy(index) else None
 
     def save(self, header: Header, body: bytes) -> None:
@@ -64,8 +67,9 @@ class CacheEntry(NamedTuple):
             with _writing(self.path, 0o666) as file:
                 file.write(content)
 
-    def writing_copy(self) -> ContextManager[BinaryIO]:
-        return _writing(self.copy, self.mode)
+    def writing_copy(self) -> ContextManager[Any]:
+        """The copy appears only if the block ends without an error."""
+        return files.Upload(self.copy) if storage.is_remote(self.copy) else _writing(self.copy, self.mode)
 
     def forget(self) -> None:
         with contextlib.suppress(OSError):
@@ -88,19 +92,27 @@ class CacheEntry(NamedTuple):
 class Cache:
     """This host's cache, and the folder `index_dir` that hosts share, if there is one.
 
-    `cache_key` lists what else an index depends on, such as the encoding. A shared folder on a disk is used in
-    place. One in a bucket is copied to and from this host's cache.
+    `cache_keys` lists what else a file's index depends on, such as the encoding. A shared folder on a disk is used in
+    place. One in a bucket is copied to and from this host's cache, unless `only_shared`.
     """
 
     def __init__(
-        self, kind: str, cache_key: Callable[[str], Sequence[Any]], copy_suffix: str, index_dir: storage.PathLike | None
+        self,
+        kind: str,
+        cache_keys: Callable[[str], Sequence[Sequence[Any]]],
+        copy_suffix: str,
+        index_dir: storage.PathLike | None,
+        only_shared: bool = False,
     ) -> None:
-        self._cache_key, self._suffix = cache_key, copy_suffix
+        self._cache_keys, self._suffix = cache_keys, copy_suffix
         self._own = str(storage.cache_dir().absolute() / f"{kind}-v{FORMAT_VERSION}")
-        self._index_dir = None if index_dir is None else storage.absolute(index_dir)
-        self._shared = self._index_dir and storage.join(self._index_dir, f"{kind}-v{FORMAT_VERSION}")
+        self.index_dir = None if index_dir is None else storage.absolute(index_dir)
+        self._shared = self.index_dir and storage.join(self.index_dir, f"{kind}-v{FORMAT_VERSION}")
         self._in_bucket = self._shared is not None and storage.is_remote(self._shared)
+        self.only_shared = only_shared
+        self._is_mirrored = self._in_bucket and not only_shared
         self._listing: set[str] | None = None
+        self._listing_lock = threading.Lock()
         self.unsaved: list[str] = []  # Why indexes could not be kept where they belong.
 
     def load(self, file: File) -> Index | None:
@@ -108,16 +120,40 @@ class Cache:
         if self._shared is None:
             return self._own_entry(file).load()
         if self._in_bucket:
-            return self._own_entry(file).load() if self._shared_entry(file).path in self._uploaded() else None
+            return self._own_entry(file).load() if self._is_mirrored and self.is_shared(file) else None
         return self._shared_entry(file).load()
 
+    def load_shared(self, file: File) -> Index | None:
+        """The index in `index_dir`, if its copy is there too."""
+        index = self._shared_entry(file).load() if self.is_shared(file) else None
+        if index and index.header.get("copied") and index.entry.copy not in self.shared_paths():
+            return None
+        return index
+
+    def is_shared(self, file: File) -> bool:
+        """Whether `index_dir` has an index of the file, which may be stale."""
+        return self._shared_entry(file).path in self.shared_paths()
+
+    def shared_paths(self) -> set[str]:
+        """What `index_dir` held when it was first listed."""
+        with self._listing_lock:
+            if self._listing is None:
+                self._listing = set(self._list_shared())
+            return self._listing
+
+    def entry_for_all(self, found: Sequence[File], suffix: str) -> CacheEntry:
+        """A place in `index_dir` for something about all of these files."""
+        names = [[self._shared_name(file), *self._cache_keys(file.path)[0]] for file in found]
+        path = f"{self._shared}/{_digest(names)}{suffix}"
+        return CacheEntry(path, "", _digest([_shared_stamp(file) for file in found]))
+
     def open_for_writing(self) -> str:
-        """The local folder that new indexes go to, cleared of what killed writers left behind."""
+        """The folder that new indexes go to, cleared of what killed writers left behind."""
         if self._shared is not None and not self._in_bucket:
             with contextlib.suppress(OSError):
                 os.makedirs(self._shared, exist_ok=True)
             if not os.access(self._shared, os.W_OK):
-                self.unsaved.append(f"index_dir {self._index_dir} is not writable")
+                self.unsaved.append(f"index_dir {self.index_dir} is not writable")
         with contextlib.suppress(OSError):
             for partial in Path(self._target, "partial").iterdir():
                 if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
@@ -128,14 +164,15 @@ class Cache:
         """Where a new index of the file belongs."""
         return self._own_entry(file) if self._target == self._own else self._shared_entry(file)
 
-    def in_bucket(self, file: File) -> Index | None:
-        return self._shared_entry(file).load() if self._in_bucket else None
+    def to_download(self, file: File) -> Index | None:
+        """The file's index in a bucket that this host's cache mirrors."""
+        return self._shared_entry(file).load() if self._is_mirrored else None
 
     def download(self, file: File, remote: Index, advance: Callable[[], None]) -> Index | None:
         """Bring an index's copy from the bucket. None if it is missing or corrupt there."""
         entry = self._own_entry(file)
         if remote.header.get("copied"):
-            if remote.entry.copy not in self._uploaded():
+            if remote.entry.copy not in self.shared_paths():
                 return None
             with files.Source(remote.entry.copy) as source, entry.writing_copy() as target:
                 checksum = _transfer(source.read, target.write, advance)
@@ -145,43 +182,53 @@ class Cache:
 
     def upload(self, file: File, index: Index, advance: Callable[[], None]) -> None:
         """The index goes last, so that it never stands without its copy."""
-        if not self._in_bucket:
+        if not self._is_mirrored:
             return
         entry, header = self._shared_entry(file), dict(index.header)
         if header.get("copied"):
-            fs, name = storage.filesystem(entry.copy)
-            call = functools.partial(files.guarded, entry.copy, verb="written")
-            with open(index.entry.copy, "rb") as source:
-                target = call(lambda: fs.open(name, "wb", block_size=_TRANSFER_BYTES))
-                header["copy_checksum"] = _transfer(source.read, lambda data: call(lambda: target.write(data)), advance)
-                call(target.close)
+            with open(index.entry.copy, "rb") as source, entry.writing_copy() as target:
+                header["copy_checksum"] = _transfer(source.read, target.write, advance)
         entry.save(header, index.body)
 
     @property
     def _target(self) -> str:
-        is_usable = self._shared is not None and not self._in_bucket and os.access(self._shared, os.W_OK)
-        return str(self._shared) if is_usable else self._own
+        if self._shared is None or self._is_mirrored:
+            return self._own
+        return self._shared if self.only_shared or os.access(self._shared, os.W_OK) else self._own
 
-    def _uploaded(self) -> set[str]:
-        if self._listing is None:
-            self._listing = {file.path for file in files.remote_matches(f"{self._shared}/*")}
-        return self._listing
+    def _list_shared(self) -> list[str]:
+        if self._in_bucket:
+            return [file.path for file in files.remote_matches(f"{self._shared}/*")]
+        return glob.glob(f"{glob.escape(self._shared)}/*.*") if self._shared else []
 
     def _own_entry(self, file: File) -> CacheEntry:
-        return self._entry(self._own, file.path, file, file.stamp, PRIVATE)
+        entries = self._entries(self._own, file.path, file, file.stamp, PRIVATE)
+        return next((entry for entry in entries if os.path.exists(entry.path)), entries[0])
 
     def _shared_entry(self, file: File) -> CacheEntry:
         """Named and stamped alike on hosts that mount or copy the data and the folder elsewhere."""
-        folder = str(self._shared)
-        if storage.is_remote(file.path):
-            return self._entry(folder, file.path, file, file.stamp, 0o666)
-        name = file.path if self._in_bucket else os.path.relpath(file.path, folder)
-        size_and_time = " ".join(file.stamp.split()[:2])
-        return self._entry(folder, name, file, size_and_time, PRIVATE | file.mode & 0o044)
+        mode = 0o666 if storage.is_remote(file.path) else PRIVATE | file.mode & 0o044
+        entries = self._entries(str(self._shared), self._shared_name(file), file, _shared_stamp(file), mode)
+        return next((entry for entry in entries if entry.path in self.shared_paths()), entries[0])
 
-    def _entry(self, folder: str, name: str, file: File, stamp: str, mode: int) -> CacheEntry:
-        key = hashlib.sha256(json.dumps([name, *self._cache_key(file.path)]).encode()).hexdigest()[:32]
-        return CacheEntry(f"{folder}/{key}.index", f"{folder}/{key}{self._suffix}", stamp, mode)
+    def _shared_name(self, file: File) -> str:
+        if storage.is_remote(file.path) or self._in_bucket:
+            return file.path
+        return os.path.relpath(file.path, self._shared)
+
+    def _entries(self, folder: str, name: str, file: File, stamp: str, mode: int) -> list[CacheEntry]:
+        """The file's place under each of its keys. The first is used, unless an earlier release filled another."""
+        stems = [f"{folder}/{_digest([name, *key])}" for key in self._cache_keys(file.path)]
+        return [CacheEntry(f"{stem}.index", f"{stem}{self._suffix}", stamp, mode) for stem in stems]
+
+
+def _shared_stamp(file: File) -> str:
+    """A local file's size and time, without its inode."""
+    return file.stamp if storage.is_remote(file.path) else " ".join(file.stamp.split()[:2])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def _writing(path: str, mode: int) -> ContextManager[BinaryIO]:

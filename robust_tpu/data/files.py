@@ -115,6 +115,42 @@ class Source(io.RawIOBase):
         super().close()
 
 
+class Upload:
+    """An object in a bucket that is written in pieces. It appears only if `with` ends without an error."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        fs, inner = storage.filesystem(path)
+        self._file = self._call(lambda: fs.open(inner, "wb", block_size=_REMOTE_READ_BYTES))
+
+    def __enter__(self) -> Upload:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if error_type is None:
+            self._call(self._file.close)
+        else:
+            self._file.closed = True  # Otherwise collecting it would complete the upload.
+
+    def write(self, data: bytes) -> None:
+        self._call(lambda: self._file.write(data))
+
+    def _call(self, call: Callable[[], T]) -> T:
+        return guarded(self._path, call, "written")
+
+
+def read_range(path: str, start: int, end: int) -> bytes | None:
+    """None if the file is missing, and fewer bytes if it ends before `end`."""
+
+    def read() -> bytes | None:
+        try:
+            return storage.read_range(path, start, end)
+        except FileNotFoundError:
+            return None
+
+    return guarded(path, read)
+
+
 def _is_encoded(info: dict[str, Any]) -> bool:
     """Whether an object is stored with `Content-Encoding: gzip`, as `gcloud storage cp --gzip-local-all` leaves it."""
     return "gzip" in str(info.get("contentEncoding")).lower()

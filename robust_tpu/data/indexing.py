@@ -32,11 +32,11 @@ class Indexed(NamedTuple):
 def index_files(
     found: Sequence[File], cache: Cache, scan: Scan, reporter: Reporter, pool: parallel.Pool, reuse: bool = True
 ) -> Indexed:
-    """Unless `reuse`, every file is scanned again."""
+    """Unless `reuse`, every file is scanned again. If the cache is `only_shared`, the indexes lack their bodies."""
     results: dict[File, Index | BadFile | None] = {}
-    budget = Budget(found)
+    budget = Budget(found, holds_indexes=not cache.only_shared)
     for file in found:
-        index = results[file] = cache.load(file) if reuse else None
+        index = results[file] = cache.load(file) if reuse and not cache.only_shared else None
         if index:
             budget.record(file, Progress(file.size, len(index.body)))
     pending = sorted((file for file in found if results[file] is None), key=lambda file: -file.size)
@@ -51,11 +51,11 @@ def index_files(
     return Indexed(indexes, [one for one in results.values() if isinstance(one, BadFile)], cache.unsaved)
 
 
-def require_good(faults: Sequence[object], has_good: bool, skip_bad_shards: bool) -> None:
+def require_good(faults: Sequence[object], has_good: bool, skip_bad_shards: bool, hints: Sequence[str] = ()) -> None:
     """Raise for the faults, or warn that their files are left out."""
     if faults and not (skip_bad_shards and has_good):
         advice = ["To leave out bad shards, use skip_bad_shards."] if has_good else []
-        raise CorpusError("\n".join([*abridged([str(fault) for fault in faults]), *advice]))
+        raise CorpusError("\n".join([*abridged([str(fault) for fault in faults]), *hints, *advice]))
     for fault in faults:
         log.warning("Skipping a bad shard: %s", fault)
 
@@ -75,7 +75,7 @@ class _Job:
     def index(self, file: File, worker: parallel.Worker) -> Index | BadFile:
         result: Index | BadFile
         try:
-            result = self._find_or_scan(file, worker)
+            result = self._share(file, worker) if self._cache.only_shared else self._find_or_scan(file, worker)
         except BadFile as fault:
             result = fault
         except OSError as error:  # A read error has already become a CorpusError.
@@ -85,9 +85,17 @@ class _Job:
         self._advance(file, worker, self._budget.progress(file)._replace(read=file.size))
         return result
 
+    def _share(self, file: File, worker: parallel.Worker) -> Index:
+        index = self._cache.load_shared(file)
+        if index is None:
+            entry, advance = self._cache.entry(file), functools.partial(self._advance, file, worker)
+            index = Index(*worker.call(self._scan, file, entry, report=advance), entry)
+            entry.save(index.header, index.body)
+        return index._replace(body=b"")
+
     def _find_or_scan(self, file: File, worker: parallel.Worker) -> Index:
         entry, advance = self._cache.entry(file), functools.partial(self._advance, file, worker)
-        index, remote = (entry.load(), self._cache.in_bucket(file)) if self._reuse else (None, None)
+        index, remote = (entry.load(), self._cache.to_download(file)) if self._reuse else (None, None)
         if remote and not index:
             advance(Progress(file.size, len(remote.body), remote.copy_bytes))
             index = self._cache.download(file, remote, advance)

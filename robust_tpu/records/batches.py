@@ -58,12 +58,15 @@ class RecordBatches(Batches):
             batch=f"{share.global_rows} records, pad_last_batch={self.padded}",
         )
 
+    def pipeline(self, share: Share) -> Pipeline:
+        return Pipeline(self.shards, self.layout(share), self.order, share, self.epochs)
+
     def dataset(self, feed: Feed, parse: Parse | None, start_step: Any, for_estimator: bool = False) -> Any:
         """It begins at the value that `start_step`, an int or a tensor, has when an iterator is made."""
         tf, layout = tensorflow(), self.layout(feed.share)
         self._log_tail(layout)
         start = tf.convert_to_tensor(start_step, tf.int64)
-        pipeline = Pipeline(self.shards, layout, self.order, feed.share, self.epochs)
+        pipeline = self.pipeline(feed.share)
         data = parsing.parsed(feed.split(pipeline.batches(start)), parse, feed.share.batch_size // feed.pulls)
         if self.padded:
             pairs = tf.data.Dataset.zip((data, feed.split(pipeline.weights(start))))

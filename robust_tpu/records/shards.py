@@ -58,7 +58,7 @@ def describe(paths: Sequence[str]) -> list[File]:
 
 def scan(found: Sequence[File], index_dir: storage.PathLike | None, progress: str) -> Scanned:
     """Read every record of the files that have no index yet."""
-    cache, reporter = Cache("records", lambda _: [], "", index_dir), Reporter("records", style=progress)
+    cache, reporter = Cache("records", lambda _: [[]], "", index_dir), Reporter("records", style=progress)
     tensorflow()  # On this thread, and before any deadline.
     indexed = indexing.index_files(found, cache, _scan, reporter, parallel.Pool(parallel.cores()))
     shards = [_shard(file.path, index) for file, index in indexed.indexes.items()]

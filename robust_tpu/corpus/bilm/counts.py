@@ -8,6 +8,7 @@ from ...base import arguments, storage
 from ...base.failures import transient
 from ...data import files
 from ...errors import CorpusError
+from .. import opening
 from ..documents import ReadOptions
 from ..index import Corpus
 from .entries import IGNORED, SPECIAL
@@ -23,6 +24,7 @@ def write_vocabulary(
     encoding: str | None = None,
     text_field: str = "text",
     skip_bad_shards: bool = False,
+    max_bad_documents: int = 0,
     progress: str = "auto",
 ) -> int:
     """Write a vocabulary: `<S>`, `</S>`, `<UNK>` and the corpus's words, the most frequent first.
@@ -37,6 +39,7 @@ def write_vocabulary(
         encoding: The encoding of files with no byte-order mark. By default UTF-8, whatever the locale.
         text_field: The field of JSON Lines and Parquet files that holds the text.
         skip_bad_shards: Leave out files with invalid content, with a warning.
+        max_bad_documents: Leave out up to this many lines or rows that hold no valid text, each with a warning.
         progress: How the scan shows its progress: "auto", "bars", "lines", "json" or "none".
 
     Returns:
@@ -50,8 +53,9 @@ def write_vocabulary(
         >>> robust_tpu.write_vocabulary("train/*.txt", "vocab.txt", min_count=2)
         6
     """
-    corpus = Corpus(files.find(filepattern), WordScanner(ReadOptions.of(encoding, text_field)), progress)
-    corpus.require_text(skip_bad_shards)
+    scanner = WordScanner(ReadOptions.of(encoding, text_field, max_bad_documents))
+    corpus = Corpus(opening.find(filepattern), scanner, progress)
+    corpus.inventory.require_text(skip_bad_shards, max_bad_documents)
     return write(corpus, filename, max_size, min_count, progress)
 
 

@@ -8,15 +8,21 @@ import itertools
 import json
 from typing import Any, Callable, Iterable, Sequence
 
+import numpy as np
+
 from ...base.extras import require
 from ...data import parallel
 
 _END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
+_START_TOKENS = ("<s>", "<|begin_of_text|>", "<|startoftext|>", "<bos>", "<BOS>", "[BOS]", "[CLS]")
+_NO_EFFECT_ON_IDS = ("version", "decoder", "trim_offsets")
 _function_numbers = itertools.count()
 
 
 class Backend(abc.ABC):
     key: str  # Distinguishes its cached ids from any other tokenizer's.
+    former_key: str | None = None  # Under which a release stored them.
+    template: tuple[list[int], list[int]] = ([], [])  # The ids that the model would put before and after a text.
     size: int | None = None
     is_library = True  # Then it can be sent to another process, and called on several threads.
     is_known = True  # Whether `key` means the same in a later process.
@@ -33,6 +39,10 @@ class Backend(abc.ABC):
     def end_ids(self) -> list[int]:
         """Of the tokens that look like an end of text."""
         return [number for number in map(self.id_of, _END_TOKENS) if number is not None]
+
+    def start_ids(self) -> list[int]:
+        """Of the tokens that look like a start of text."""
+        return self.template[0][:1] or [number for number in map(self.id_of, _START_TOKENS) if number is not None]
 
 
 class SentencePiece(Backend):
@@ -59,6 +69,9 @@ class SentencePiece(Backend):
     def end_ids(self) -> list[int]:
         return [self._processor.eos_id()] if self._processor.eos_id() >= 0 else []
 
+    def start_ids(self) -> list[int]:
+        return [self._processor.bos_id()] if self._processor.bos_id() >= 0 else []
+
 
 class HuggingFace(Backend):
     def __init__(self, description: str | bytes, add_special_tokens: bool) -> None:
@@ -69,8 +82,11 @@ class HuggingFace(Backend):
             settings["model"]["dropout"] = None
         plain = json.dumps(settings)
         tokenizer = library.Tokenizer.from_str(plain)
+        spelled_out = tokenizer.to_str()
         self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # Since version 1.
-        self.key = f"{hashlib.sha256(plain.encode()).hexdigest()} {add_special_tokens}"
+        self.key = _digest_of_effect(spelled_out, add_special_tokens)
+        self.former_key = f"{hashlib.sha256(plain.encode()).hexdigest()} {add_special_tokens}"
+        self.template = _template_ids(json.loads(spelled_out).get("post_processor") or {})
         self.size = max(self._tokenizer.get_vocab().values()) + 1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,6 +101,46 @@ class HuggingFace(Backend):
 
     def id_of(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
+
+
+def _digest_of_effect(description: str, add_special_tokens: bool) -> str:
+    """The same for every way in which files and versions of the library write down one tokenizer."""
+    # The last digit of a score changes each time that the library reads and writes it.
+    settings = json.loads(description, parse_float=lambda number: float(np.float32(number)))
+    if not add_special_tokens:
+        settings["post_processor"] = None
+    model = settings["model"]
+    vocab = model.pop("vocab", None)
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.pop("merges", ())]
+    effect = [vocab, merges, _without_defaults(settings)]
+    return hashlib.sha256(json.dumps(effect, sort_keys=True).encode()).hexdigest()
+
+
+def _without_defaults(value: Any) -> Any:
+    """A setting that is null, false or empty means the same as its absence in an earlier version's file."""
+    if isinstance(value, list):
+        return [_without_defaults(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_defaults(item) for key, item in value.items() if item and key not in _NO_EFFECT_ON_IDS}
+    return value
+
+
+def _template_ids(processor: dict[str, Any]) -> tuple[list[int], list[int]]:
+    """The ids that a tokenizer.json's post-processor puts before and after one text."""
+    before: list[int] = []
+    after: list[int] = []
+    for inner in processor.get("processors", ()):
+        first, last = _template_ids(inner)
+        before, after = first + before, after + last
+    if "cls" in processor:
+        return [processor["cls"][1]], [processor["sep"][1]]
+    side = before
+    for piece in processor.get("single", ()):
+        if "Sequence" in piece:
+            side = after
+        else:
+            side += processor["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
+    return before, after
 
 
 class Function(Backend):

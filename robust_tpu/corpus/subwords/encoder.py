@@ -36,6 +36,7 @@ def _stored_type(backend: Backend) -> Any:
 class SubwordScanner(formats.Scanner):
     backend: Backend
     reading: documents.ReadOptions
+    bos: int | None = None
     copy_suffix = ".ids"
 
     @property
@@ -46,8 +47,10 @@ class SubwordScanner(formats.Scanner):
     def pool(self) -> parallel.Pool:
         return parallel.Pool(parallel.cores(), _PROCESS_BYTES) if self.backend.is_library else parallel.Pool(1)
 
-    def cache_key(self, path: str) -> list[Any]:
-        return [*self.reading.cache_key(path), self.backend.key]
+    def cache_keys(self, path: str) -> list[list[Any]]:
+        start = [] if self.bos is None else [self.bos]
+        tokenizers = filter(None, [self.backend.key, self.backend.former_key])
+        return [[*self.reading.cache_key(path), tokenizer, *start] for tokenizer in tokenizers]
 
     def __call__(self, file: File, entry: CacheEntry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
         indexer, stored = Indexer(0), _stored_type(self.backend)
@@ -61,21 +64,21 @@ class SubwordScanner(formats.Scanner):
                 copy.write(chunk)
                 report(Progress(int(done * file.size), indexer.index_bytes, indexer.position))
             file.require_unchanged()
-        return indexer.result(copied=True, looks_like_json=texts.looks_like_json)
+        return indexer.result(copied=True, looks_like_json=texts.looks_like_json, bad_documents=texts.bad.faults)
 
     def _encode(self, texts: documents.Documents) -> Iterator[tuple[Array, float]]:
         """The ids of each group of documents, with the share of the file that ends there."""
-        return ((encode_all(self.backend, group), texts.done) for group in texts.groups(0))
+        return ((encode_all(self.backend, group, self.bos), texts.done) for group in texts.groups(0))
 
     def _encode_ahead(self, texts: documents.Documents) -> Iterator[tuple[Array, float]]:
         """As `_encode`, but the library works on one group while the last is stored and the next is read."""
         groups = texts.groups(_CHARACTERS_A_CORE * parallel.cores())
         with contextlib.closing(CallThread("tokenizer")) as thread:
-            thread.start(encode_all, self.backend, next(groups))
+            thread.start(encode_all, self.backend, next(groups), self.bos)
             done = texts.done
             for group in groups:
                 ids = thread.wait()
-                thread.start(encode_all, self.backend, group)
+                thread.start(encode_all, self.backend, group, self.bos)
                 yield ids, done
                 done = texts.done
             yield thread.wait(), done
@@ -86,6 +89,7 @@ class SubwordEncoder(formats.Encoder):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.backend, self._eos = tokenizer._backend, tokenizer.eos
+        self.bos = tokenizer._added_bos
         self._type = _stored_type(self.backend)
         self._marker = np.iinfo(self._type).max
 
@@ -101,6 +105,12 @@ class SubwordEncoder(formats.Encoder):
 
     def markers(self, tokens: Tokens) -> Array:
         return tokens.items == self._marker
+
+    def openings(self, tokens: Tokens, reverse: bool) -> Array:
+        """With a start token, a document opens there, and the end token before it stays with its own document."""
+        if self.bos is None or reverse:
+            return self.markers(tokens)
+        return np.roll(self.markers(tokens), 1, axis=1)
 
     def batches(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
         ids = self._ids(tokens)
