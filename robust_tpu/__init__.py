@@ -22,6 +22,7 @@ _NAMES = {
     "corpus.bilm.vocabulary": "UnicodeCharsVocabulary Vocabulary",
     "corpus.subwords.tokenizer": "Tokenizer",
     "errors": "ConfigError CorpusError PrepareError Problem RobustTPUError StallError",
+    "mixture.dataset": "Mixture",
     "prepare.api": "prepare_tfds",
     "records.dataset": "ShardedRecordDataset",
     "report": "StallReport",
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
         RobustTPUError as RobustTPUError,
         StallError as StallError,
     )
+    from .mixture.dataset import Mixture as Mixture
     from .prepare.api import prepare_tfds as prepare_tfds
     from .records.dataset import ShardedRecordDataset as ShardedRecordDataset
     from .report import StallReport as StallReport

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
 
 from ..base import arguments
@@ -20,6 +21,7 @@ from ..corpus.inventory import Inventory
 from ..corpus.subwords import loading
 from ..corpus.subwords.encoder import SubwordScanner
 from ..data.files import File
+from ..errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -135,12 +137,20 @@ def _scanner(args: argparse.Namespace) -> Scanner:
     reading = ReadOptions.of(args.encoding, args.text_field, args.max_bad_documents)
     if args.tokenizer:
         model = loading.load(args.tokenizer, args.add_special_tokens)
-        bos = int(args.bos) if str(args.bos).isdecimal() else args.bos
-        return SubwordScanner(model.backend, reading, model.start_id(bos))
+        return SubwordScanner(model.backend, reading, _added_bos(model, args.bos))
     for flag, value in (("--add-special-tokens", args.add_special_tokens), ("--bos", args.bos)):
         if value:
             arguments.refuse(flag, value, "applies only to a tokenizer", "Add --tokenizer FILE.")
     return WordScanner(reading)
+
+
+def _added_bos(model: loading.Model, token: bool | str) -> int | None:
+    """As Tokenizer does, this adds no start token that is the end token too."""
+    bos = model.start_id(int(token) if str(token).isdecimal() else token)
+    with contextlib.suppress(ConfigError):  # The scan itself needs no end token.
+        if bos == model.end_id(None):
+            return None
+    return bos
 
 
 def _check_vocabulary(corpus: Corpus, encoder: WordEncoder, progress: str) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 from dataclasses import dataclass
-from typing import Any, Dict, Iterator
+from typing import Any, Dict, Iterator, Tuple
 
 import numpy as np
 
@@ -17,12 +18,24 @@ from .schedule import Layout, Order
 from .stream import BlockStore, Stream
 
 Batch = Dict[str, Any]
+Spec = Dict[str, Tuple[str, Tuple[int, ...]]]
 _TOKENS_AT_ONCE = 1 << 15  # Small batches are looked up several at a time.
 _SUFFIXES = ("", "_reverse")
 
 
+class TokenBatches(Batches):
+    """Rows of tokens that Python makes: of one corpus, or of a mixture."""
+
+    @abc.abstractmethod
+    def spec(self, share: Share) -> Spec:
+        """The dtype and shape of each array of a batch."""
+
+    @abc.abstractmethod
+    def read(self, share: Share, start_step: int) -> Iterator[Batch]: ...
+
+
 @dataclass
-class TextBatches(Batches):
+class TextBatches(TokenBatches):
     corpus: BlockStore
     encoder: Encoder
     order: Order  # Of the first epoch.
@@ -49,11 +62,10 @@ class TextBatches(Batches):
     def per_epoch(self, share: Share) -> int:
         return self.layout(share).batches
 
-    def spec(self, share: Share) -> dict[str, tuple[str, tuple[int, ...]]]:
-        """The dtype and shape of each array of a batch."""
+    def spec(self, share: Share) -> Spec:
         shape = (share.batch_size, share.num_steps)
         one = {"token_ids": ("int32", shape), "next_token_id": ("int32", shape)}
-        spec: dict[str, tuple[str, tuple[int, ...]]] = dict(one)
+        spec: Spec = dict(one)
         if self.encoder.max_word_length:
             spec["tokens_characters"] = ("int32", (*shape, self.encoder.max_word_length))
         if self.segmented:

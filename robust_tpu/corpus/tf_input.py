@@ -11,11 +11,11 @@ from ..data.batches import Share
 from ..data.feed import Feed
 from ..errors import ConfigError, Problem
 from . import exit_guard, tfrecords
-from .batches import Batch, TextBatches
+from .batches import Batch, TokenBatches
 
 
 def dataset(
-    batches: TextBatches, feed: Feed, start_step: int, records: storage.PathLike | None, supervised: bool = False
+    batches: TokenBatches, feed: Feed, start_step: int, records: storage.PathLike | None, supervised: bool = False
 ) -> Any:
     tf = tensorflow()
     if records is None and tf.executing_eagerly():
@@ -27,7 +27,7 @@ def dataset(
 
 
 def estimator_dataset(
-    batches: TextBatches, feed: Feed, mode: str | None, config: Any, first_step: int, records: storage.PathLike | None
+    batches: TokenBatches, feed: Feed, mode: str | None, config: Any, first_step: int, records: storage.PathLike | None
 ) -> Any:
     master = resume.remote_master(config, mode)
     if master and records is None:
@@ -36,14 +36,14 @@ def estimator_dataset(
     return feed.finish(_from(batches, feed, start_step, records))
 
 
-def _from(batches: TextBatches, feed: Feed, start_step: Any, records: storage.PathLike | None) -> Any:
+def _from(batches: TokenBatches, feed: Feed, start_step: Any, records: storage.PathLike | None) -> Any:
     """The dataset that begins at the value that the tensor `start_step` has when an iterator is made."""
     if records is None:
         return feed.split(_generated(batches, feed.share, start_step))
     return feed.split(tfrecords.read(batches, feed.share, records, start_step))
 
 
-def _generated(batches: TextBatches, share: Share, start_step: Any) -> Any:
+def _generated(batches: TokenBatches, share: Share, start_step: Any) -> Any:
     tf = tensorflow()
     spec = batches.spec(share)
 

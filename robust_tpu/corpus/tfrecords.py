@@ -23,7 +23,7 @@ from ..base.progress import Reporter
 from ..data import fingerprint
 from ..data.batches import Share
 from ..errors import CorpusError
-from .batches import Batch, TextBatches
+from .batches import Batch, TokenBatches
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -31,7 +31,7 @@ _GROUP_ROWS = 128
 _PART_TOKENS = 1 << 21
 
 
-def export(batches: TextBatches, share: Share, folder: storage.PathLike, progress: str) -> None:
+def export(batches: TokenBatches, share: Share, folder: storage.PathLike, progress: str) -> None:
     """The manifest is written last, so an interrupted export is never read."""
     count, current = batches.count(share), batches.fingerprint(share)
     earlier = _manifest(folder)
@@ -50,7 +50,7 @@ def export(batches: TextBatches, share: Share, folder: storage.PathLike, progres
     storage.write_bytes(storage.join(folder, MANIFEST), json.dumps(manifest, indent=2).encode())
 
 
-def read(batches: TextBatches, share: Share, folder: storage.PathLike, start_step: Any) -> Any:
+def read(batches: TokenBatches, share: Share, folder: storage.PathLike, start_step: Any) -> Any:
     """A dataset of this host's rows that uses no Python. `start_step` is a tensor."""
     tf = tensorflow()
     count = batches.count(share)

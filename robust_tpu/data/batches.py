@@ -40,18 +40,26 @@ class Batches(abc.ABC):
     @abc.abstractmethod
     def fingerprint(self, share: Share) -> str: ...
 
+    @property
+    def length_argument(self) -> tuple[str, int]:
+        """The name and value of the argument that decides how many batches there are."""
+        return "epochs", self.epochs
+
     def count(self, share: Share) -> int:
         return self.epochs * self.per_epoch(share)
 
     def check_start(self, share: Share, start_step: int, saved: str | None = None) -> int:
         """`start_step`, unless it is past the end or the `saved` fingerprint is of other data."""
+        arguments.integer("start_step", start_step, minimum=0)
         if saved is not None:
             fix = "Go back to the saved data and settings, or start again at step 0."
-            fingerprints.require_same(saved, self.fingerprint(share), source="the saved fingerprint", fix=fix)
+            current = self.fingerprint(share)
+            fingerprints.require_same(saved, current, source="the saved fingerprint", fix=fix, step=start_step)
         count = self.count(share)
-        if arguments.integer("start_step", start_step, minimum=0) > count:
-            rule = f"past the end of the {count:,} batches in {self.epochs} epochs"
-            arguments.refuse("start_step", start_step, rule, "Raise epochs to continue training.")
+        if start_step > count:
+            name, value = self.length_argument
+            rule = f"past the end of the {count:,} batches that {name}={value} gives"
+            arguments.refuse("start_step", start_step, rule, f"Raise {name} to continue training.")
         return int(start_step)
 
 

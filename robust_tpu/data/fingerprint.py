@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+from typing import Any
 
 from ..errors import CorpusError
 
@@ -14,8 +16,8 @@ def make(base: str = "{}", **parts: object) -> str:
     return json.dumps({"version": FORMAT_VERSION, **json.loads(base), **parts})
 
 
-def require_same(saved: str, current: str, *, source: str, fix: str) -> None:
-    now = json.loads(current)
+def require_same(saved: str, current: str, *, source: str, fix: str, step: float = math.inf) -> None:
+    """Compare all that decides the batches before `step`."""
     try:
         then = json.loads(saved)
         version = then["version"]
@@ -23,10 +25,19 @@ def require_same(saved: str, current: str, *, source: str, fix: str) -> None:
         raise CorpusError(f"{source} is not a fingerprint: {saved!r:.80}. Use what fingerprint() returned.") from None
     if version != FORMAT_VERSION:
         raise CorpusError(f"{source} has format version {version}, which is too new. Upgrade robust_tpu.")
+    now = json.loads(current)
     lines = [
-        f"  {name}\n    saved:   {then.get(name)}\n    current: {value}"
-        for name, value in now.items()
-        if then.get(name) != value
+        f"  {name}\n    saved:   {then.get(name)}\n    current: {now.get(name)}"
+        for name in _parts_in_effect(then, now, step)
+        if then.get(name) != now.get(name)
     ]
     if lines:
         raise CorpusError("\n".join([f"The data differs from {source}:", *lines, fix]))
+
+
+def _parts_in_effect(then: dict[str, Any], now: dict[str, Any], step: float) -> list[str]:
+    """The part "first_steps" lists the parts that have no effect before some step, such as a mixture's weights."""
+    first_steps = [*then.get("first_steps", {}).items(), *now.get("first_steps", {}).items()]
+    always = [name for name in now if name != "first_steps" and name not in dict(first_steps)]
+    begun = [name for name, first_step in first_steps if first_step < max(step, 1)]
+    return [*always, *dict.fromkeys(begun)]

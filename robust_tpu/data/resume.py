@@ -24,11 +24,12 @@ def guard(batches: Batches, share: Share, folder: str | None, step: int, first_s
     saved = storage.read_if_there(path) if path and step > first_step else None
     if saved is not None:
         fix = f"Go back to the saved data and settings, or use a new model folder. {move_on}"
-        fingerprint.require_same(saved.decode(errors="replace"), current, source=str(path), fix=fix)
+        text = saved.decode(errors="replace")
+        fingerprint.require_same(text, current, source=str(path), fix=fix, step=step - first_step)
     if step - first_step > batches.count(share):
         rule = f"the data ends at step {first_step + batches.count(share)}, before the checkpoint's {step}"
-        arguments.refuse("epochs", batches.epochs, rule, f"Raise it. {move_on}")
-    if path and saved is None and may_write:
+        arguments.refuse(*batches.length_argument, rule, f"Raise it. {move_on}")
+    if path and may_write and saved != current.encode():  # What decides only later steps may have changed.
         storage.write_bytes(path, current.encode())
 
 

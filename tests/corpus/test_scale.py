@@ -74,7 +74,7 @@ def test_a_corpus_that_will_not_fit_is_refused_after_its_first_file(tmp_path, mo
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=memory))
     counting = Counting()
-    with pytest.raises(CorpusError, match=f"{message}.*ShardedRecordDataset"):
+    with pytest.raises(CorpusError, match=f"{message}.*cache_limit"):
         dataset(tmp_path / "data/*", counting.tokenizer)
     assert counting.calls <= 5000
 

@@ -86,7 +86,7 @@ class HuggingFace(Backend):
         self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # Since version 1.
         self.key = _digest_of_effect(spelled_out, add_special_tokens)
         self.former_key = f"{hashlib.sha256(plain.encode()).hexdigest()} {add_special_tokens}"
-        self.template = _template_ids(json.loads(spelled_out).get("post_processor") or {})
+        self.template = _template_ids(self._tokenizer)
         self.size = max(self._tokenizer.get_vocab().values()) + 1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -125,22 +125,15 @@ def _without_defaults(value: Any) -> Any:
     return value
 
 
-def _template_ids(processor: dict[str, Any]) -> tuple[list[int], list[int]]:
-    """The ids that a tokenizer.json's post-processor puts before and after one text."""
-    before: list[int] = []
-    after: list[int] = []
-    for inner in processor.get("processors", ()):
-        first, last = _template_ids(inner)
-        before, after = first + before, after + last
-    if "cls" in processor:
-        return [processor["cls"][1]], [processor["sep"][1]]
-    side = before
-    for piece in processor.get("single", ()):
-        if "Sequence" in piece:
-            side = after
-        else:
-            side += processor["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
-    return before, after
+def _template_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that a tokenizer's template puts before and after a text."""
+    try:
+        text = list(tokenizer.encode("a", add_special_tokens=False).ids)
+        framed = list(tokenizer.encode("a", add_special_tokens=True).ids)
+    except Exception:  # `tokenizers` raises Exception itself, if it has neither this word nor an unknown token.
+        return [], []
+    start = framed.index(text[0]) if text else 0
+    return framed[:start], framed[start + len(text) :]
 
 
 class Function(Backend):

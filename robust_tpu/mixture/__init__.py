@@ -1,0 +1,1 @@
+"""Weighted mixtures of text or record datasets."""
