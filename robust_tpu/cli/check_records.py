@@ -34,7 +34,7 @@ def scan(args: argparse.Namespace) -> tuple[list[Problem], dict[str, Any]]:
         record = next(tfrecord.read(shard.path, shard.compression))
         features = [feature._asdict() for feature in examples.features(record) or ()]
         summary["first_record"] = {"file": shard.path, "bytes": len(record), "features": features}
-    return [fault.problem for fault in scanned.faults], summary
+    return [*(fault.problem for fault in scanned.faults), *scanned.doubts], summary
 
 
 def lines(summary: dict[str, Any]) -> Iterator[str]:

@@ -17,6 +17,7 @@ from ..base import arguments
 from ..base.extras import import_user_module, require
 from ..base.progress import STYLES
 from ..base.storage import is_remote
+from ..data.tfrecord import TFRECORD, tfds_format
 from ..errors import EXIT_BAD_DATA, RobustTPUError
 from ..prepare import options as defaults, process, scratch, stalls
 from ..prepare.api import prepare, reporting
@@ -157,7 +158,7 @@ def _prepare(name: str, options: PrepareOptions, args: argparse.Namespace) -> in
     with reporting(name, options, args.progress, args.report_every) as reporter:
         builder = prepare(name, options, reporter)
     if args.progress != "json":
-        _print(f"{builder.info.full_name}: ready in {builder.data_dir}")
+        _print(f"{builder.info.full_name}: ready in {builder.data_dir}{_unless_tfrecord(tfds_format(builder))}")
     return 0
 
 
@@ -218,6 +219,7 @@ def _record(plan: Plan) -> dict[str, Any]:
 
 def _describe(plan: Plan) -> str:
     reason = f" ({plan.condition.reason})" if plan.condition.reason else ""
+    state = f"{plan.condition.state}{reason}{_unless_tfrecord(plan.condition.file_format)}"
     rows = [("destination", str(plan.target.folder))]
     if plan.target.substitution:
         rows.append(("substitution", plan.target.substitution))
@@ -228,4 +230,8 @@ def _describe(plan: Plan) -> str:
         rows += [("download", download), ("output", format_size(plan.dataset_size))]
     rows += [("disk", str(volume)) for volume in plan.volumes]
     rows += [("needs", need) for need in plan.needs] + [("blocked", obstacle) for obstacle in plan.obstacles]
-    return "\n".join([f"{plan.target.name}: {plan.condition.state}{reason}", *(f"  {k}: {v}" for k, v in rows)])
+    return "\n".join([f"{plan.target.name}: {state}", *(f"  {k}: {v}" for k, v in rows)])
+
+
+def _unless_tfrecord(file_format: str | None) -> str:
+    return "" if file_format in (None, TFRECORD) else f", stored as {file_format}"

@@ -12,7 +12,6 @@ from ..data import audit, files
 from ..data.cache import Cache
 from ..data.files import File
 from ..data.indexing import abridged
-from ..errors import CorpusError
 from . import documents, index
 from .catalog import Cataloguer
 from .formats import Scanner
@@ -27,10 +26,7 @@ def find(
 ) -> list[File]:
     """The corpus's files, with a warning of what is suspicious about them."""
     matches = files.outside(files.find(patterns), index_dir)
-    found = list(filter(audit.may_be_text, matches))
-    if not found:
-        names = ", ".join(abridged([file.path for file in matches])) or "files in index_dir"
-        raise CorpusError(f"The pattern matches no data, only {names}. Check the step that wrote it.")
+    found = audit.require_data(list(filter(audit.may_be_text, matches)), matches)
     audit.warn(audit.gaps(found))
     if held_out is not None:
         found = _without(found, held_out)

@@ -14,7 +14,7 @@ from typing import Callable, Hashable, Iterable, Mapping, Sequence
 
 from ..base import storage
 from ..base.output import log
-from ..errors import Problem
+from ..errors import CorpusError, Problem
 from . import files
 from .files import File
 from .indexing import abridged
@@ -39,6 +39,14 @@ def is_marker(file: File) -> bool:
 def may_be_text(file: File) -> bool:
     """Released orders include a marker that holds text, so such a marker is named instead of being left out."""
     return not is_marker(file) or (file.size > 0 and os.path.basename(file.path) not in _PARQUET_SUMMARIES)
+
+
+def require_data(found: list[File], matches: Sequence[File]) -> list[File]:
+    """`found`, which is what remains of a pattern's `matches`, unless that is nothing."""
+    if not found:
+        names = ", ".join(abridged([file.path for file in matches])) or "files in index_dir"
+        raise CorpusError(f"The pattern matches no data, only {names}. Check the step that wrote it.")
+    return found
 
 
 def gaps(found: Iterable[File], in_bucket: Callable[[str], list[File]] = files.remote_matches) -> list[Problem]:

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import inspect
 import itertools
 import os
+import queue
 import zlib
 from typing import Any, Callable, Iterator, NamedTuple
 
+import numpy as np
+
 from ..base.arrays import Array
 from ..base.extras import tensorflow
+from . import signatures
 
+TFRECORD = "tfrecord"  # TFDS's name for the format.
 FRAME_BYTES = 16  # Around each record: its length and two checksums.
 _CHUNK_BYTES = 1 << 16
 _AT_ONCE = 32  # The records in a group, and the groups that one session run reads.
-_MOST_MARKS = 256
+MOST_MARKS = 256
 _BUFFER_BYTES = 1 << 18
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_idle_sessions: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
 
 class Scan(NamedTuple):
@@ -28,6 +35,7 @@ class Scan(NamedTuple):
     stride: int
     marks: list[int]  # The offset of every `stride`-th record.
     checksum: int  # Of the records' lengths and contents.
+    digest: str  # Of the same, but longer.
 
 
 def read(path: str, compression_type: str) -> Iterator[Any]:
@@ -46,9 +54,23 @@ def compression(path: str) -> str:
         return "GZIP" if file.read(3) == b"\x1f\x8b\x08" else ""
 
 
-def scan(path: str, kind: str, advance: Callable[[int], None] = lambda _: None) -> Scan:
+def tfds_format(builder: Any) -> str:
+    """The format of a TFDS builder's files. TFDS 3 has only one."""
+    return getattr(getattr(builder.info, "file_format", None), "value", TFRECORD)
+
+
+def other_format(path: str) -> signatures.Format | None:
+    """What the file is, if it is in a known format that is not TFRecord."""
+    with tensorflow().io.gfile.GFile(path, "rb") as file:
+        head = file.read(signatures.HEAD_BYTES)
+    with contextlib.suppress(zlib.error):
+        head = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(head, signatures.HEAD_BYTES)
+    return signatures.format_of(head)
+
+
+def scan(path: str, kind: str, advance: Callable[[int], None] = lambda _: None, most_marks: int = MOST_MARKS) -> Scan:
     """Read and verify every record. `advance` is told how many of the file's bytes are known to be done."""
-    tally = _Tally()
+    tally = _Tally(most_marks)
     advance(0)
     try:
         for lengths, hashes in _lengths(path, kind):
@@ -62,29 +84,36 @@ def scan(path: str, kind: str, advance: Callable[[int], None] = lambda _: None) 
         )
     place = f"offset {tally.offset} of the unpacked data" if kind else f"offset {tally.offset}"
     damage = state and f"the record at {place}, after {tally.records} good ones, is {state}"
-    return Scan(tally.records, tally.offset, damage, tally.stride, tally.marks, tally.checksum)
+    return Scan(
+        tally.records, tally.offset, damage, tally.stride, tally.marks, tally.checksum, tally.digest.hexdigest()
+    )
 
 
 class _Tally:
-    def __init__(self) -> None:
+    def __init__(self, most_marks: int) -> None:
         self.records = self.offset = self.checksum = 0
-        self.stride = _AT_ONCE**2
+        self.digest = hashlib.blake2b(digest_size=16)
+        self.stride = _AT_ONCE
         self.marks: list[int] = []
+        self._most_marks = most_marks
 
     def add(self, lengths: Array, hashes: bytes) -> None:
-        if self.records % self.stride == 0:
-            self.marks.append(self.offset)
-        if len(self.marks) > _MOST_MARKS:
+        sizes = lengths + FRAME_BYTES
+        offsets = self.offset + np.cumsum(sizes) - sizes
+        self.marks += offsets[-self.records % self.stride :: self.stride].tolist()
+        while len(self.marks) > self._most_marks:
             self.marks, self.stride = self.marks[::2], 2 * self.stride
         self.records += len(lengths)
-        self.offset += int(lengths.sum()) + FRAME_BYTES * len(lengths)
-        self.checksum = zlib.crc32(lengths.astype("<i8").tobytes() + hashes, self.checksum)
+        self.offset += int(sizes.sum())
+        content = lengths.astype("<i8").tobytes() + hashes
+        self.checksum = zlib.crc32(content, self.checksum)
+        self.digest.update(content)
 
 
 def _lengths(path: str, kind: str) -> Iterator[tuple[Array, bytes]]:
     """The lengths of many records at a time, with a hash of their contents. TensorFlow reads them without the GIL."""
     tf, reader, done = tensorflow(), _reader(), 0
-    with cpu_session(reader.graph) as session:
+    with _borrowed_session() as session:
         for size in (_AT_ONCE, 1):  # Corruption loses an entire run, whose records are then read one by one.
             try:
                 session.run(reader.start, dict(zip(reader.inputs, (os.fsencode(path), kind, done, size))))
@@ -120,6 +149,19 @@ def _reader() -> _Reader:
         runs = groups.padded_batch(size, ([None], [None]), (tf.constant(-1, tf.int64),) * 2)
         iterator = tf.compat.v1.data.make_initializable_iterator(runs)
         return _Reader(graph, inputs, iterator.initializer, iterator.get_next())
+
+
+@contextlib.contextmanager
+def _borrowed_session() -> Iterator[Any]:
+    """A session of `_reader`. A new one costs more than the scan of a small file, so they are kept."""
+    try:
+        session = _idle_sessions.get_nowait()
+    except queue.Empty:
+        session = cpu_session(_reader().graph)
+    try:
+        yield session
+    finally:
+        _idle_sessions.put(session)
 
 
 def cpu_session(graph: Any) -> Any:

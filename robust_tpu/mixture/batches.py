@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from typing import Generic, NamedTuple, Sequence, TypeVar
+from typing import Any, Generic, NamedTuple, Sequence, TypeVar
 
 from ..base.output import log
 from ..base.progress import Reporter
@@ -63,7 +63,7 @@ class MixedBatches(Batches, Generic[Source]):
 
     def fingerprint(self, share: Share) -> str:
         """Weights, and sources that have had none yet, may change for the steps that are still to come."""
-        parts: dict[str, object] = {}
+        parts: dict[str, Any] = {}
         first_steps: dict[str, int] = {}
         for phase in self._phases:
             shares = {f"source {number}": share for number, share in phase.shares.items()}

@@ -9,17 +9,16 @@ A step depends only on the phases that begin at or before it.
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Iterator, Sequence
 
 import numpy as np
 
 from ..base.arrays import Array
+from ..data import golden
 from .weights import Phase
 
 VERSION = 1
-_GOLDEN = 0x9E3779B9  # The golden ratio's fraction, in 32 bits. Its multiples spread evenly around a circle.
 _LARGEST_OFFSET = 0.999
 
 
@@ -28,7 +27,7 @@ class Schedule:
 
     def __init__(self, phases: Sequence[Phase], sources: int, steps: int, rows: int) -> None:
         self.steps, self.rows = steps, rows
-        self.places = _spread(rows)
+        self.places = golden.spread(rows)  # So that each host's and each replica's rows are mixed too.
         self.starts = np.zeros((sources, steps), np.min_scalar_type(rows))
         self.sizes = np.zeros_like(self.starts)
         self._given = [0] * sources  # The rows so far.
@@ -64,7 +63,7 @@ class Schedule:
             sizes = self.sizes[first, steps].astype(np.int64)
             edge = given_before[first] + np.cumsum(sizes) - sizes
         else:
-            edge = _golden_turns(np.arange(phase.start, end, dtype=np.int64), self.rows)
+            edge = golden.turns(np.arange(phase.start, end, dtype=np.int64), self.rows)
         for source in sorted(phase.shares):
             self.starts[source, steps] = edge % self.rows
             edge = edge + self.sizes[source, steps]
@@ -92,13 +91,3 @@ def _halves(shares: dict[int, float]) -> tuple[dict[int, float], dict[int, float
     running = np.cumsum([share for _, share in ranked])
     cut = int(np.argmin(np.abs(running[:-1] - running[-1] / 2))) + 1
     return dict(ranked[:cut]), dict(ranked[cut:])
-
-
-def _golden_turns(numbers: Array, rows: int) -> Array:
-    return numbers * _GOLDEN % 2**32 * rows // 2**32
-
-
-def _spread(rows: int) -> Array:
-    """Neighbouring rows stand far apart, so that each host's and each replica's rows are mixed too."""
-    stride = next(stride for stride in itertools.count(rows * _GOLDEN // 2**32) if math.gcd(stride, rows) == 1)
-    return np.arange(rows, dtype=np.int64) * stride % rows

@@ -72,4 +72,4 @@ def common_host(host: tuple[int, int], sources: Sequence[Dataset]) -> tuple[int,
 def name_of(source: Dataset) -> str:
     """What the paths of its files begin with."""
     paths = source.shards
-    return printable(paths[0] if len(paths) == 1 else f"{os.path.commonprefix(paths)}*")
+    return printable(paths[0] if len(paths) == 1 else f"{os.path.commonprefix(paths)}*")  # noqa: RUF071 - not a folder

@@ -10,8 +10,10 @@ from typing import Any, Callable, Iterator, Mapping
 from ..base import arguments
 from ..base.failures import transient
 from ..base.meter import Meter
+from ..base.output import log
 from ..base.progress import ProgressEvent, Reporter
 from ..base.storage import PathLike, is_remote
+from ..data.tfrecord import TFRECORD, tfds_format
 from ..errors import PrepareError, RobustTPUError
 from . import process, stalls
 from .files import outlast_stat_cache
@@ -119,7 +121,19 @@ def prepare(dataset: Any, options: PrepareOptions, reporter: Reporter) -> Any:
         raise PrepareError(f"{plan.target.folder} is {plan.condition.state}{state}, and {'; '.join(plan.obstacles)}.")
     if options.rebuild or not plan.condition.ready:
         _build(plan, options, reporter)
-    return stalls.call(reporter, lambda _: load(dataset, plan.target))
+    builder = stalls.call(reporter, lambda _: load(dataset, plan.target))
+    _warn_of_format(builder, options)
+    return builder
+
+
+def _warn_of_format(builder: Any, options: PrepareOptions) -> None:
+    is_chosen = options.file_format or "file_format" in (options.builder_kwargs or {})
+    if tfds_format(builder) != TFRECORD and not is_chosen:
+        log.warning(
+            "%s is stored as %s, which not every reader takes. If that is meant, pass it as file_format. For "
+            "tfds.load and from_tfds, prepare it in another data_dir with file_format='tfrecord'.",
+            *(builder.data_dir, tfds_format(builder)),
+        )
 
 
 def _build(plan: Plan, options: PrepareOptions, reporter: Reporter) -> None:

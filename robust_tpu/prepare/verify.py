@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..base.meter import Count, Meter
 from ..base.storage import is_remote
-from ..data.tfrecord import FRAME_BYTES
+from ..data.tfrecord import FRAME_BYTES, TFRECORD
 from . import files, samples, tfds_internals
 from .files import Path
 from .stalls import IMPORT_TIMEOUT
@@ -22,6 +22,7 @@ _SUSPECT_BYTES = 2**28
 class Condition(NamedTuple):
     state: str  # "ready", "missing", "damaged" or "sample"
     reason: str = ""
+    file_format: str | None = None  # Known only if it is ready.
 
     @property
     def ready(self) -> bool:
@@ -50,14 +51,14 @@ def inspect(folder: Path, meter: Meter, verify: str = "sizes", max_examples: int
             for split in tfds_internals.splits(info, folder):
                 shards = _find_shards(split, present, count)
                 for shard in shards if verify == "records" else _suspect_shards(shards, split.num_bytes, folder):
-                    _read_records(shard, info.file_format or "tfrecord", meter)
+                    _read_records(shard, info.file_format or TFRECORD, meter)
         except Damage as damage:
             return Condition("damaged", str(damage))
     if samples.MARKER in present:
         limit = samples.limit_of(folder)
         if max_examples is None or max_examples > limit:
             return Condition("sample", f"it was built with max_examples_per_split={limit}")
-    return Condition("ready")
+    return Condition("ready", file_format=info.file_format or TFRECORD)
 
 
 def _read_metadata(folder: Path, present: set[str], count: Count) -> Any:

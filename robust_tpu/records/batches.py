@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator
 
 from ..base.extras import tensorflow
@@ -13,7 +13,7 @@ from ..data import fingerprint, tfrecord
 from ..data.batches import Batches, Share
 from ..data.feed import Feed
 from ..errors import CorpusError
-from . import parsing
+from . import advice, parsing
 from .parsing import Parse
 from .pipeline import Pipeline, as_is
 from .schedule import Layout, Order
@@ -28,6 +28,7 @@ class RecordBatches(Batches):
     order: Order
     epochs: int
     padded: bool
+    _advised: set[Share] = field(default_factory=set)
 
     @property
     def records(self) -> int:
@@ -51,15 +52,19 @@ class RecordBatches(Batches):
 
     def fingerprint(self, share: Share) -> str:
         content = repr([(shard.first, shard.records, shard.checksum) for shard in self.shards])
-        digest, (shuffle, seed, window) = hashlib.sha256(content.encode()).hexdigest()[:16], self.order
+        digest = hashlib.sha256(content.encode()).hexdigest()[:16]
         return fingerprint.make(
             records=f"{self.records} in {len(self.shards)} shards, digest {digest}",
-            order=f"version {ORDER_VERSION}, " + (f"seed={seed}, shuffle_window={window}" if shuffle else "as stored"),
+            order=f"version {ORDER_VERSION}, {self.order}",
             batch=f"{share.global_rows} records, pad_last_batch={self.padded}",
         )
 
     def pipeline(self, share: Share) -> Pipeline:
-        return Pipeline(self.shards, self.layout(share), self.order, share, self.epochs)
+        layout = self.layout(share)
+        if self.order.shuffle and share not in self._advised:
+            self._advised.add(share)
+            advice.warn_of_order(self.shards, layout, share)
+        return Pipeline(self.shards, layout, self.order, share, self.epochs)
 
     def dataset(self, feed: Feed, parse: Parse | None, start_step: Any, for_estimator: bool = False) -> Any:
         """It begins at the value that `start_step`, an int or a tensor, has when an iterator is made."""

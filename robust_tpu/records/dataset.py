@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any, Callable, Iterable, Iterator
 
 from ..base import arguments, storage
-from ..data import batches as stepwise, files, indexing, keras_fit, resume
+from ..data import audit, batches as stepwise, files, indexing, keras_fit, resume
 from ..data.batches import Share
 from ..data.feed import Feed, batch_size_from
 from . import shards, tfds
 from .batches import RecordBatches, as_numpy
 from .parsing import Parse
-from .schedule import SHUFFLE_WINDOW, Order
+from .schedule import SHUFFLE_WINDOW, WIDE, WIDE_LANES, Order
 
 _LARGEST_WINDOW = 1 << 26
 
@@ -25,7 +25,8 @@ class ShardedRecordDataset:
     Args:
         filepattern: A path, a glob (`**` too) or a list of them, local or in a bucket.
         epochs: Passes over the records.
-        shuffle: Shuffle each epoch anew. Otherwise the batches follow the files, sorted by path.
+        shuffle: Shuffle each epoch anew. Otherwise the batches follow the files, sorted by path. "wide" gives another
+            order, which also mixes a few large files, and in which up to 256 hosts each read only their share.
         seed: Fixes the order, on every machine and in every release.
         host_index: Which part of the global batch this process reads, from 0.
         host_count: The number of hosts. The global batch has `batch_size * host_count` rows.
@@ -53,7 +54,7 @@ class ShardedRecordDataset:
         filepattern: files.Patterns,
         *,
         epochs: int,
-        shuffle: bool = True,
+        shuffle: bool | str = True,
         seed: int = 0,
         host_index: int = 0,
         host_count: int = 1,
@@ -66,6 +67,7 @@ class ShardedRecordDataset:
         self._configure(epochs, shuffle, seed, host_index, host_count, pad_last_batch, shuffle_window)
         scanned = shards.scan(shards.find(filepattern, index_dir), index_dir, progress)
         indexing.require_good(scanned.faults, bool(scanned.shards), skip_bad_shards)
+        audit.warn(scanned.doubts)
         self._batches.shards = scanned.shards
 
     @classmethod
@@ -76,7 +78,7 @@ class ShardedRecordDataset:
         *,
         epochs: int,
         data_dir: storage.PathLike | None = None,
-        shuffle: bool = True,
+        shuffle: bool | str = True,
         seed: int = 0,
         host_index: int = 0,
         host_count: int = 1,
@@ -95,7 +97,7 @@ class ShardedRecordDataset:
             split: Such as "train", "train[:90%]" or "train+validation".
             epochs: Passes over the records.
             data_dir: Where the dataset is. By default TFDS's own folder.
-            shuffle: Shuffle each epoch anew.
+            shuffle: Shuffle each epoch anew. With "wide", fewer than 256 files are always scanned, to seek in them.
             seed: Fixes the order.
             host_index: Which part of the global batch this process reads.
             host_count: The number of hosts.
@@ -115,17 +117,19 @@ class ShardedRecordDataset:
         self = cls.__new__(cls)
         self._configure(epochs, shuffle, seed, host_index, host_count, pad_last_batch, shuffle_window)
         builder = tfds.builder_of(dataset, data_dir)
-        self._batches.shards = tfds.split_shards(builder, split, scan, skip_bad_shards, progress)
+        parts = tfds.split_parts(builder, split)
+        must_seek = self._batches.order.is_wide and len(parts) < WIDE_LANES
+        self._batches.shards = tfds.verified(builder, parts, scan or must_seek, skip_bad_shards, progress)
         return self
 
     def _configure(
-        self, epochs: int, shuffle: bool, seed: int, host_index: int, host_count: int, padded: bool, window: int
+        self, epochs: int, shuffle: bool | str, seed: int, host_index: int, host_count: int, padded: bool, window: int
     ) -> None:
         if arguments.integer("shuffle_window", window) > _LARGEST_WINDOW:
             rule = f"must be at most {_LARGEST_WINDOW:,}"
             arguments.refuse("shuffle_window", window, rule, "The window is held in memory; pass a smaller one.")
         self._host = stepwise.check_host(host_index, host_count)
-        order = Order(bool(shuffle), stepwise.check_seed(seed), int(window))
+        order = Order(bool(shuffle), stepwise.check_seed(seed), int(window), is_wide=shuffle == WIDE)
         self._batches = RecordBatches([], order, arguments.integer("epochs", epochs), bool(padded))
 
     @property

@@ -22,7 +22,7 @@ class Pipeline:
     def __init__(self, shards: Sequence[Shard], layout: Layout, order: Order, share: Share, epochs: int) -> None:
         self._layout, self._order, self._share, self._epochs = layout, order, share, epochs
         self._files = _Files(shards)
-        self._lanes = range(share.rows.start // layout.lane_rows, -(-share.rows.stop // layout.lane_rows))
+        self._lanes = layout.lanes_of(share.rows)
 
     def batches(self, start_step: Any) -> Any:
         tf, layout, lanes = tensorflow(), self._layout, self._lanes
@@ -56,7 +56,7 @@ class Pipeline:
     def _lane(self, lane: Any, epoch: Any, skipped: Any) -> Any:
         """A lane that is short of records reads on past its end: those records are the padding."""
         tf, layout, strands = tensorflow(), self._layout, self._layout.strands
-        start, length = layout.lane_start(lane), layout.lane_start(lane + 1) - layout.lane_start(lane)
+        start, length = tf.gather(layout.lane_starts, lane), tf.gather(layout.lane_lengths, lane)
         shards, rotation = self._ring(epoch)
 
         def strand(number: Any) -> Any:
@@ -97,7 +97,7 @@ class Pipeline:
         keys = schedule.random_keys(
             self._order.seed, number // layout.windows, schedule.ROWS, places * layout.lanes + lanes
         )
-        return schedule.permutation(keys, places >= layout.lane_start(lanes + 1) - layout.lane_start(lanes))
+        return schedule.permutation(keys, places >= tf.gather(layout.lane_lengths, lanes))
 
 
 class _Files:

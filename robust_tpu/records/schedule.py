@@ -3,16 +3,24 @@
 An epoch permutes the shards, joins them into a ring, and begins at a random record. The ring is cut into lanes, and
 each lane gives the same number of rows to every global batch. If the batch size allows too few lanes, a lane reads
 several strands of its stretch in turn. Last, the records are permuted within each window of a lane.
+
+The first order has about a lane for each shard. The wide one has up to 256, however few the shards, and neighbouring
+lanes read stretches that are far apart.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ..base.arrays import Array
 from ..base.extras import tensorflow
+from ..data.golden import spread
 
 SHUFFLE_WINDOW = 32_768
-_FEWEST_READERS, _MOST_READERS, _SHARDS_A_READER = 16, 64, 4
+FEWEST_READERS, _MOST_READERS, _SHARDS_A_READER = 16, 64, 4
+WIDE, WIDE_LANES = "wide", 256
 _ORDERED_WINDOW = 1024
 SHARDS, ROTATION, ROWS = range(3)  # What a random key is drawn for.
 _KEY_BITS = 31
@@ -22,6 +30,12 @@ class Order(NamedTuple):
     shuffle: bool
     seed: int
     window: int  # In records, over all lanes.
+    is_wide: bool = False
+
+    def __str__(self) -> str:
+        if not self.shuffle:
+            return "as stored"
+        return f"seed={self.seed}, shuffle_window={self.window}" + (f", shuffle={WIDE!r}" if self.is_wide else "")
 
 
 class Layout(NamedTuple):
@@ -33,16 +47,21 @@ class Layout(NamedTuple):
     lanes: int
     strands: int  # In each lane.
     window_steps: int
+    is_wide: bool = False
 
     @classmethod
     def of(cls, records: int, shards: int, rows: int, padded: bool, order: Order) -> Layout:
         """Reading at more places mixes better, but without offsets each must skip half a shard to begin."""
         if not order.shuffle:
             return cls(records, rows, padded, 1, 1, _ceil(_ORDERED_WINDOW, rows))
-        readers = min(shards, max(_FEWEST_READERS, min(shards // _SHARDS_A_READER, _MOST_READERS)))
-        lanes = max(count for count in range(1, readers + 1) if rows % count == 0)
+        if order.is_wide:
+            readers, most_lanes = _MOST_READERS, WIDE_LANES
+        else:
+            readers = most_lanes = min(shards, max(FEWEST_READERS, min(shards // _SHARDS_A_READER, _MOST_READERS)))
+        lanes = max(count for count in range(1, most_lanes + 1) if rows % count == 0)
         strands = _ceil(readers, lanes)
-        return cls(records, rows, padded, lanes, strands, _ceil(order.window, rows * strands) * strands)
+        window_steps = _ceil(order.window, rows * strands) * strands
+        return cls(records, rows, padded, lanes, strands, window_steps, order.is_wide)
 
     @property
     def steps(self) -> int:
@@ -60,11 +79,24 @@ class Layout(NamedTuple):
     def lane_rows(self) -> int:
         return self.rows // self.lanes
 
-    def lane_start(self, lane: Any) -> Any:
-        """A lane's records reach to the next one's start. Only the last batch can be short of records."""
+    def lanes_of(self, rows: slice) -> range:
+        """The lanes that fill these rows of the global batch."""
+        return range(rows.start // self.lane_rows, _ceil(rows.stop, self.lane_rows))
+
+    @property
+    def lane_lengths(self) -> Array:
+        """In records. They differ only if the last batch is short of records."""
         before_last = (self.steps - 1) * self.lane_rows
         in_last = self.records - self.dropped - before_last * self.lanes
-        return lane * before_last + tensorflow().minimum(lane * self.lane_rows, in_last)
+        first_rows = np.arange(self.lanes, dtype=np.int64) * self.lane_rows
+        return before_last + np.clip(in_last - first_rows, 0, self.lane_rows)
+
+    @property
+    def lane_starts(self) -> Array:
+        """Where on the ring each lane's stretch begins."""
+        places = spread(self.lanes) if self.is_wide else np.arange(self.lanes)
+        lengths = self.lane_lengths[np.argsort(places)]
+        return (np.cumsum(lengths) - lengths)[places]
 
 
 def random_keys(seed: int, epoch: Any, purpose: int, numbers: Any) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 from multiprocessing.pool import ThreadPool
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, Hashable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -14,13 +15,14 @@ from ..base.blocking import call_with_deadline
 from ..base.deadline import Deadline
 from ..base.extras import tensorflow
 from ..base.progress import Reporter
-from ..data import files, indexing, parallel, tfrecord
+from ..data import audit, files, indexing, parallel, tfrecord
 from ..data.budget import Progress
 from ..data.cache import Cache, CacheEntry, Header, Index
 from ..data.files import File
 from ..errors import Problem
 
 _STAT_THREADS = 32
+_MARKS_IN_ALL = 4096  # A few files get more marks each, so that 256 readers skip little.
 
 
 class Shard(NamedTuple):
@@ -45,10 +47,12 @@ class Scanned(NamedTuple):
     shards: list[Shard]
     faults: list[BadShard]
     unsaved: list[str]
+    doubts: list[Problem]  # Warnings of gaps and copies among the files.
 
 
 def find(patterns: files.Patterns, index_dir: storage.PathLike | None) -> list[File]:
-    return files.outside(files.find(patterns, in_bucket=_matches), index_dir)
+    matches = files.outside(files.find(patterns, in_bucket=_matches), index_dir)
+    return audit.require_data([file for file in matches if not audit.is_marker(file)], matches)
 
 
 def describe(paths: Sequence[str]) -> list[File]:
@@ -60,9 +64,17 @@ def scan(found: Sequence[File], index_dir: storage.PathLike | None, progress: st
     """Read every record of the files that have no index yet."""
     cache, reporter = Cache("records", lambda _: [[]], "", index_dir), Reporter("records", style=progress)
     tensorflow()  # On this thread, and before any deadline.
-    indexed = indexing.index_files(found, cache, _scan, reporter, parallel.Pool(parallel.cores()))
+    scan_one = functools.partial(_scan, most_marks=max(_MARKS_IN_ALL // max(len(found), 1), tfrecord.MOST_MARKS))
+    indexed = indexing.index_files(found, cache, scan_one, reporter, parallel.Pool(parallel.cores()))
     shards = [_shard(file.path, index) for file, index in indexed.indexes.items()]
-    return Scanned(shards, [fault for fault in indexed.faults if isinstance(fault, BadShard)], indexed.unsaved)
+    faults = [fault for fault in indexed.faults if isinstance(fault, BadShard)]
+    copies = audit.copies({file.path: _content(index) for file, index in indexed.indexes.items()})
+    return Scanned(shards, faults, indexed.unsaved, [*audit.gaps(found, _matches), *copies])
+
+
+def _content(index: Index) -> Hashable:
+    """Among thousands of files, two checksums may agree by chance. Only newer indexes have the longer digest."""
+    return index.header["records"], index.header["checksum"], index.header.get("digest")
 
 
 def _shard(path: str, index: Index) -> Shard:
@@ -70,7 +82,7 @@ def _shard(path: str, index: Index) -> Shard:
     return Shard(path, **known, marks=np.frombuffer(index.body, "<i8"))
 
 
-def _scan(file: File, _entry: CacheEntry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
+def _scan(file: File, _entry: CacheEntry, report: Callable[[Progress], None], most_marks: int) -> tuple[Header, bytes]:
     deadline = Deadline(files.REMOTE_TIMEOUT)
 
     def advance(read: int) -> None:
@@ -80,7 +92,11 @@ def _scan(file: File, _entry: CacheEntry, report: Callable[[Progress], None]) ->
     def read() -> tuple[str, tfrecord.Scan]:
         with files.naming_errors(file.path):
             kind = tfrecord.compression(file.path)
-            return kind, tfrecord.scan(file.path, kind, advance)
+            found = tfrecord.scan(file.path, kind, advance, most_marks)
+            other = None if found.records else tfrecord.other_format(file.path)
+        if other:
+            raise BadShard(Problem("corrupt-record", "file", file.path, f"it is {other.name}", other.fix))
+        return kind, found
 
     kind, found = call_with_deadline(read, deadline, phase=f"reading {file.path}", cause=causes.STORAGE)
     if found.damage:
@@ -90,7 +106,7 @@ def _scan(file: File, _entry: CacheEntry, report: Callable[[Progress], None]) ->
         rule = "it is empty: it ends at offset 0, with no record"
         raise BadShard(Problem("empty-file", "file", file.path, rule, "Write it again, or leave it out."))
     header = {"records": found.records, "checksum": found.checksum, "compression": kind, "stride": found.stride}
-    return header, np.array(found.marks, "<i8").tobytes()
+    return {**header, "digest": found.digest}, np.array(found.marks, "<i8").tobytes()
 
 
 def _matches(pattern: str) -> list[File]:

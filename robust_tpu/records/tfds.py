@@ -10,7 +10,7 @@ from ..base import arguments, storage
 from ..base.extras import require
 from ..data import indexing
 from ..data.files import File
-from ..data.tfrecord import FRAME_BYTES
+from ..data.tfrecord import FRAME_BYTES, TFRECORD, tfds_format
 from ..errors import CorpusError
 from . import shards
 from .shards import Shard
@@ -31,21 +31,25 @@ def builder_of(dataset: Any, data_dir: storage.PathLike | None) -> Any:
     elif data_dir is not None:
         arguments.refuse("data_dir", data_dir, "a builder has its own", "Leave it out, or pass the dataset's name.")
     _require_prepared(dataset.data_dir)
-    file_format = getattr(getattr(dataset.info, "file_format", None), "value", "tfrecord")
-    if file_format != "tfrecord":
+    file_format = tfds_format(dataset)
+    if file_format != TFRECORD:
         fix = "Prepare it again in another data_dir, with file_format='tfrecord'."
         arguments.refuse("dataset", dataset.info.full_name, f"is stored as {file_format}", fix)
     return dataset
 
 
-def split_shards(builder: Any, split: Any, scan: bool, skip_bad_shards: bool, progress: str) -> list[Shard]:
-    """The files are scanned only on request, or if their sizes do not add up to what TFDS recorded."""
+def split_parts(builder: Any, split: Any) -> list[Shard]:
+    """The split's records, as TFDS recorded them."""
     try:
         wanted = builder.info.splits[split].file_instructions
     except (KeyError, ValueError, AssertionError) as error:
         fix = f"The splits are {', '.join(map(str, builder.info.splits))}."
         arguments.refuse("split", split, str(error).strip("'\"").splitlines()[0], fix)
-    parts = [_part(builder, instruction) for instruction in wanted]
+    return [_part(builder, instruction) for instruction in wanted]
+
+
+def verified(builder: Any, parts: list[Shard], scan: bool, skip_bad_shards: bool, progress: str) -> list[Shard]:
+    """The files are scanned only on request, or if their sizes do not add up to what TFDS recorded."""
     paths = {part.path for part in parts}
     counts: dict[str, int] = {}
     sizes: dict[str, int] = {}
@@ -57,10 +61,11 @@ def split_shards(builder: Any, split: Any, scan: bool, skip_bad_shards: bool, pr
             counts.update((part.path, part.records) for part in all_parts)
             sizes.update((file.path, file.size) for file in found)
             suspect += found if scan or not _sizes_add_up(found, info) else []
-    faults = _faults([file for file in suspect if file.path in paths], counts, progress)
+    scanned = shards.scan([file for file in suspect if file.path in paths], None, progress)
+    faults = _faults(scanned, counts)
     good = [part._replace(checksum=sizes[part.path]) for part in parts if part.path not in faults]
     indexing.require_good(list(faults.values()), bool(good), skip_bad_shards)
-    return good
+    return _with_marks(good, scanned.shards)
 
 
 def _require_prepared(folder: Any) -> None:
@@ -80,9 +85,13 @@ def _sizes_add_up(found: list[File], info: Any) -> bool:
     return info.num_bytes in (size, size - FRAME_BYTES * info.num_examples)
 
 
-def _faults(found: list[File], counts: dict[str, int], progress: str) -> dict[str, str]:
+def _with_marks(parts: list[Shard], scanned: list[Shard]) -> list[Shard]:
+    marks = {one.path: {"stride": one.stride, "marks": one.marks} for one in scanned}
+    return [part._replace(**marks.get(part.path, {})) for part in parts]  # type: ignore[arg-type]
+
+
+def _faults(scanned: shards.Scanned, counts: dict[str, int]) -> dict[str, str]:
     """By path, what is wrong with the files that are bad."""
-    scanned = shards.scan(found, None, progress)
     faults = {str(fault.problem.value): str(fault) for fault in scanned.faults}
     for one in scanned.shards:
         if one.records != counts[one.path]:
