@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import inspect
 import itertools
 import os
 import queue
 import zlib
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple, Tuple
 
 import numpy as np
 
@@ -24,8 +23,11 @@ _CHUNK_BYTES = 1 << 16
 _AT_ONCE = 32  # The records in a group, and the groups that one session run reads.
 MOST_MARKS = 256
 _BUFFER_BYTES = 1 << 18
+_SMALL_FILE_BYTES = 8 << 20
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_idle_sessions: queue.SimpleQueue[Any] = queue.SimpleQueue()
+_idle_readers: queue.SimpleQueue[_Reader] = queue.SimpleQueue()
+
+Run = Tuple[Array, Array]  # The lengths and the hashes of some records.
 
 
 class Scan(NamedTuple):
@@ -71,13 +73,15 @@ def other_format(path: str) -> signatures.Format | None:
 def scan(path: str, kind: str, advance: Callable[[int], None] = lambda _: None, most_marks: int = MOST_MARKS) -> Scan:
     """Read and verify every record. `advance` is told how many of the file's bytes are known to be done."""
     tally = _Tally(most_marks)
+    size = tensorflow().io.gfile.stat(path).length
     advance(0)
     try:
-        for lengths, hashes in _lengths(path, kind):
-            tally.add(lengths, hashes)
-            advance(0 if kind else tally.offset)
+        with _borrowed_reader() as reader:
+            for lengths, hashes in reader.runs(path, kind, size):
+                tally.add(lengths, hashes)
+                advance(0 if kind else tally.offset)
         # TensorFlow treats some truncations as the end of the file: one after a record's header, or in compressed data.
-        state = None if _ends_at(tally.offset, path, kind, advance) else "truncated"
+        state = None if _ends_at(tally.offset, path, kind, size, advance) else "truncated"
     except (tensorflow().errors.DataLossError, zlib.error) as loss:
         state = (
             "truncated" if "truncated" in str(loss) else "corrupt" if tally.records else "corrupt, or not a TFRecord"
@@ -97,7 +101,7 @@ class _Tally:
         self.marks: list[int] = []
         self._most_marks = most_marks
 
-    def add(self, lengths: Array, hashes: bytes) -> None:
+    def add(self, lengths: Array, hashes: Array) -> None:
         sizes = lengths + FRAME_BYTES
         offsets = self.offset + np.cumsum(sizes) - sizes
         self.marks += offsets[-self.records % self.stride :: self.stride].tolist()
@@ -105,63 +109,77 @@ class _Tally:
             self.marks, self.stride = self.marks[::2], 2 * self.stride
         self.records += len(lengths)
         self.offset += int(sizes.sum())
-        content = lengths.astype("<i8").tobytes() + hashes
+        content = lengths.astype("<i8").tobytes() + hashes.astype("<i8").tobytes()
         self.checksum = zlib.crc32(content, self.checksum)
         self.digest.update(content)
 
 
-def _lengths(path: str, kind: str) -> Iterator[tuple[Array, bytes]]:
-    """The lengths of many records at a time, with a hash of their contents. TensorFlow reads them without the GIL."""
-    tf, reader, done = tensorflow(), _reader(), 0
-    with _borrowed_session() as session:
-        for size in (_AT_ONCE, 1):  # Corruption loses an entire run, whose records are then read one by one.
-            try:
-                session.run(reader.start, dict(zip(reader.inputs, (os.fsencode(path), kind, done, size))))
-                while True:
-                    lengths, hashes = session.run(reader.output)
-                    done += int((lengths >= 0).sum())
-                    yield lengths[lengths >= 0], hashes[lengths >= 0].astype("<i8").tobytes()
-            except tf.errors.OutOfRangeError:
+class _Reader:
+    """Gives the lengths and the hashes of a file's records, in runs of 1,024, on which the checksum depends."""
+
+    def __init__(self) -> None:
+        tf = tensorflow()
+        with tf.Graph().as_default() as graph:
+            self._records = tf.compat.v1.placeholder(tf.string, [None])
+            self._measured = _measure(self._records)
+            self._path, self._kind = (tf.compat.v1.placeholder(tf.string, []) for _ in range(2))
+            groups = open_file(self._path, self._kind).batch(_AT_ONCE).map(_measure)
+            runs = groups.padded_batch(_AT_ONCE, ([None], [None]), (tf.constant(-1, tf.int64),) * 2)
+            iterator = tf.compat.v1.data.make_initializable_iterator(runs)
+            self._start, self._next_run = iterator.initializer, iterator.get_next()
+        self._session = cpu_session(graph)
+
+    def runs(self, path: str, kind: str, size: int) -> Iterator[Run]:
+        """tf.data needs no GIL, but takes milliseconds to start, and loses the whole run that a bad record is in."""
+        done = 0
+        if size > _SMALL_FILE_BYTES:
+            with contextlib.suppress(tensorflow().errors.DataLossError):
+                for run in self._by_tf_data(path, kind):
+                    done += len(run[0])
+                    yield run
                 return
-            except tf.errors.DataLossError:
-                if size == 1:
-                    raise
+        yield from self._one_by_one(itertools.islice(read(path, kind), done, None))
+
+    def _by_tf_data(self, path: str, kind: str) -> Iterator[Run]:
+        self._session.run(self._start, {self._path: os.fsencode(path), self._kind: kind})
+        with contextlib.suppress(tensorflow().errors.OutOfRangeError):
+            while True:
+                lengths, hashes = self._session.run(self._next_run)
+                yield lengths[lengths >= 0], hashes[lengths >= 0]
+
+    def _one_by_one(self, records: Iterator[bytes]) -> Iterator[Run]:
+        run: list[bytes] = []
+        try:
+            for record in records:
+                run.append(record)
+                if len(run) == _AT_ONCE**2:
+                    yield self._measure(run)
+                    run = []
+        except tensorflow().errors.DataLossError:
+            yield self._measure(run)
+            raise
+        yield self._measure(run)
+
+    def _measure(self, records: list[bytes]) -> Run:
+        return self._session.run(self._measured, {self._records: np.array(records, object)})
 
 
-class _Reader(NamedTuple):
-    graph: Any
-    inputs: list[Any]  # The path, the compression, the records to skip, and the size of a group.
-    start: Any
-    output: Any
-
-
-@functools.lru_cache(maxsize=None)
-def _reader() -> _Reader:
+def _measure(records: Any) -> tuple[Any, Any]:
     tf = tensorflow()
-
-    def measure(records: Any) -> Any:
-        return tf.cast(tf.strings.length(records), tf.int64), tf.strings.to_hash_bucket_fast(records, 2**62)
-
-    with tf.Graph().as_default() as graph:
-        inputs = [tf.compat.v1.placeholder(dtype, []) for dtype in (tf.string, tf.string, tf.int64, tf.int64)]
-        path, kind, skipped, size = inputs
-        groups = open_file(path, kind).skip(skipped).batch(size).map(measure)
-        runs = groups.padded_batch(size, ([None], [None]), (tf.constant(-1, tf.int64),) * 2)
-        iterator = tf.compat.v1.data.make_initializable_iterator(runs)
-        return _Reader(graph, inputs, iterator.initializer, iterator.get_next())
+    return tf.cast(tf.strings.length(records), tf.int64), tf.strings.to_hash_bucket_fast(records, 2**62)
 
 
 @contextlib.contextmanager
-def _borrowed_session() -> Iterator[Any]:
-    """A session of `_reader`. A new one costs more than the scan of a small file, so they are kept."""
+def _borrowed_reader() -> Iterator[_Reader]:
+    """A new reader costs more than the scan of a small file, so they are kept."""
     try:
-        session = _idle_sessions.get_nowait()
+        reader = _idle_readers.get_nowait()
     except queue.Empty:
-        session = cpu_session(_reader().graph)
+        reader = _Reader()
     try:
-        yield session
+        yield reader
     finally:
-        _idle_sessions.put(session)
+        _idle_readers.put(reader)
 
 
 def cpu_session(graph: Any) -> Any:
@@ -184,11 +202,9 @@ def open_file(path: Any, kind: Any, offset: Any = None) -> Any:
     return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
 
 
-def _ends_at(offset: int, path: str, kind: str, advance: Callable[[int], None]) -> bool:
-    gfile = tensorflow().io.gfile
-    size = gfile.stat(path).length
+def _ends_at(offset: int, path: str, kind: str, size: int, advance: Callable[[int], None]) -> bool:
     if kind == "GZIP" and offset:  # Its last bytes hold the unpacked size, unless several streams were joined.
-        with gfile.GFile(path, "rb") as file:
+        with tensorflow().io.gfile.GFile(path, "rb") as file:
             file.seek(size - 4)
             if int.from_bytes(file.read(4), "little") == offset % 2**32:
                 return True

@@ -1,5 +1,6 @@
 """The scan, its cache, and `robust-tpu check --records`."""
 
+import gzip
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from robust_tpu import CorpusError
 from robust_tpu.cli import main
+from robust_tpu.data import tfrecord
 from tests.support.bucket import Bucket
 from tests.support.processes import python
 
@@ -34,14 +36,18 @@ FAULTS = {
     ),
     "a flipped bit": ("", lambda c: flipped(c, offset_of(1100) + 20), f"offset {offset_of(1100)}, .* corrupt"),
     "text": ("", lambda content: b"not a record, but some text\n", "offset 0, .* not a TFRecord"),
+    "a pointer": ("", lambda _: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer.*git lfs pull"),
+    "a packed WARC": ("", lambda _: gzip.compress(b"WARC/1.0\r\nWARC-Type: warcinfo\r\n"), "it is a WARC file"),
     "cut gzip": ("GZIP", lambda content: content[: len(content) // 2], r"offset \d+ of the unpacked data"),
     "gzip with no end": ("GZIP", lambda content: content[:-4], "after 1500 good ones, is truncated"),
     "cut zlib": ("ZLIB", lambda content: content[:-40], r"offset \d+ of the unpacked data"),
 }
 
 
+@pytest.mark.parametrize("small_file", [0, 1 << 23])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_bad_shard_is_named_with_its_offset_or_skipped(tmp_path, caplog, fault):
+def test_a_bad_shard_is_named_with_its_offset_or_skipped(tmp_path, caplog, monkeypatch, fault, small_file):
+    monkeypatch.setattr("robust_tpu.data.tfrecord._SMALL_FILE_BYTES", small_file)
     kind, spoil, message = FAULTS[fault]
     pattern, bad = write(tmp_path, [1500, 20, 20], [kind]), tmp_path / "part-000"
     bad.write_bytes(spoil(bad.read_bytes()))
@@ -51,6 +57,30 @@ def test_a_bad_shard_is_named_with_its_offset_or_skipped(tmp_path, caplog, fault
     assert (data.num_records, len(data.shards), "Skipping a bad shard" in caplog.text) == (40, 2, True)
     with pytest.raises(CorpusError, match="part-000"):
         dataset(bad, skip_bad_shards=True)
+
+
+def test_small_and_large_files_are_scanned_alike(tmp_path, monkeypatch):
+    write(tmp_path, [2048, 2500], encode=lambda number: example(number) + bytes(number % 3))
+    paths = [str(path) for path in sorted(tmp_path.iterdir())]
+    as_small = [tfrecord.scan(path, "") for path in paths]
+    monkeypatch.setattr("robust_tpu.data.tfrecord._SMALL_FILE_BYTES", 0)
+    assert [tfrecord.scan(path, "") for path in paths] == as_small
+
+
+def test_gaps_and_copies_are_named_and_markers_are_ignored(tmp_path, caplog, capsys):
+    write(tmp_path, [5, 5, 5])
+    for number, name in enumerate(["00000", "00001", "00004"]):
+        (tmp_path / f"part-{number:03}").rename(tmp_path / f"train-{name}-of-00006")
+    shutil.copy(tmp_path / "train-00001-of-00006", tmp_path / "train-00002-of-00006")
+    (tmp_path / "_SUCCESS").touch()
+    assert dataset(tmp_path / "*").num_records == 20
+    assert "2 of the 6 shards are missing: 00003, 00005" in caplog.text
+    assert f"has the same content as {tmp_path}/train-00002-of-00006" in caplog.text
+    assert main(["check", "--json", "--records", f"{tmp_path}/*"]) == 0
+    codes = [problem["code"] for problem in json.loads(capsys.readouterr().out)["problems"]]
+    assert codes == ["missing-shard", "duplicate-shard"]
+    with pytest.raises(CorpusError, match=r"matches no data, only .*_SUCCESS"):
+        dataset(tmp_path / "_*")
 
 
 def test_the_scan_is_cached_and_shared_and_repeated_after_a_change(tmp_path, capsys, monkeypatch):

@@ -1,8 +1,10 @@
 """Each record once, the same on every host count, from every step and on every stack."""
 
 import hashlib
+import re
 
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 
@@ -18,6 +20,8 @@ LAYOUTS = {  # The shards' sizes, the global batch, and a host count.
     "a prime batch": ([9] * 41, 23, 23),
     "a batch of one": ([5, 11, 8], 1, 1),
     "lanes that hosts share": ([13] * 20, 48, 3),
+    "wide, in strands": ([700, 3], 10, 5),
+    "wide, in lanes": ([2500], 384, 3),
 }
 
 
@@ -28,7 +32,8 @@ LAYOUTS = {  # The shards' sizes, the global batch, and a host count.
 def test_each_epoch_has_each_record_once_and_any_host_resumes(tmp_path, layout, padded):
     sizes, rows, hosts = LAYOUTS[layout]
     pattern, total = write(tmp_path, sizes, ("", "GZIP", "ZLIB")), sum(sizes)
-    data = dataset(pattern, pad_last_batch=padded)
+    options = {"pad_last_batch": padded, "shuffle": "wide" if "wide" in layout else True}
+    data = dataset(pattern, **options)
     whole = list(data.iter_batches(rows, parse=parse))
     assert (data.num_records, len(whole)) == (total, data.num_batches(rows))
     assert data.num_dropped_records(rows) == (0 if padded else total % rows)
@@ -40,7 +45,7 @@ def test_each_epoch_has_each_record_once_and_any_host_resumes(tmp_path, layout, 
     assert set(seen[0]) != set(seen[1]) or not data.num_dropped_records(rows)
 
     for host, start in ((hosts // 2, len(whole) // 2 - 2), (hosts - 1, len(whole) - 1)):
-        part = dataset(pattern, pad_last_batch=padded, host_index=host, host_count=hosts)
+        part = dataset(pattern, host_index=host, host_count=hosts, **options)
         mine = slice(host * rows // hosts, (host + 1) * rows // hosts)
         resumed = part.iter_batches(rows // hosts, parse=parse, start_step=start, fingerprint=data.fingerprint(rows))
         assert [{key: value.tolist() for key, value in batch.items()} for batch in resumed] == [
@@ -54,6 +59,7 @@ def test_each_epoch_has_each_record_once_and_any_host_resumes(tmp_path, layout, 
         (UNEVEN, 12, {"seed": 0}, "d564599a58fd8afe"),
         ([40] * 130, 64, {"seed": 2**64 - 1, "shuffle_window": 1000}, "48efaf68a8a76458"),
         ([3000, 2500, 40_000], 7, {"seed": 5, "shuffle_window": 32_768, "pad_last_batch": True}, "2e65a942082f69c2"),
+        ([3000, 40], 24, {"seed": 1, "shuffle": "wide", "pad_last_batch": True}, "b1eef5c58134608e"),
     ],
 )
 def test_the_order_is_the_same_on_every_stack_and_in_every_release(tmp_path, sizes, rows, options, digest):
@@ -66,7 +72,8 @@ def test_the_order_is_the_same_on_every_stack_and_in_every_release(tmp_path, siz
 @pytest.mark.parametrize("kind", ["", "GZIP"])
 @pytest.mark.stacks("estimator", "legacy")
 def test_resuming_deep_in_long_shards_is_exact(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("robust_tpu.data.tfrecord._MOST_MARKS", 3)
+    monkeypatch.setattr("robust_tpu.data.tfrecord.MOST_MARKS", 3)
+    monkeypatch.setattr("robust_tpu.records.shards._MARKS_IN_ALL", 3)
     data = dataset(write(tmp_path, [9000, 1024, 3500], [kind]), shuffle_window=500, epochs=1)
     whole = ids(data, 100)
     assert len(set(whole.ravel())) == 13_500
@@ -122,3 +129,45 @@ def test_the_users_options_cannot_change_the_order(tmp_path):
         options.deterministic = False
     batches = drain(lambda: data.as_tf_dataset(16, parse=parse).with_options(options))
     assert [batch["id"].tolist() for batch in batches] == ids(data, 16).tolist()
+
+
+@pytest.mark.stacks("current")
+def test_the_wide_order_mixes_one_sorted_file_on_every_host_and_the_first_order_warns(tmp_path, caplog):
+    pattern = write(tmp_path, [20_480], encode=lambda number: b"%d" % (number // 2048))
+
+    def classes(rows, **options):
+        data = dataset(pattern, epochs=1, shuffle_window=1024, **options)
+        return np.mean([len(set(batch)) for batch in data.iter_batches(rows)])
+
+    assert classes(256, shuffle="wide") == 10
+    assert classes(16, shuffle="wide", host_index=5, host_count=16) > 9
+    assert caplog.text == ""
+    assert classes(256) < 2
+    assert "barely shuffled" in caplog.text and "shuffle='wide'" in caplog.text
+    with pytest.raises(CorpusError, match="shuffle='wide'"):
+        dataset(pattern).iter_batches(256, fingerprint=dataset(pattern, shuffle="wide").fingerprint(256))
+
+
+@pytest.mark.stacks("current")
+@pytest.mark.parametrize("sizes", [[65_536], [1024] * 64])
+def test_in_the_wide_order_one_of_64_hosts_reads_only_its_share(tmp_path, caplog, monkeypatch, sizes):
+    monkeypatch.setattr("robust_tpu.data.tfrecord._BUFFER_BYTES", 4096)  # As small beside these files as it is in use.
+    pattern = write(tmp_path, sizes, encode=lambda number: b"%0240d" % number)
+
+    def times_its_share(shuffle):
+        data = dataset(pattern, epochs=1, shuffle=shuffle, host_index=1, host_count=64)
+        next(data.iter_batches(4))  # So that imports are not counted.
+        before = psutil.Process().io_counters().read_chars
+        rows = sum(map(len, data.iter_batches(4)))
+        return (psutil.Process().io_counters().read_chars - before) / (rows * 256)
+
+    assert times_its_share("wide") < 1.5
+    assert caplog.text == ""
+    assert times_its_share(True) > 3.9
+    assert re.search(r"Host 1 of 64 reads (4|64).0 times its share .* shuffle='wide'", caplog.text)
+
+
+@pytest.mark.stacks("current")
+def test_the_wide_order_warns_where_it_cannot_seek(tmp_path, caplog):
+    dataset(write(tmp_path, [4096], ["GZIP"]), shuffle="wide").as_tf_dataset(256)
+    assert "reads about 129 times the records, since a reader cannot seek" in caplog.text
