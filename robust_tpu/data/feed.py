@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..base import arguments
 from ..base.extras import is_tensorflow_2, tensorflow
+from . import keras_internals
 from .batches import Share
 
 _PREFETCH_STEPS = 2
@@ -56,7 +57,9 @@ class Feed(NamedTuple):
             pulls = pulls.with_options(options)
             if steps is not None:
                 pulls = pulls.apply(tf.data.experimental.assert_cardinality(steps * self.pulls))
-        return pulls.prefetch(_PREFETCH_STEPS * self.pulls)
+        dataset = pulls.prefetch(_PREFETCH_STEPS * self.pulls)
+        keras_internals.note_hosts(dataset, self.share.host_count)
+        return dataset
 
 
 def batch_size_from(params: Any, default: int | None) -> int:

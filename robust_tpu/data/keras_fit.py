@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib
 import os
 import weakref
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Sequence
 
 from ..base import arguments
-from . import resume
+from . import keras_internals, resume
 from .batches import Batches, Share
 
 resumable_models: weakref.WeakSet[Any] = weakref.WeakSet()  # Their input goes on from whichever step they restore.
@@ -32,28 +32,55 @@ def fit_arguments(
         backup.set_model(model)
         backup.set_params({})
         backup.on_train_begin()
-    step, folder = _batches_taken(model.optimizer), backup and os.fspath(backup.backup_dir)
+    step, folder = keras_internals.batches_taken(model.optimizer), backup and os.fspath(backup.backup_dir)
     resume.guard(batches, share, folder, step, arguments.integer("first_step", first_step, minimum=0), True)
     start, per_epoch = step - first_step, batches.per_epoch(share)
     left = batches.count(share) - start
+    epoch_length = _epoch_length(model, per_epoch)
+    epoch, batch = divmod(start, epoch_length)
+    if start:
+        callbacks.append(_begin_at(epoch, batch, model, callbacks))
+    if start or epoch_length != per_epoch:
+        callbacks.append(_stop_after(left, model))
     return {
         "x": dataset_from(start),
         "epochs": batches.epochs if left else 0,
-        "initial_epoch": start // per_epoch,
+        "initial_epoch": epoch,
         "steps_per_epoch": per_epoch,  # With it, Keras keeps one iterator through all epochs.
         "shuffle": False,
-        "callbacks": [*callbacks, *([_stop_after(left, model)] if start else [])],
+        "callbacks": callbacks,
     }
 
 
-def _batches_taken(optimizer: Any) -> int:
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    # With gradient accumulation, Keras 3's public `iterations` counts updates instead of batches.
-    return int(getattr(optimizer, "_iterations", optimizer.iterations).numpy())
+def _epoch_length(model: Any, per_epoch: int) -> int:
+    """Keras 3 rounds an epoch up to whole executions."""
+    if keras_internals.is_tf_keras(model):
+        return per_epoch
+    return per_epoch + -per_epoch % getattr(model, "steps_per_execution", 1)
+
+
+def _begin_at(epoch: int, batch: int, model: Any, callbacks: Sequence[Any]) -> Any:
+    """A callback with which the first epoch is the rest of the one that was interrupted."""
+    keras = _keras_of(model)
+    is_scheduled = any(isinstance(callback, keras.callbacks.LearningRateScheduler) for callback in callbacks)
+    rate = model.optimizer.learning_rate.numpy() if is_scheduled else None
+
+    def begin_training(logs: Any = None) -> None:
+        keras_internals.overrule_backup(model, epoch, batch)
+
+    def begin_epoch(number: int, logs: Any = None) -> None:
+        if number != epoch or not batch:
+            return
+        if is_scheduled:  # A schedule that builds on the current rate has been applied to this epoch before.
+            model.optimizer.learning_rate.assign(rate)
+        if not keras_internals.is_tf_keras(model):
+            keras_internals.begin_epoch_at(batch)
+
+    return keras.callbacks.LambdaCallback(on_train_begin=begin_training, on_epoch_begin=begin_epoch)
 
 
 def _stop_after(steps: int, model: Any) -> Any:
-    """After a backup from the middle of an epoch, Keras 3 would make all of that epoch's steps again."""
+    """If Keras 3's epochs outlast the data, it would read the data again."""
 
     def begin(batch: int, logs: Any = None) -> None:
         nonlocal steps
@@ -64,6 +91,10 @@ def _stop_after(steps: int, model: Any) -> Any:
         steps -= batch + 1  # One call may stand for several steps.
         model.stop_training = model.stop_training or steps <= 0
 
+    return _keras_of(model).callbacks.LambdaCallback(on_train_batch_begin=begin, on_train_batch_end=end)
+
+
+def _keras_of(model: Any) -> Any:
+    """The module `keras` or `tf_keras`."""
     base = [cls for cls in type(model).__mro__ if cls.__name__ == "Model"][-1]
-    keras = importlib.import_module(base.__module__.partition(".")[0])
-    return keras.callbacks.LambdaCallback(on_train_batch_begin=begin, on_train_batch_end=end)
+    return importlib.import_module(base.__module__.partition(".")[0])

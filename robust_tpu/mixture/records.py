@@ -133,7 +133,7 @@ def _take(state: tuple[Any, Any], element: tuple[Any, Any]) -> tuple[Any, Any]:
         done = plan["oldest"] - first
         return tf.nest.map_structure(lambda old, new: tf.concat([old[done:], new], 0), held, fresh), plan["oldest"]
 
-    rows, offset = tf.cond(plan["loads"], renew, lambda: (held, first), strict=True)
+    rows, offset = tf.compat.v1.cond(plan["loads"], renew, lambda: (held, first), strict=True)
     picked = tf.nest.map_structure(lambda some: tf.gather(some, plan["numbers"] - offset), rows)
     return (rows, offset), (plan["places"], picked)
 
