@@ -4,6 +4,7 @@ Each measurement is made in a new process. The files are in the page cache. Exit
 """
 
 import argparse
+import glob
 import itertools
 import json
 import os
@@ -50,14 +51,38 @@ def write(folder, records, kind):
                 writer.write(example.SerializeToString())
 
 
-def measure(reader, folder, start):
+def parse(records):
+    import tensorflow as tf
+
+    features = {"id": tf.io.FixedLenFeature([], tf.int64), "x": tf.io.FixedLenFeature([], tf.string)}
+    return tf.io.parse_example(records, features)
+
+
+def scan_cost(root):
+    """The CPU time of a scan of many small files, over that of reading them with tf.data."""
     import tensorflow as tf
 
     from robust_tpu import ShardedRecordDataset
 
-    def parse(records):
-        features = {"id": tf.io.FixedLenFeature([], tf.int64), "x": tf.io.FixedLenFeature([], tf.string)}
-        return tf.io.parse_example(records, features)
+    def cpu_seconds(read, pattern):
+        read(f"{root}/small0/*")  # So that imports and tracing are not counted.
+        began = time.process_time()
+        read(pattern)
+        return time.process_time() - began
+
+    for folder in range(17):
+        write(f"{root}/small{folder}", 100 * SHARDS, "")
+    pattern = f"{root}/small*/*"
+    ours = cpu_seconds(lambda files: ShardedRecordDataset(files, epochs=1, progress="none"), pattern)
+    stock = cpu_seconds(lambda files: list(tf.data.TFRecordDataset(glob.glob(files)).batch(ROWS)), pattern)
+    print(f"CPU for a small file: ours {ours / 16 / SHARDS * 1000:.2f} ms, tf.data {stock / 17 / SHARDS * 1000:.2f} ms")
+    return (ours / 16) / (stock / 17)
+
+
+def measure(reader, folder, start):
+    import tensorflow as tf
+
+    from robust_tpu import ShardedRecordDataset
 
     def stock():
         kind = "GZIP" if folder.endswith("gzip") else ""
@@ -68,7 +93,9 @@ def measure(reader, folder, start):
         return batches.map(parse, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
 
     def ours():
-        data = ShardedRecordDataset(f"{folder}/*", epochs=1, progress="none")
+        data = ShardedRecordDataset(
+            f"{folder}/*", epochs=1, shuffle="wide" if reader == "wide" else True, progress="none"
+        )
         return data and reader != "scan" and data.as_tf_dataset(ROWS, parse=parse, start_step=start)
 
     began = time.perf_counter()
@@ -88,6 +115,7 @@ def in_child(reader, folder, start=0, rounds=1):
 
 
 def targets(root, rounds):
+    yield "the scan's CPU time for small files, ours / tf.data", scan_cost(root), "<=", 10
     for name, kind in (("plain", ""), ("gzip", "GZIP")):
         folder = f"{root}/{name}"
         write(folder, RECORDS, kind)
@@ -98,6 +126,8 @@ def targets(root, rounds):
         yield f"{name}: an epoch, stock / ours", stock["seconds"] / ours["seconds"], ">=", 1
         yield f"{name}: an epoch, serial / ours", serial["seconds"] / ours["seconds"], ">=", 1
         yield f"{name}: resuming at 95%, skip / ours", skipping["seconds"] / resuming["seconds"], ">=", 10
+    wide, plain = (in_child(reader, f"{root}/plain", 0, rounds) for reader in ("wide", "stock"))
+    yield "plain: an epoch, stock / wide", plain["seconds"] / wide["seconds"], ">=", 0.8
     for name in list(ours)[2:]:
         yield f"{name}, ours / stock", ours[name] / stock[name], ">=", 1
     write(f"{root}/tenth", RECORDS // 10, "GZIP")

@@ -175,3 +175,42 @@ def test_a_wrong_tokenizer_is_refused(tmp_path, monkeypatch, source, options, er
         write(tmp_path / name, content)
     with pytest.raises(error, match=message):
         dataset("vocab.txt", Tokenizer(source, **options))
+
+
+@pytest.mark.parametrize("options", [{"bos": True}, {"bos": "[CLS]"}, {"bos": 1, "add_special_tokens": True}])
+def test_each_document_has_the_start_token_exactly_once(tmp_path, caplog, options):
+    tokenizer = Tokenizer(saved("tokenizers", tmp_path)[0], **options)
+    is_doubled = "add_special_tokens" in options
+    expected = [1, 4, 2, 2] if is_doubled else [1, 4, 2]
+    assert documents(dataset(write(tmp_path / "a.txt", "the\n[CLS] the\n"), tokenizer)) == [expected] * 2
+    assert (tokenizer.bos, tokenizer.encode("the").tolist()) == (1, expected)
+    assert ("each document gets it twice" in caplog.text) == is_doubled
+
+
+def test_a_segment_begins_at_the_start_token(tmp_path):
+    tokenizer = Tokenizer(lambda text: [5] * len(text), eos=2, bos=1)
+    batch = next(dataset(write(tmp_path / "a.txt", "a\nbb\nc\n"), tokenizer, segments=True).iter_batches(1, 10))
+    assert batch["token_ids"].tolist() == [[2, 1, 5, 2, 1, 5, 5, 2, 1, 5]]
+    assert batch["positions"].tolist() == [[0, 0, 1, 2, 0, 1, 2, 3, 0, 1]]
+
+
+def test_sentencepiece_knows_its_start_token_and_a_function_does_not(tmp_path):
+    path, model, encode = saved("sentencepiece", tmp_path)
+    assert Tokenizer(path, bos=True).encode("the").tolist() == [model.bos_id(), *encode("the"), model.eos_id()]
+    with pytest.raises(ConfigError, match="Pass the start token"):
+        Tokenizer(encode, eos=2, bos=True)
+
+
+@pytest.mark.stacks("estimator")
+def test_an_equal_tokenizer_finds_the_commands_scan_and_another_is_warned_of(tmp_path, pattern, caplog):
+    import transformers
+
+    path, model, _ = saved("tokenizers", tmp_path)
+    index, folder = tmp_path / "index", tmp_path / "model"
+    transformers.PreTrainedTokenizerFast(tokenizer_file=str(path), eos_token="[SEP]").save_pretrained(folder)
+    assert main(["corpus", str(pattern), "--tokenizer", str(path), "--index-dir", str(index), "--bos"]) == 0
+    for source in (model, folder, transformers.AutoTokenizer.from_pretrained(folder)):
+        dataset(pattern, Tokenizer(source, bos=True), index_dir=index)
+    assert (len(list(index.rglob("*.ids"))), caplog.text) == (3, "")
+    dataset(pattern, Tokenizer(path), index_dir=index)
+    assert "holds a scan, but of other files, or with another tokenizer, bos" in caplog.text

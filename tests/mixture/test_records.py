@@ -41,7 +41,7 @@ def test_each_source_may_have_a_parse_of_its_own(sources):
     data = Mixture(sources[:2], [1, 1], steps=9)
     batches = list(data.iter_batches(ROWS, parse=[labelled(0), labelled(1)]))
     assert [features["id"].tolist() for features, _ in batches] == ids(data, ROWS).tolist()
-    assert all((labels.T == features["id"] // SIZE).all() for features, labels in batches)
+    assert all((features["id"] // SIZE == labels.T).all() for features, labels in batches)
     with pytest.raises(ConfigError, match=r"parse\[1\]'s result.*a row differs"):
         data.iter_batches(ROWS, parse=[labelled(0), labelled(1.0)])
     with pytest.raises(ConfigError, match="one for each of the 2 sources"):

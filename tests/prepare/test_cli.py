@@ -41,6 +41,17 @@ def test_a_plan_gates_on_readiness_and_builds_nothing(command, data_dir):
     assert (code, out.splitlines()[0]) == (1, "toy/1.0.0: damaged (features.json is missing)")
 
 
+def test_a_dataset_in_another_format_is_not_called_ready_without_a_word_of_it(command, caplog):
+    assert command("toy", "--file-format", "array_record")[0] == 0
+    assert "stored as" not in caplog.text
+    assert command("toy")[1].endswith(", stored as array_record\n")
+    assert "is stored as array_record" in caplog.text
+    assert command("toy", "--plan")[1].startswith("toy/1.0.0: ready, stored as array_record\n")
+    assert (
+        json.loads(command("toy", "--plan", "--progress", "json")[1].splitlines()[-1])["file_format"] == "array_record"
+    )
+
+
 def test_a_plan_shows_what_real_datasets_need(command, data_dir):
     code, out, _ = command("--plan", "--offline", "movie_rationales", "glue/cola:1.0.0", "wikipedia", "imagenet2012")
     assert code == 65

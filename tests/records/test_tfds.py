@@ -35,6 +35,14 @@ def test_a_split_has_the_examples_that_tfds_reads_and_needs_no_scan(builder, tmp
     assert "scanning" not in capsys.readouterr().err
 
 
+def test_the_wide_order_scans_a_few_files_and_gives_the_same_examples(builder, capsys):
+    options = {"epochs": 1, "pad_last_batch": True, "progress": "json"}
+    wide = ShardedRecordDataset.from_tfds(builder, "train[15%:]", shuffle="wide", **options)
+    assert "scanning" in capsys.readouterr().err
+    first = ShardedRecordDataset.from_tfds(builder, "train[15%:]", **options)
+    assert sorted(texts(wide, builder)) == sorted(texts(first, builder))
+
+
 def test_a_truncated_shard_is_named_and_a_corrupt_one_on_request(builder):
     first, second = sorted(Path(builder.data_dir).glob("*train*"))[:2]
     second.write_bytes(second.read_bytes().replace(b"text", b"next"))
