@@ -36,8 +36,11 @@ def record_sources(root):
 
 
 def seconds(batches_of, data, steps):
+    """From the first batch on, so that TensorFlow's tracing is not counted."""
+    batches = itertools.islice(batches_of(data), steps)
+    next(batches)
     began = time.perf_counter()
-    assert sum(1 for _ in itertools.islice(batches_of(data), steps)) == steps
+    assert sum(1 for _ in batches) == steps - 1
     return time.perf_counter() - began
 
 

@@ -44,6 +44,7 @@ class TextBatches(TokenBatches):
     padded: bool
     segmented: bool
     epoch: int = 0  # The one that was begun last.
+    gives_views: bool = False  # See `Encoder.views`.
 
     @property
     def is_shuffled(self) -> bool:
@@ -125,7 +126,8 @@ class TextBatches(TokenBatches):
                 step += 1
 
     def _cut(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[Batch]:
-        batches = self.encoder.batches(tokens, num_steps, reverse)
+        cut = self.encoder.views if self.gives_views else self.encoder.batches
+        batches = cut(tokens, num_steps, reverse)
         if not self.segmented:
             return batches
         firsts = self.encoder.openings(tokens, reverse)[:, :-1]

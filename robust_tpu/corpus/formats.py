@@ -77,6 +77,10 @@ class Encoder(abc.ABC):
     def batches(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
         """Cut rows that are one token longer than a multiple of `num_steps` into batches."""
 
+    def views(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
+        """As `batches`, for a caller that copies them. The arrays may share memory, and have other integer types."""
+        return self.batches(tokens, num_steps, reverse)
+
     @abc.abstractmethod
     def sentences(self, tokens: Tokens, reverse: bool) -> Iterator[tuple[Array, Array | None]]:
         """The ids and character ids of each sentence in one row that begins and ends with a marker."""

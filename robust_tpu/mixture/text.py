@@ -2,81 +2,100 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+import dataclasses
+import itertools
+from typing import Iterator, Sequence
 
 import numpy as np
 
 from ..base.arrays import Array
-from ..corpus.batches import Batch, Spec, TokenBatches
+from ..corpus.batches import Batch, Spec, TextBatches, TokenBatches
 from ..data.batches import Share
 from .batches import MixedBatches
 
-_TOKENS_AT_ONCE = 1 << 15  # Small batches are mixed several at a time.
+_TOKENS_AT_ONCE = 1 << 15  # Small batches are mixed in groups.
+_CHOICES_AT_ONCE = 1 << 16  # Sources times steps times rows.
 
 
-class MixedText(MixedBatches[TokenBatches], TokenBatches):
+class MixedText(MixedBatches[TextBatches], TokenBatches):
     def spec(self, share: Share) -> Spec:
         return self._sources[0].spec(share)
 
     def read(self, share: Share, start_step: int) -> Iterator[Batch]:
-        schedule, spec = self.schedule(share), self.spec(share)
-        queues = [
-            _RowQueues(source, share, schedule.used(number, start_step)[share.rows])
-            for number, source in enumerate(self._sources)
-        ]
-        at_once = max(_TOKENS_AT_ONCE // (share.batch_size * share.num_steps), 1)
-        for first in range(start_step, schedule.steps, at_once):
-            count = min(at_once, schedule.steps - first)
-            mixed = _empty(spec, count)
-            keys: Batch = {}
-            for number, queue in enumerate(queues):
-                queue.fill(mixed, schedule.fills(number, slice(first, first + count), share.rows))
-                keys.update(queue.keys)
-            for arrays in zip(*mixed.values()):
-                yield {**keys, **dict(zip(mixed, arrays))}
+        schedule, sources = self.schedule(share), range(len(self._sources))
+        used = np.array([schedule.used(source, start_step)[share.rows] for source in sources])
+        viewed = [dataclasses.replace(source, gives_views=True) for source in self._sources]
+        rings = _Rings(viewed, share, used.min(axis=1).tolist())
+        group = max(_TOKENS_AT_ONCE // (share.batch_size * share.num_steps), 1)
+        planned = max(_CHOICES_AT_ONCE // (used.size * group), 1) * group
+        for first in range(start_step, schedule.steps, planned):
+            steps = slice(first, first + planned)
+            wanted = np.array([schedule.fills(source, steps, share.rows) for source in sources])
+            yield from _mix(rings, wanted, used, group)
+            used += wanted.sum(axis=1)
 
 
-class _RowQueues:
-    """A source's batches, from which each row takes at its own pace. A ring holds those that some row still needs."""
+def _mix(rings: _Rings, wanted: Array, used: Array, group: int) -> Iterator[Batch]:
+    """`wanted` says by source, step and row where a row is from. `used` has each row's next batch of each source."""
+    used_after = used[:, None] + np.cumsum(wanted, axis=1)
+    numbers = used_after - wanted
+    firsts = np.arange(0, wanted.shape[1], group)
+    ends = np.maximum.reduceat(used_after.max(axis=2), firsts, axis=1)  # By source and group, the batches to have read.
+    oldest = numbers[:, firsts].min(axis=2)
+    rings.reserve((ends - oldest).max(axis=1).tolist())
+    places = rings.places(wanted.argmax(axis=0), (numbers * wanted).sum(axis=0))
+    for first, group_ends in zip(firsts.tolist(), ends.T.tolist()):
+        rings.read_until(group_ends)
+        yield from rings.take(places[first : first + group])
 
-    def __init__(self, source: TokenBatches, share: Share, used: Array) -> None:
-        self._used = used  # For each row, the number of its next batch.
-        self._read = int(used.min())  # The number of the next batch from the source.
-        self._batches = source.read(share, self._read)
-        self._spec = source.spec(share)
-        self._capacity = 0
-        self._ring = _empty(self._spec, 0)
-        self.keys: Batch = {}  # Those of the source's batches. bilm's have some that hold None.
 
-    def fill(self, mixed: Batch, wanted: Array) -> None:
-        """Put the next rows where `wanted`, by step and row, is true."""
-        steps, rows = np.nonzero(wanted)
-        if not len(steps):
+class _Rings:
+    """Each source's latest batches, since rows take from them at their own pace. All rings lie in one array a key."""
+
+    def __init__(self, sources: Sequence[TokenBatches], share: Share, first_batches: list[int]) -> None:
+        self._readers = [source.read(share, first) for source, first in zip(sources, first_batches)]
+        self._read = first_batches  # The number of each source's next batch.
+        self._spec, self._rows = sources[0].spec(share), share.batch_size
+        self._sizes, self._starts = [0] * len(sources), [0] * len(sources)
+        self._arrays: Batch = {}
+        self._blanks: Batch = {}  # bilm's batches have keys that hold None.
+
+    def reserve(self, sizes: list[int]) -> None:
+        """Make the rings hold at least so many batches."""
+        old_arrays, old_sizes, old_starts = self._arrays, self._sizes, self._starts
+        self._sizes = [max(size, old, 1) for size, old in zip(sizes, old_sizes)]
+        if self._sizes == old_sizes:
             return
-        used = self._used + np.cumsum(wanted, axis=0)
-        self._read_until(int(used[-1].max()))
-        self._used = used[-1]
-        slots = (used[steps, rows] - 1) % self._capacity
-        for key, array in mixed.items():
-            array[steps, rows] = self._ring[key][slots, rows]
+        *self._starts, total = itertools.accumulate([0, *self._sizes])
+        self._arrays = {key: np.empty((total, *shape), dtype) for key, (dtype, shape) in self._spec.items()}
+        for source, (size, start) in enumerate(zip(old_sizes, old_starts)):
+            numbers = np.arange(self._read[source] - size, self._read[source])
+            for key, old in old_arrays.items():
+                self._arrays[key][self._slots(source, numbers)] = old[start + numbers % size]
 
-    def _read_until(self, end: int) -> None:
-        oldest = int(self._used.min())
-        if end - oldest > self._capacity:
-            self._grow(oldest, 2 * (end - oldest))
-        for number, batch in zip(range(self._read, end), self._batches):
-            for key, ring in self._ring.items():
-                ring[number % self._capacity] = batch[key]
-            self.keys = self.keys or dict.fromkeys(batch)
-        self._read = end
+    def places(self, sources: Array, numbers: Array) -> Array:
+        """From each row's source and batch, by step and row, its place among all rows of the rings."""
+        return self._slots(sources, numbers) * self._rows + np.arange(self._rows)
 
-    def _grow(self, oldest: int, capacity: int) -> None:
-        larger = _empty(self._spec, capacity)
-        for number in range(oldest, self._read):
-            for key, ring in self._ring.items():
-                larger[key][number % capacity] = ring[number % self._capacity]
-        self._ring, self._capacity = larger, capacity
+    def read_until(self, ends: list[int]) -> None:
+        arrays = list(self._arrays.items())
+        for source, end in enumerate(ends):
+            start, size = self._starts[source], self._sizes[source]
+            for number, batch in zip(range(self._read[source], end), self._readers[source]):
+                slot = start + number % size
+                for key, array in arrays:
+                    array[slot] = batch[key]
+            if end > self._read[source]:
+                self._read[source] = end
+                self._blanks = {key: None for key in batch if key not in self._spec}
 
+    def take(self, places: Array) -> list[Batch]:
+        batches = [self._blanks.copy() for _ in range(len(places))]
+        for key, array in self._arrays.items():
+            all_rows = array.reshape(-1, *array.shape[2:])
+            for batch, rows in zip(batches, all_rows.take(places, axis=0)):
+                batch[key] = rows
+        return batches
 
-def _empty(spec: Spec, batches: int) -> Batch:
-    return {key: np.empty((batches, *shape), dtype) for key, (dtype, shape) in spec.items()}
+    def _slots(self, sources: Array | int, numbers: Array) -> Array:
+        return np.take(self._starts, sources) + numbers % np.take(self._sizes, sources)

@@ -113,11 +113,17 @@ class SubwordEncoder(formats.Encoder):
         return np.roll(self.markers(tokens), 1, axis=1)
 
     def batches(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
+        for inputs, targets in self._pairs(tokens, num_steps):
+            yield {"token_ids": inputs.astype(np.int32), "next_token_id": targets.astype(np.int32)}
+
+    def views(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
+        for inputs, targets in self._pairs(tokens, num_steps):
+            yield {"token_ids": inputs, "next_token_id": targets}
+
+    def _pairs(self, tokens: Tokens, num_steps: int) -> Iterator[tuple[Array, Array]]:
         ids = self._ids(tokens)
         for first in range(0, ids.shape[1] - 1, num_steps):
-            last = first + num_steps
-            inputs, targets = ids[:, first:last], ids[:, first + 1 : last + 1]
-            yield {"token_ids": inputs.astype(np.int32), "next_token_id": targets.astype(np.int32)}
+            yield ids[:, first : first + num_steps], ids[:, first + 1 : first + num_steps + 1]
 
     def sentences(self, tokens: Tokens, reverse: bool) -> Iterator[tuple[Array, Array | None]]:
         ids, ends = self._ids(tokens)[0].astype(np.int32), (np.flatnonzero(self.markers(tokens)) + 1).tolist()
