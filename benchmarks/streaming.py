@@ -1,9 +1,11 @@
 """One host of 16 that streams its share from the Cloud Storage emulator, with 30 ms for each request.
 
-The host is a new process each time, and shares the cores with the emulator. Exits 1 if a target is missed.
+The host is a new process each time, and shares the cores with the emulator. Both it and the plain download are timed
+from before their first request. Exits 1 if a target is missed.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -29,6 +31,10 @@ IDS = np.random.RandomState(0).randint(1, 32_000, 1 << 20, np.int32)
 
 class CountingBucket(Bucket):
     sent = 0
+
+    def __init__(self):
+        super().__init__()
+        self._describe = functools.lru_cache(maxsize=None)(self._describe)  # A listing would hash every object.
 
     def _read(self, name, call):
         reply = super()._read(name, call)
@@ -58,11 +64,12 @@ def download(url):
     """A sixteenth of the ids, in large ranges on many threads."""
     import fsspec
 
+    began = time.perf_counter()
     fs = fsspec.filesystem("gs")
-    sizes = {name: info["size"] for name, info in fs.glob(f"{url}/index/*/*.ids", detail=True).items()}
+    listing = fs.ls(f"{url}/index/corpus-v1", detail=True)
+    sizes = {info["name"]: info["size"] for info in listing if info["name"].endswith(".ids")}
     mine = sorted(sizes)[::HOSTS]
     ranges = [(name, at, at + RANGE_BYTES) for name in mine for at in range(0, sizes[name], RANGE_BYTES)]
-    began = time.perf_counter()
     with ThreadPool(THREADS) as pool:
         share = sum(pool.starmap(lambda name, start, end: len(fs.cat_file(name, start=start, end=end)), ranges))
     return {"seconds": time.perf_counter() - began, "share": share}

@@ -23,10 +23,11 @@ from .schedule import Order
 from .shard import BLOCK
 from .stream import Blocks, BlockStore, Reader
 
-LEAST_ROW_BYTES = 64 << 10
+LEAST_ROW_BYTES = 128 << 10
 _SPAN_INDEX_BYTES = SPAN_BLOCKS * BLOCK.itemsize
 _LARGEST_PIECE_BYTES = 4 << 20
 _FIRST_PIECE_TOKENS = 1 << 15  # Few, so that the first batch comes soon.
+_FEWEST_PIECES = 4  # For each row. One is in use, and the next may be the short end of a span.
 _REQUESTS = 32  # At once.
 _SAMPLED_SPANS, _SAMPLED_TOKENS = 16, 4096
 
@@ -150,7 +151,7 @@ class _Reader(Reader):
         self._pool = ThreadPool(_REQUESTS)
 
         row_bytes = limit // len(positions)
-        pieces = max(min(_REQUESTS // len(positions), row_bytes // _LARGEST_PIECE_BYTES), 2)  # One is in use.
+        pieces = max(min(_REQUESTS // len(positions), row_bytes // _LARGEST_PIECE_BYTES), _FEWEST_PIECES)
         self._piece_bytes = min(row_bytes // pieces - _SPAN_INDEX_BYTES, _LARGEST_PIECE_BYTES)
         bounds = [self._within_stream(start, length) for start in positions.tolist()]
         self._rows = [_Row(self._requests(start, end), pieces - 1) for start, end in bounds]

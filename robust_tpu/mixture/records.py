@@ -6,6 +6,7 @@ The steps are mixed in groups. A source's rows are numbered through its batches,
 from __future__ import annotations
 
 import inspect
+import itertools
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -21,7 +22,9 @@ from ..records.pipeline import as_is
 from .batches import MixedBatches
 from .schedule import Schedule
 
-_ROWS_AT_ONCE = 1024
+_FEWEST_ROWS_AT_ONCE = 1024
+_GROUPS_A_WINDOW = 4  # Large groups are faster, and the shuffle window says how much memory there is.
+_GROUPS_A_LOAD = 2
 
 
 class MixedRecords(MixedBatches[RecordBatches]):
@@ -44,44 +47,49 @@ class MixedRecords(MixedBatches[RecordBatches]):
             arguments.refuse("parse", type(parses).__name__, rule, "Pass one of those.")
         return parses
 
+    def _group_steps(self, share: Share) -> int:
+        window_steps = min(source.order.window for source in self._sources) // share.global_rows
+        return max(window_steps // _GROUPS_A_WINDOW, _FEWEST_ROWS_AT_ONCE // share.batch_size, 1)
+
     def _mix(self, share: Share, start: Any, parses: Sequence[Parse | None]) -> Any:
         tf, schedule = tensorflow(), self.schedule(share)
-        parts, specs = [], {}
+        parts, specs, group = [], {}, self._group_steps(share)
         for number, (source, parse) in enumerate(zip(self._sources, parses)):
             if schedule.sizes[number].any():
-                picker = _Picker(schedule, number, share, start)
+                picker = _Picker(schedule, number, share, start, group)
                 batches = parsing.parsed(source.pipeline(share).batches(picker.first_batch), parse, share.batch_size)
                 specs[number] = _row_spec(batches, number)
                 parts.append(picker.pick(batches, specs[number]))
         row_spec = _require_same(specs)
 
         def stitch(*picked: Any) -> Any:
-            places, rows = zip(*picked)
+            places, rows = zip(*itertools.chain(*picked))
 
             def join(spec: Any, *pieces: Any) -> Any:
                 return tf.reshape(tf.dynamic_stitch(places, pieces), [-1, share.batch_size, *spec.shape])
 
             return tf.nest.map_structure(join, row_spec, *rows)
 
-        return tf.data.Dataset.zip(tuple(parts)).map(as_is(stitch)).unbatch()
+        return tf.data.Dataset.zip(tuple(parts)).map(as_is(stitch)).prefetch(1).unbatch()
 
 
 class _Picker:
     """Takes one source's rows for each group of steps. It does in tensors what `Schedule.used` and `fills` do."""
 
-    def __init__(self, schedule: Schedule, source: int, share: Share, start: Any) -> None:
+    def __init__(self, schedule: Schedule, source: int, share: Share, start: Any, group: int) -> None:
         tf = tensorflow()
         self._schedule, self._start, self._rows = schedule, start, share.batch_size
         self._places = schedule.places[share.rows]
         self._arcs = tf.constant(np.stack([schedule.starts[source], schedule.sizes[source]]))
-        self._group = max(_ROWS_AT_ONCE // share.batch_size, 1)
+        self._group = group
         used = self._used_at_start()
         self.first_batch = tf.reduce_min(used)
         self._used = used - self.first_batch
-        self._load = tf.reduce_max(self._used) + self._group  # The batches read at once. No group needs two loads.
+        # The batches that are read at once. No group needs two loads.
+        self._load = tf.reduce_max(self._used) + _GROUPS_A_LOAD * self._group
 
     def pick(self, batches: Any, row_spec: Any) -> Any:
-        """For each group, the places that this source fills among the group's rows, and those rows."""
+        """For each group, two pairs of places that this source fills among the group's rows, and those rows."""
         tf = tensorflow()
         nothing = tf.nest.map_structure(lambda spec: tf.zeros([0, *spec.shape], spec.dtype), row_spec)
         zero = tf.constant(0, tf.int64)
@@ -92,7 +100,7 @@ class _Picker:
         idle = tf.data.Dataset.from_tensors(nothing).map(as_is(lambda *rows: _as_rows(rows, row_spec))).repeat()
         choices = plans.map(as_is(lambda plan: tf.cast(plan["loads"], tf.int64)))
         fresh = inspect.unwrap(tf.data.experimental.choose_from_datasets)([idle, loads], choices)
-        return _scan(tf.data.Dataset.zip((plans, fresh)), (nothing, zero), _take)
+        return _scan(tf.data.Dataset.zip((plans, fresh)), (nothing, nothing, zero), _take)
 
     def _used_at_start(self) -> Any:
         tf, rows = tensorflow(), self._schedule.rows
@@ -124,18 +132,41 @@ class _Picker:
         return (now_used, loaded + tf.cast(loads, tf.int64) * self._load), plan
 
 
-def _take(state: tuple[Any, Any], element: tuple[Any, Any]) -> tuple[Any, Any]:
-    """The state is the rows that are held, and the number of the first of them."""
+def _take(state: tuple[Any, Any, Any], element: tuple[Any, Any]) -> tuple[Any, Any]:
+    """The state is what is left of earlier loads, the latest load, and the number of the first row of these.
+
+    The two are kept apart, since joining them would copy every record once more.
+    """
     tf = tensorflow()
-    (held, first), (plan, fresh) = state, element
+    plan, fresh = element
+    state = tf.compat.v1.cond(plan["loads"], lambda: _renew(*state, fresh, plan["oldest"]), lambda: state, strict=True)
+    earlier, latest, first = state
+    numbers = plan["numbers"] - first
+    is_latest = tf.cast(numbers >= _length(earlier), tf.int32)
+    earlier_places, latest_places = tf.dynamic_partition(plan["places"], is_latest, 2)
+    earlier_numbers, latest_numbers = tf.dynamic_partition(numbers, is_latest, 2)
+    from_earlier = earlier_places, _gather(earlier, earlier_numbers)
+    from_latest = latest_places, _gather(latest, latest_numbers - _length(earlier))
+    return state, (from_earlier, from_latest)
 
-    def renew() -> tuple[Any, Any]:
-        done = plan["oldest"] - first
-        return tf.nest.map_structure(lambda old, new: tf.concat([old[done:], new], 0), held, fresh), plan["oldest"]
 
-    rows, offset = tf.compat.v1.cond(plan["loads"], renew, lambda: (held, first), strict=True)
-    picked = tf.nest.map_structure(lambda some: tf.gather(some, plan["numbers"] - offset), rows)
-    return (rows, offset), (plan["places"], picked)
+def _renew(earlier: Any, latest: Any, first: Any, fresh: Any, oldest: Any) -> tuple[Any, Any, Any]:
+    """The state after a new load, without the rows before number `oldest`."""
+    tf = tensorflow()
+    done = oldest - first
+    done_of_latest = tf.maximum(done - _length(earlier), 0)
+    left = tf.nest.map_structure(lambda old, new: tf.concat([old[done:], new[done_of_latest:]], 0), earlier, latest)
+    return left, fresh, oldest
+
+
+def _length(rows: Any) -> Any:
+    tf = tensorflow()
+    return tf.shape(tf.nest.flatten(rows)[0], out_type=tf.int64)[0]
+
+
+def _gather(rows: Any, numbers: Any) -> Any:
+    tf = tensorflow()
+    return tf.nest.map_structure(lambda some: tf.gather(some, numbers), rows)
 
 
 def _scan(dataset: Any, state: Any, function: Callable[[Any, Any], Any]) -> Any:
