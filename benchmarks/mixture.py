@@ -23,6 +23,7 @@ TEXT_STEPS, RECORD_STEPS = 3000, 4000
 
 def text_sources(root):
     tokenizer = Tokenizer(lambda text: IDS[int(text) :][: 1 + int(text) % 1999], eos=0, name="slices")
+    tokenizer._backend.size = 32_000
     for number in range(len(WEIGHTS)):
         with open(f"{root}/{number}.txt", "w") as file:
             file.writelines(f"{start}\n" for start in range(number, 1_000_000, 25))
@@ -67,7 +68,7 @@ def targets(root, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="report the median of so many (default: 3)")
+    parser.add_argument("--rounds", type=int, default=7, help="report the median of so many (default: 7)")
     args = parser.parse_args()
     loopback.confine()
     with tempfile.TemporaryDirectory() as root:

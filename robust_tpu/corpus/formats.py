@@ -5,6 +5,8 @@ from __future__ import annotations
 import abc
 from typing import Any, Callable, Iterator, NamedTuple
 
+import numpy as np
+
 from ..base.arrays import Array
 from ..data import parallel
 from ..data.budget import Progress
@@ -56,6 +58,7 @@ class Tokens(NamedTuple):
 
 class Encoder(abc.ABC):
     max_word_length: int | None = None  # None if there are no character ids.
+    view_type: Any = np.int32
     window_blocks = 4  # How far a row reads ahead. The blocks at a window's ends are read twice.
 
     @abc.abstractmethod
@@ -78,7 +81,7 @@ class Encoder(abc.ABC):
         """Cut rows that are one token longer than a multiple of `num_steps` into batches."""
 
     def views(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
-        """As `batches`, for a caller that copies them. The arrays may share memory, and have other integer types."""
+        """As `batches`, for a caller that copies them. The arrays may share memory, and ids have the `view_type`."""
         return self.batches(tokens, num_steps, reverse)
 
     @abc.abstractmethod

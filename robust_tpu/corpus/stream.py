@@ -18,6 +18,7 @@ from .inventory import Inventory
 from .schedule import BLOCK_TOKENS, Order
 
 _GROUP_WINDOWS = 16  # How many are read at once: enough to hide NumPy's cost per call, too few for a pause.
+_LONG_SENTENCE_TOKENS = 128  # From this mean length on, copying whole sentences is faster than copying tokens.
 
 
 class Blocks(NamedTuple):
@@ -80,8 +81,8 @@ class Stream:
         reader = self._corpus.reader(self._order, np.zeros(1, np.int64), self._corpus.inventory.num_tokens)
         with contextlib.closing(reader):
             for blocks in reader.everything(2 * self._encoder.window_blocks):
-                text, items, streams = self._arrange(blocks)
-                yield Tokens(text, np.zeros((1, 1), np.intp), items[streams[0]][None])
+                text, streams = self._arrange(blocks)
+                yield Tokens(text, np.zeros((1, 1), np.intp), streams[0][None])
 
     def columns(self, positions: Array, length: int, width: int) -> Iterator[list[Tokens]]:
         """Advance from each of `positions` by `length` tokens, `width` at a time.
@@ -114,32 +115,36 @@ class Stream:
 
     def _window(self, blocks: Blocks, firsts: Array, size: int) -> tuple[Array, Array]:
         """A text, and items by direction, row and position. A marker follows the stream's end."""
-        text, items, streams = self._arrange(blocks, padding=size)
-        window = np.empty((len(streams), len(firsts), size, *items.shape[1:]), items.dtype)
-        for stream, rows in zip(streams, window):
-            for first, row in zip(firsts.tolist(), rows):
-                items.take(stream[first : first + size], axis=0, out=row, mode="clip")  # "raise" would copy twice.
-        return text, window
+        text, streams = self._arrange(blocks, padding=size)
+        return text, np.array([[stream[first : first + size] for first in firsts.tolist()] for stream in streams])
 
-    def _arrange(self, blocks: Blocks, padding: int = 1) -> tuple[Array, Array, list[Array]]:
-        """The blocks' text, their items, and each direction's tokens as numbers of items."""
+    def _arrange(self, blocks: Blocks, padding: int = 1) -> tuple[Array, list[Array]]:
+        """The blocks' text, and each direction's items, which end in `padding` markers."""
         text, items, firsts, sizes = self._encoder.locate(blocks.contents)
         block_ends = np.cumsum(blocks.tokens, dtype=np.int64)
         counts = np.diff(np.searchsorted(np.cumsum(sizes), block_ends, "right"), prepend=0)
         order = self._order.sentences(blocks.numbers, counts)
-        firsts, sizes = firsts[order], sizes[order]
+        join = _join_sentences if block_ends[-1] >= _LONG_SENTENCE_TOKENS * len(sizes) else _join_tokens
+        return text, [join(items, firsts[order], sizes[order], reverse, padding) for reverse in self._reversals]
 
-        marks, end = np.cumsum(sizes) - sizes, block_ends[-1]
-        streams = []
-        for reverse in self._reversals:
-            # A sum of steps to the neighbouring item, with a jump at each sentence's marker.
-            step, origins = (-1, firsts + sizes - 1 + marks) if reverse else (1, firsts - 1 - marks)
-            stream = np.full(end + padding, step, np.intp)
-            stream[marks] += np.diff(origins, prepend=step)
-            np.cumsum(stream, out=stream)
-            stream[marks] = stream[end:] = len(items) - 1
-            streams.append(stream)
-        return text, items, streams
+
+def _join_sentences(items: Array, firsts: Array, sizes: Array, reverse: bool, padding: int) -> Array:
+    marker, step = items[-1:], -1 if reverse else 1
+    parts = []
+    for first, size in zip(firsts.tolist(), sizes.tolist()):
+        parts += [marker, items[first : first + size - 1][::step]]
+    return np.concatenate([*parts, marker.repeat(padding, axis=0)])
+
+
+def _join_tokens(items: Array, firsts: Array, sizes: Array, reverse: bool, padding: int) -> Array:
+    """The items' numbers are a sum of steps to the neighbouring item, with a jump at each sentence's marker."""
+    marks, end = np.cumsum(sizes) - sizes, sizes.sum()
+    step, origins = (-1, firsts + sizes - 1 + marks) if reverse else (1, firsts - 1 - marks)
+    numbers = np.full(end + padding, step, np.intp)
+    numbers[marks] += np.diff(origins, prepend=step)
+    np.cumsum(numbers, out=numbers)
+    numbers[marks] = numbers[end:] = len(items) - 1
+    return items.take(numbers, axis=0)
 
 
 class _TextPool:

@@ -26,7 +26,7 @@ from .stream import Blocks, BlockStore, Reader
 LEAST_ROW_BYTES = 128 << 10
 _SPAN_INDEX_BYTES = SPAN_BLOCKS * BLOCK.itemsize
 _LARGEST_PIECE_BYTES = 4 << 20
-_FIRST_PIECE_TOKENS = 1 << 15  # Few, so that the first batch comes soon.
+_FIRST_TOKENS = 40_000  # Of a row. They are fetched before all others, so that the first batch comes soon.
 _FEWEST_PIECES = 4  # For each row. One is in use, and the next may be the short end of a span.
 _REQUESTS = 32  # At once.
 _SAMPLED_SPANS, _SAMPLED_TOKENS = 16, 4096
@@ -142,6 +142,11 @@ class Span:
         return CorpusError(f"{path}, which holds the scan of {self._summary.path}, {how}. {fix}")
 
 
+class _Request(NamedTuple):
+    result: Any  # An AsyncResult with the Piece.
+    ends_first_tokens: bool
+
+
 class _Reader(Reader):
     def __init__(self, corpus: StreamedCorpus, spans: Array, positions: Array, length: int, limit: int) -> None:
         self._corpus = corpus
@@ -180,17 +185,16 @@ class _Reader(Reader):
     def _within_stream(self, start: int, size: int) -> tuple[int, int]:
         return min(start, self._total - 1), min(start + size, self._total)
 
-    def _requests(self, start: int, end: int) -> Iterator[Any]:
+    def _requests(self, start: int, end: int) -> Iterator[_Request]:
         """Asking for the next begins a piece's transfer."""
-        position = start
+        position, first_end = start, start + _FIRST_TOKENS
         for place in itertools.count(int(self._ends.searchsorted(start, "right"))):
             span = self._corpus.span(int(self._spans[place]), int(self._ends[place - 1]) if place else 0)
             while position < min(span.end, end):
                 tokens = max(int(self._piece_bytes / span.bytes_a_token), 1)
-                if position == start:
-                    tokens = min(tokens, _FIRST_PIECE_TOKENS)
-                stop = min(position + tokens, span.end, end)
-                yield self._pool.apply_async(span.fetch, (position, stop, position == start))
+                stop = min(position + tokens, span.end, end, first_end if position < first_end else end)
+                result = self._pool.apply_async(span.fetch, (position, stop, position == start))
+                yield _Request(result, ends_first_tokens=stop >= first_end)
                 position = stop
             if position == end:
                 return
@@ -199,10 +203,14 @@ class _Reader(Reader):
 class _Row:
     """One row's pieces in order, with `ahead` of them on their way."""
 
-    def __init__(self, requests: Iterator[Any], ahead: int) -> None:
+    def __init__(self, requests: Iterator[_Request], ahead: int) -> None:
         self._requests, self._ahead = requests, ahead
-        self._coming = collections.deque(itertools.islice(requests, 1))
+        self._coming: collections.deque[_Request] = collections.deque()
         self._piece: Piece | None = None
+        for request in itertools.islice(requests, ahead):
+            self._coming.append(request)
+            if request.ends_first_tokens:
+                break
 
     def take(self, start: int, end: int) -> list[tuple[Blocks, int]]:
         """What `Piece.between` gives for each piece that overlaps these positions."""
@@ -220,6 +228,6 @@ class _Row:
             yield self._advance()
 
     def _advance(self) -> Piece:
-        self._piece = self._coming.popleft().get()
+        self._piece = self._coming.popleft().result.get()
         self._coming.extend(itertools.islice(self._requests, self._ahead - len(self._coming)))
         return self._piece

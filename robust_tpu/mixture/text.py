@@ -15,6 +15,7 @@ from .batches import MixedBatches
 
 _TOKENS_AT_ONCE = 1 << 15  # Small batches are mixed in groups.
 _CHOICES_AT_ONCE = 1 << 16  # Sources times steps times rows.
+_ID_KEYS = ("token_ids", "next_token_id")
 
 
 class MixedText(MixedBatches[TextBatches], TokenBatches):
@@ -52,10 +53,12 @@ def _mix(rings: _Rings, wanted: Array, used: Array, group: int) -> Iterator[Batc
 class _Rings:
     """Each source's latest batches, since rows take from them at their own pace. All rings lie in one array a key."""
 
-    def __init__(self, sources: Sequence[TokenBatches], share: Share, first_batches: list[int]) -> None:
+    def __init__(self, sources: Sequence[TextBatches], share: Share, first_batches: list[int]) -> None:
         self._readers = [source.read(share, first) for source, first in zip(sources, first_batches)]
         self._read = first_batches  # The number of each source's next batch.
         self._spec, self._rows = sources[0].spec(share), share.batch_size
+        id_type = np.result_type(*(source.encoder.view_type for source in sources))  # Narrow ids are copied faster.
+        self._types = {key: id_type if key.startswith(_ID_KEYS) else dtype for key, (dtype, _) in self._spec.items()}
         self._sizes, self._starts = [0] * len(sources), [0] * len(sources)
         self._arrays: Batch = {}
         self._blanks: Batch = {}  # bilm's batches have keys that hold None.
@@ -67,7 +70,7 @@ class _Rings:
         if self._sizes == old_sizes:
             return
         *self._starts, total = itertools.accumulate([0, *self._sizes])
-        self._arrays = {key: np.empty((total, *shape), dtype) for key, (dtype, shape) in self._spec.items()}
+        self._arrays = {key: np.empty((total, *shape), self._types[key]) for key, (_, shape) in self._spec.items()}
         for source, (size, start) in enumerate(zip(old_sizes, old_starts)):
             numbers = np.arange(self._read[source] - size, self._read[source])
             for key, old in old_arrays.items():
@@ -93,7 +96,8 @@ class _Rings:
         batches = [self._blanks.copy() for _ in range(len(places))]
         for key, array in self._arrays.items():
             all_rows = array.reshape(-1, *array.shape[2:])
-            for batch, rows in zip(batches, all_rows.take(places, axis=0)):
+            taken = all_rows.take(places, axis=0).astype(self._spec[key][0], copy=False)
+            for batch, rows in zip(batches, taken):
                 batch[key] = rows
         return batches
 

@@ -85,13 +85,14 @@ class SubwordScanner(formats.Scanner):
 
 
 class SubwordEncoder(formats.Encoder):
-    window_blocks = 16  # An id takes far less memory than a word.
+    window_blocks = 32  # An id takes far less memory than a word.
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.backend, self._eos = tokenizer._backend, tokenizer.eos
         self.bos = tokenizer._added_bos
         self._type = _stored_type(self.backend)
         self._marker = np.iinfo(self._type).max
+        self.view_type = self._type
 
     def describe(self) -> str:
         """The corpus's digest is of the ids, so it covers the tokenizer too."""
