@@ -31,7 +31,7 @@ nav:
   - index.md
   - tutorial.md
   - Hangs and restarts: [run.md, recovery.md, frameworks.md, watch.md, pods.md, cloud-tpu.md, status.md]
-  - Data: [prepare.md, records.md, corpus.md, bilm.md, t5.md]
+  - Data: [prepare.md, records.md, corpus.md, mixture.md, bilm.md, t5.md]
   - Checks: [validate.md, codes.md]
   - Reference: [api.md, troubleshooting.md, glossary.md, guarantees.md, benchmarks.md, examples/README.md]
   - contributing.md

@@ -62,7 +62,7 @@ def targets(root, rounds):
         ratio = speed(texts, steps, lambda data, shape=(rows, length): data.iter_batches(*shape), rounds)
         yield f"text, {rows} x {length}: speed, mixture / sources", ratio, ">=", 0.8
     sources = list(record_sources(root))
-    ratio = speed(sources, RECORD_STEPS, lambda data: data.iter_batches(records.ROWS, parse=records.parse), rounds)
+    ratio = speed(sources, RECORD_STEPS, lambda data: data.iter_batches(records.ROWS, parse=records.parser()), rounds)
     yield "records: speed, mixture / sources", ratio, ">=", 0.8
 
 

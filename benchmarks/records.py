@@ -51,11 +51,11 @@ def write(folder, records, kind):
                 writer.write(example.SerializeToString())
 
 
-def parse(records):
+def parser():
     import tensorflow as tf
 
     features = {"id": tf.io.FixedLenFeature([], tf.int64), "x": tf.io.FixedLenFeature([], tf.string)}
-    return tf.io.parse_example(records, features)
+    return lambda records: tf.io.parse_example(records, features)
 
 
 def scan_cost(root):
@@ -71,7 +71,7 @@ def scan_cost(root):
         return time.process_time() - began
 
     for folder in range(17):
-        write(f"{root}/small{folder}", 100 * SHARDS, "")
+        write(f"{root}/small{folder}", (92 + folder) * SHARDS, "")
     pattern = f"{root}/small*/*"
     ours = cpu_seconds(lambda files: ShardedRecordDataset(files, epochs=1, progress="none"), pattern)
     stock = cpu_seconds(lambda files: list(tf.data.TFRecordDataset(glob.glob(files)).batch(ROWS)), pattern)
@@ -90,13 +90,13 @@ def measure(reader, folder, start):
             lambda path: tf.data.TFRecordDataset(path, kind), 16, num_parallel_calls=PEERS[reader]
         )
         batches = records.shuffle(10_000, seed=0).batch(ROWS, drop_remainder=True).skip(start)
-        return batches.map(parse, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
+        return batches.map(parser(), tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
 
     def ours():
         data = ShardedRecordDataset(
             f"{folder}/*", epochs=1, shuffle="wide" if reader == "wide" else True, progress="none"
         )
-        return data and reader != "scan" and data.as_tf_dataset(ROWS, parse=parse, start_step=start)
+        return data and reader != "scan" and data.as_tf_dataset(ROWS, parse=parser(), start_step=start)
 
     began = time.perf_counter()
     data = stock() if reader in PEERS else ours()
@@ -127,7 +127,7 @@ def targets(root, rounds):
         yield f"{name}: an epoch, serial / ours", serial["seconds"] / ours["seconds"], ">=", 1
         yield f"{name}: resuming at 95%, skip / ours", skipping["seconds"] / resuming["seconds"], ">=", 10
     wide, plain = (in_child(reader, f"{root}/plain", 0, rounds) for reader in ("wide", "stock"))
-    yield "plain: an epoch, stock / wide", plain["seconds"] / wide["seconds"], ">=", 0.8
+    yield "plain: an epoch, stock / wide", plain["seconds"] / wide["seconds"], ">=", 1
     for name in list(ours)[2:]:
         yield f"{name}, ours / stock", ours[name] / stock[name], ">=", 1
     write(f"{root}/tenth", RECORDS // 10, "GZIP")

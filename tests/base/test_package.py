@@ -12,7 +12,7 @@ from robust_tpu.report import StallReport
 from tests.support import processes
 
 PUBLIC = """
-    ConfigError CorpusError PrepareError Problem ProgressEvent RequireDeviceHook RobustTPUError ShardedLMDataset
+    ConfigError CorpusError Mixture PrepareError Problem ProgressEvent RequireDeviceHook RobustTPUError ShardedLMDataset
     ShardedRecordDataset StallCallback StallError StallHook StallReport Tokenizer UnicodeCharsVocabulary Vocabulary
     Watchdog beat check_dataset check_input_fn guard guard_all prepare_tfds should_save validate_device_spec
     validate_mesh validate_tpu_config write_vocabulary

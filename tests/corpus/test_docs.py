@@ -38,3 +38,13 @@ def test_the_records_page(tmp_path, monkeypatch):
     names = {"train_step": batches.append, "estimator": model, "strategy": tf.distribute.get_strategy()}
     page = run_page("docs/records.md", names)
     assert len(batches) == model.get_variable_value("global_step") == len(list(page["distributed"])) == 24
+
+
+def test_the_mixture_page(tmp_path, monkeypatch):
+    write(tmp_path / "web/0.jsonl", json_lines(DOCUMENTS))
+    write(tmp_path / "books/0.jsonl", json_lines(DOCUMENTS[:50]))
+    saved("sentencepiece", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    batches = []
+    run_page("docs/mixture.md", {"train_step": batches.append})
+    assert [len(batch["token_ids"]) for batch in batches] == [16] * 40 + [8] * 20
