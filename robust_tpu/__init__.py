@@ -30,6 +30,7 @@ _NAMES = {
     "validate.devices": "validate_device_spec",
     "validate.inputs.check": "check_dataset check_input_fn",
     "validate.mesh": "validate_mesh",
+    "validate.steps.check": "check_step",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
     from .validate.devices import validate_device_spec as validate_device_spec
     from .validate.inputs.check import check_dataset as check_dataset, check_input_fn as check_input_fn
     from .validate.mesh import validate_mesh as validate_mesh
+    from .validate.steps.check import check_step as check_step
 else:
 
     def __getattr__(name: str) -> Any:
