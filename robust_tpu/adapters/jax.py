@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import inspect
@@ -10,7 +9,7 @@ import numbers
 import re
 import sys
 from types import ModuleType
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable
 
 from ..base import heartbeat
 from ..base.patches import Patches
@@ -26,7 +25,6 @@ from .implicit.structure import Leaf
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 _DEVICE_FIX = "Install jax[tpu] or jax[cuda], unset JAX_PLATFORMS, and look in JAX's log for why the backend failed."
-_SETTINGS_MODULES = ("config", "mesh", "layout", "api")
 _PMAP_NAMES = ("_fun", "parallel computation")  # What JAX calls a function under `pmap`, from JAX 0.8 and before.
 _MOST_ARGUMENTS_PER_WEIGHT = 4
 _compilations: dict[str, tuple[int, int | None]] = {}  # By function, how many, and the step of the last.
@@ -212,34 +210,6 @@ def _is_in_a_call(evidence: Evidence) -> bool:
     is_compiled = any(type(value).__name__ == "PjitFunction" for value in named_in_statement(frames[0][0]))
     at_site = is_compiled or watchdog.loops.is_at_site(frames[0][0])
     return at_site or awaits_devices(next(iter(evidence.stacks.values()), []))
-
-
-def thread_scopes() -> list[Callable[[], ContextManager[Any]]]:
-    """Makers of the scopes that give another thread this one's mesh, precision and other settings."""
-    config = _private("config")
-    if not hasattr(config, "config_ext"):  # Before JAX 0.4.36.
-        given = dict(vars(config._thread_local_state))
-        return [lambda name=name: config.config._value_holders[name](given[name]) for name in given]  # type: ignore[misc]
-    unset = config.config_ext.unset
-    values = [(setting, setting.get_local()) for setting in _settings(config)]
-    return [lambda: _swapped([(setting, value) for setting, value in values if value is not unset])]
-
-
-@functools.lru_cache(maxsize=None)
-def _settings(config: Any) -> list[Any]:
-    modules = [sys.modules.get(f"jax._src.{name}", config) for name in _SETTINGS_MODULES]
-    values = [*config.config._value_holders.values(), *(value for module in modules for value in vars(module).values())]
-    return list({id(value): value for value in values if isinstance(value, config.config_ext.Config)}.values())
-
-
-@contextlib.contextmanager
-def _swapped(values: list[tuple[Any, Any]]) -> Iterator[None]:
-    before = [(setting, setting.swap_local(value)) for setting, value in values]
-    try:
-        yield
-    finally:
-        for setting, value in before:
-            setting.set_local(value)
 
 
 def _set_post_hook(api: Any, hook: Callable[..., None]) -> None:

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any, Callable, Iterator, SupportsInt, TypeVar
 
-from ..base import arguments
+from ..base import arguments, scopes
 from ..base.failures import printable
 from ..base.stacks import Frame
 from ..base.storage import PathLike
@@ -16,7 +16,7 @@ from ..errors import StallError
 from ..watch.diagnosis import Evidence
 from ..watch.monitor import OWN_STEPS, Adapter, Monitor, running
 from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
-from . import extra_saves, implicit, requested, thread_state
+from . import extra_saves, implicit, requested
 from .evidence import Libraries
 
 T = TypeVar("T")
@@ -208,7 +208,7 @@ class Watchdog:
             finally:
                 self._in_call.began_with = None
 
-        return monitor.call(thread_state.carry(run))
+        return monitor.call(scopes.carry(run))
 
     def _armed(self) -> Monitor:
         began_with = getattr(self._in_call, "began_with", None)

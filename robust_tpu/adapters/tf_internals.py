@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from types import FrameType
-from typing import Any, Callable, ContextManager, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 from ..base.extras import require
 from ..base.patches import Patches
@@ -150,24 +150,6 @@ def evaluates_off_tpu(estimator: Any) -> bool:
 
 def is_tpu_estimator(estimator: Any) -> bool:
     return _is_a(estimator, "TPUEstimator")
-
-
-def thread_scopes() -> list[Callable[[], ContextManager[Any]]]:
-    """Makers of the scopes that give another thread this one's graph, session, device and strategy."""
-    from tensorflow.python.eager import context
-    from tensorflow.python.framework import ops
-
-    scopes = []
-    if ops.has_default_graph():
-        scopes.append(tf.get_default_graph().as_default)
-    if tf.get_default_session() is not None:
-        scopes.append(tf.get_default_session().as_default)
-    if tf.executing_eagerly() and context.context().device_name:
-        device = context.context().device_name
-        scopes.append(lambda: tf.device(device))
-    if tf.distribute.has_strategy():
-        scopes.append(tf.distribute.get_strategy().scope)
-    return scopes
 
 
 def is_watched(session: Any) -> bool:

@@ -10,7 +10,7 @@ import types
 import weakref
 from typing import Any, Callable, Generator, Iterable, Iterator, TypeVar
 
-from ...base import arguments, heartbeat
+from ...base import arguments, heartbeat, scopes
 from ...base.storage import PathLike
 from ...model_dir.checkpoints import latest_checkpoint
 from ...watch import shortfall
@@ -153,10 +153,10 @@ class _Call:
 
     def run(self) -> Any:
         with self._monitored() as monitor:
-            return _wait_for(thread_state.carry(lambda: self._begin(monitor)), monitor)
+            return _wait_for(scopes.carry(lambda: self._begin(monitor)), monitor)
 
     def iterate(self) -> Generator[Any, None, None]:
-        state = thread_state.capture()
+        state = scopes.capture()
 
         def on_call_thread() -> Generator[Any, None, None]:
             with state:

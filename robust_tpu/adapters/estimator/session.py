@@ -8,7 +8,7 @@ import functools
 import threading
 from typing import Any, Callable, Hashable
 
-from ...base import storage
+from ...base import scopes, storage
 from ...base.patches import Patches
 from ...data.resume import FINGERPRINT_FILE
 from ...errors import StallError
@@ -75,7 +75,7 @@ class SessionWatch(Adapter):
             self._patches.wrap(hook, method, self._call)
 
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self.monitor.call(thread_state.carry(lambda: function(*args, **kwargs)))
+        return self.monitor.call(scopes.carry(lambda: function(*args, **kwargs)))
 
     def _disarm(self, finished: bool = False) -> None:
         self._patches.undo()

@@ -6,6 +6,7 @@ import contextlib
 import threading
 from typing import Any, Callable
 
+from ...base import scopes
 from ...base.extras import require
 from ...base.imports import after_import
 from ...base.patches import Patches
@@ -16,7 +17,6 @@ from ...watch.diagnosis import CALLBACKS, EVALUATION, Evidence
 from ...watch.monitor import Adapter, Monitor
 from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
 from ...watch.timers import FIRST_STEP, STEP
-from .. import thread_state
 from ..evidence import Libraries
 from . import hooks
 from .steps import StepCount
@@ -220,7 +220,7 @@ class _Run(Adapter):
             monitor.touch()
             monitor.expect(*((STEP, None) if name == self.last_function else (FIRST_STEP, slow)))
         try:
-            return monitor.call(thread_state.carry(lambda: function(*args)))
+            return monitor.call(scopes.carry(lambda: function(*args)))
         except StallError:
             self.stop()
             raise
