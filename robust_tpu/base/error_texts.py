@@ -41,3 +41,13 @@ UNPARSED_DATA = _any_of(
     r"could not correctly convert string",  # strings.to_number.
     r"\bCorpusError: ",  # Of an error in a dataset's generator, TensorFlow passes on only the text.
 )
+# While a step is traced or lowered without a TPU.
+DATA_DEPENDENT_SHAPE = _any_of(r"must be a compile-time constant")  # TensorFlow's XlaOpKernelContext.
+UNLOWERED_PRIMITIVE = _any_of(r"rule for primitive '(\w+)' not found for platform")  # JAX's mlir.py.
+NEEDS_DEVICES = _any_of(
+    r"unbound axis name",  # JAX, for the body of a pmap or a shard_map.
+    r"Unsupported TPU device kind",  # Pallas's get_tpu_info.
+    r"platform for the specified backend",  # JAX, for a lowering rule that calls the TPU's runtime.
+    r"`merge_call` called while defining a new graph",  # TensorFlow, for a step that calls a strategy's `run`.
+    r"cannot be nested",  # TensorFlow's tpu.replicate, for a step that calls TPUStrategy's `run`.
+)

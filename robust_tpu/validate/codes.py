@@ -12,6 +12,7 @@ _BY_TOPIC = {
     "layout-conflict unused-layout",
     "input": "dynamic-shape infeed-type fixed-batch-size bad-input-structure parse-mismatch no-files empty-file "
     "corrupt-record no-data too-few-batches input-stalled input-failed finite-input python-op wrong-batch-size "
-    "unequal-hosts duplicate-input missing-shard duplicate-shard",
+    "unequal-hosts duplicate-input shuffle-before-shard missing-shard duplicate-shard",
+    "steps": "unsupported-op unsupported-dtype host-op out-of-memory step-failed",
 }
 CODES = frozenset(code for codes in _BY_TOPIC.values() for code in codes.split())

@@ -43,6 +43,7 @@ _FAMILIES = {
     "tpu7": _Family(2, 3, 512, 192 * _GIB),
     "tpu7x": _Family(2, 3, 18432, 192 * _GIB),
 }
+SPELLING = "Check the spelling: types look like v2-8, v3-32, v4-8, v5litepod-16, v5p-8, v6e-4, v6e-4x4 and tpu7x-8."
 
 ROOT = Path("/")
 _GOOGLE = "0x1ae0"
@@ -119,8 +120,7 @@ def type_problems(tpu_type: str | None, field: str = "tpu_type", tensorflow: boo
     if not tpu_type or systems(tpu_type):
         return []
     rule = "not a TPU type that this library knows, so nothing was checked against its size"
-    fix = "Check the spelling: types look like v2-8, v3-32, v4-8, v5litepod-16, v5p-8, v6e-4, v6e-4x4 and tpu7x-8."
-    return [warning("unknown-tpu-type", field, tpu_type, rule, fix)]
+    return [warning("unknown-tpu-type", field, tpu_type, rule, SPELLING)]
 
 
 def _name(tpu_type: str | None) -> str:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib
 import inspect
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager, Iterator
 
 from ..base import arguments
 from ..base.extras import is_tensorflow_2, tensorflow
 from .settings import MODES, TpuSettings
 
+_REPLICATED, _OUTSIDE_COMPILED = TPU_ATTRIBUTES = ("_tpu_replicate", "_xla_outside_compilation")
+_TPU_OP_MODULES = ("ops.gen_tpu_ops", "ops.gen_tpu_partition_ops", "tpu.ops.tpu_ops")
+
 
 def read_settings(config: Any) -> dict[str, Any]:
     """The fields of TpuSettings that a TPUConfig, a RunConfig or a TPUEstimator decides. No resolver is called."""
-    if hasattr(config, "_ctx") and hasattr(config, "_config"):
+    if is_tpu_estimator(config):
         return {**_read_run_config(config._config), **_read_estimator(config)}
     if hasattr(config, "tpu_config"):
         return _read_run_config(config)
@@ -22,6 +28,19 @@ def read_settings(config: Any) -> dict[str, Any]:
     if not (hasattr(config, "model_fn") or hasattr(config, "session_config")) or not hasattr(config, "model_dir"):
         arguments.refuse("config", config, "not a TPUConfig, a RunConfig or an estimator", "Pass one of those.")
     return {"model_dir": config.model_dir, "use_tpu": None}  # A plain Estimator or RunConfig has no TPU settings.
+
+
+def is_tpu_estimator(value: Any) -> bool:
+    return hasattr(value, "_ctx") and hasattr(value, "_config")
+
+
+def model_fn_of(estimator: Any) -> Callable[..., Any]:
+    """The one that the user gave a TPUEstimator."""
+    return _enclosed(estimator._model_fn)["model_fn"]
+
+
+def has_tpu_embeddings(estimator: Any) -> bool:
+    return estimator._ctx._embedding_config_spec is not None
 
 
 def loaded_version() -> str | None:
@@ -58,6 +77,92 @@ def serialized(dataset: Any) -> bytes:
 def as_arguments(iterator: Any) -> list[Any]:
     """How a concrete function takes an iterator."""
     return tensorflow().nest.flatten(iterator, expand_composites=not is_tensorflow_2())
+
+
+def eager_mode() -> ContextManager[None]:
+    """It works after `disable_eager_execution`, too."""
+    from tensorflow.python.eager import context
+
+    return context.eager_mode()
+
+
+def soft_placement() -> bool | None:
+    """What `set_soft_device_placement` was given, if it was called. A TPU's step has it only if that is True."""
+    from tensorflow.python.eager import context
+
+    return context.context()._soft_device_placement
+
+
+def is_replicated(op: Any) -> bool:
+    """Whether `tpu.replicate` marked the operation as its computation's. It does not mark those of inner functions."""
+    return _REPLICATED in op.node_def.attr
+
+
+def is_outside_compiled(op: Any) -> bool:
+    return _OUTSIDE_COMPILED in op.node_def.attr
+
+
+def is_tpu_op(op_type: str) -> bool:
+    """Whether TensorFlow defines the op for TPUs."""
+    return any(hasattr(importlib.import_module(f"tensorflow.python.{name}"), op_type) for name in _TPU_OP_MODULES)
+
+
+@functools.lru_cache(maxsize=None)
+def xla_kernels(op_type: str) -> list[Any]:
+    """The op's KernelDefs in the CPU's XLA. Call it eagerly."""
+    from tensorflow.python.framework import kernels
+
+    _register_xla_kernels()
+    return [one for one in kernels.get_registered_kernels_for_op(op_type).kernel if one.device_type == "XLA_CPU_JIT"]
+
+
+@functools.lru_cache(maxsize=None)
+def _register_xla_kernels() -> None:
+    """TensorFlow does that when it first lowers something."""
+    tf = tensorflow()
+    trivial = tf.function(lambda: tf.constant(0), jit_compile=True, autograph=False)
+    with tf.device("/device:CPU:0"):
+        trivial.experimental_get_compiler_ir()(stage="hlo")
+
+
+def function_of(graph: Any, name: str) -> Any:
+    """A function that the graph calls, with its `definition` and its own `graph`."""
+    return graph._get_function(name)
+
+
+def is_function(graph: Any, op_type: str) -> bool:
+    """Whether the op is a call of a TensorFlow 1 Defun."""
+    return graph._is_function(op_type)
+
+
+def variable_spec(handle: Any) -> Any:
+    """The TensorSpec of the variable behind a resource. None for another resource, or if the shape is not known."""
+    from tensorflow.python.ops import handle_data_util
+
+    tf = tensorflow()
+    contents = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    if len(contents) != 1 or not tf.TensorShape(contents[0].shape).is_fully_defined():
+        return None
+    return tf.TensorSpec(contents[0].shape, contents[0].dtype)
+
+
+def new_handle(spec: Any) -> Any:
+    """The handle of an eager variable that has no value yet, and is freed with its last reference."""
+    from tensorflow.python.eager import context
+
+    return tensorflow().raw_ops.VarHandleOp(dtype=spec.dtype, shape=spec.shape, shared_name=context.anonymous_name())
+
+
+@contextlib.contextmanager
+def registered(definitions: list[Any]) -> Iterator[None]:
+    """Let eager code call these FunctionDefs by name."""
+    from tensorflow.python.eager import context
+
+    with contextlib.ExitStack() as stack:
+        for definition in definitions:
+            context.context().add_function_def(definition)
+            stack.callback(context.context().remove_function, definition.signature.name)
+        yield
 
 
 def _is_tpu_config(config: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping, Optional, Sequence
+from typing import Any, Iterator, Mapping, Optional, Sequence
 
 from ...errors import Problem
 from .. import tf_internals
@@ -53,9 +53,9 @@ def _dense(pipeline: Pipeline) -> Iterator[Problem]:
             yield error("bad-input-structure", name, type(leaf).__name__, "a TPU takes only dense tensors", fix)
 
 
-def dtypes(pipeline: Pipeline) -> Iterator[Problem]:
+def dtypes(tensors: Mapping[str, Any]) -> Iterator[Problem]:
     allowed = sorted(dtype.name for dtype in tf_internals.infeed_dtypes())
-    for name, tensor in pipeline.tensors.items():
+    for name, tensor in tensors.items():
         dtype = tensor.dtype.base_dtype.name
         if dtype not in allowed:
             fix = f"Cast it to {_CASTS.get(dtype, 'int32')}." if dtype != "string" else "Drop it, or turn it into ids."

@@ -25,7 +25,7 @@ class OneHostContext:
     num_replicas: int = 1
     num_of_replicas_per_host: int = 1
     current_host: int = 0
-    device_assignment: None = None
+    device_assignment: Any = None
 
     def current_input_fn_deployment(self) -> tuple[str, int, int, int]:
         return "/device:CPU:0", 0, 1, 1
@@ -57,7 +57,7 @@ class InputFnTrial(Trial):
     def _pipeline_problems(self, pipeline: Pipeline, input_mode: int | None, steps: int | None) -> Iterator[Problem]:
         pipeline.build()
         yield from batch_rules.structure(pipeline, self._mode, input_mode)
-        yield from batch_rules.dtypes(pipeline)
+        yield from batch_rules.dtypes(pipeline.tensors)
         yield from batch_rules.shapes(pipeline, self._mode)
         yield from self._python_problems(pipeline, hosts=1)
         if not pipeline.tensors:
@@ -102,7 +102,7 @@ class InputFnTrial(Trial):
     def _pipeline(self, batch_size: int) -> Pipeline:
         def make_input() -> Any:
             offered = {
-                "params": _filled_in(self._params, batch_size=batch_size),
+                "params": filled_in(self._params, batch_size=batch_size),
                 "mode": "infer" if self._mode == "predict" else self._mode,
                 "config": None,
                 "input_context": self._tf.distribute.InputContext(),
@@ -112,12 +112,13 @@ class InputFnTrial(Trial):
         return GraphPipeline(make_input, self._timeout)
 
 
-def _filled_in(params: Any, batch_size: int) -> Any:
+def filled_in(params: Any, **added: Any) -> Any:
     """A copy of `params` with what TPUEstimator adds."""
     if params is None or isinstance(params, Mapping):
-        return {"context": OneHostContext(), **copy.deepcopy(dict(params or {})), "batch_size": batch_size}
+        return {"context": OneHostContext(), **copy.deepcopy(dict(params or {})), **added}
     params = copy.deepcopy(params)
-    params.context, params.batch_size = OneHostContext(), batch_size
+    for name, value in {"context": OneHostContext(), **added}.items():
+        setattr(params, name, value)
     return params
 
 

@@ -49,7 +49,7 @@ class Pipeline(abc.ABC):
         self._call(self._build)
 
     def leaves(self) -> dict[str, Any]:
-        return _leaves(self.element)
+        return named_leaves(self.element)
 
     def pull(self) -> dict[str, list[int]] | None:
         """The shapes of the tensors of the next batch, or None at the end of the input."""
@@ -182,7 +182,7 @@ class EagerPipeline(Pipeline):
 
     def _dense_batch(self, iterator: Any) -> dict[str, Any]:
         """A captured iterator would outlive `_close`, and destroying it later can block any thread for a minute."""
-        return {name: leaf for name, leaf in _leaves(iterator.get_next()).items() if name in self.tensors}
+        return {name: leaf for name, leaf in named_leaves(iterator.get_next()).items() if name in self.tensors}
 
     def _cardinality(self) -> Any:
         return self._tf.data.experimental.cardinality(self._dataset)
@@ -196,7 +196,7 @@ def is_dataset(value: Any) -> bool:
     return isinstance(value, tensorflow().compat.v2.data.Dataset)
 
 
-def _leaves(element: Any) -> dict[str, Any]:
+def named_leaves(element: Any) -> dict[str, Any]:
     """The parts of a batch, by names such as "features['ids']"."""
     has_parts = isinstance(element, tuple) and 2 <= len(element) <= len(_PARTS)
     parts = zip(_PARTS, element if has_parts else [element])
