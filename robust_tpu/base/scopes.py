@@ -110,7 +110,7 @@ def _tensorflow_scopes() -> list[Callable[[], ContextManager[Any]]]:
 def _thread_local_scopes(module: Any) -> list[Callable[[], ContextManager[Any]]]:
     """For a module that keeps "global" settings for each thread, such as Keras's dtype policy."""
     stores = [value for value in vars(module).values() if isinstance(value, threading.local)]
-    settings = [dict(vars(store)) for store in stores]
+    settings = [{name: _unshared(value) for name, value in vars(store).items()} for store in stores]
 
     def adopt() -> ContextManager[None]:
         for store, values in zip(stores, settings):
@@ -118,6 +118,11 @@ def _thread_local_scopes(module: Any) -> list[Callable[[], ContextManager[Any]]]
         return contextlib.nullcontext()
 
     return [adopt]
+
+
+def _unshared(value: Any) -> Any:
+    """Keras appends to its list of new variables, and later replaces it. A shared one would stay full here."""
+    return list(value) if type(value) is list else value
 
 
 _LIBRARIES: dict[str, Callable[[], list[Callable[[], ContextManager[Any]]]]] = {

@@ -85,7 +85,7 @@ def test_a_dataset_with_weights_passes_as_it_is_or_from_a_function():
             ["dynamic-shape features"],
         ),
         pytest.param(lambda: Dataset.range(9).repeat().batch(8, True).map(lambda n: (n, n, None)), {}, [], marks=eager),
-        (lambda: [np.zeros(8)], {}, ["bad-input-structure dataset()"]),
+        (lambda: {"ids": np.zeros(8)}, {}, ["bad-input-structure dataset()"]),
         (
             lambda: tf.data.TFRecordDataset("/no/such/file").map(tf.strings.length).batch(8, True),
             {},

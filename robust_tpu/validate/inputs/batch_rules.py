@@ -8,6 +8,7 @@ from ...errors import Problem
 from .. import tf_internals
 from ..problems import as_warning, error, warning
 from ..settings import PER_HOST_V2, PER_SHARD_V1
+from .iterables import IterablePipeline
 from .pipeline import Pipeline
 
 Shapes = Mapping[str, Sequence[Optional[int]]]
@@ -36,10 +37,11 @@ def structure(pipeline: Pipeline, mode: str, input_mode: int | None) -> Iterator
 def dataset_structure(pipeline: Pipeline) -> Iterator[Problem]:
     """tf.distribute takes any nesting, and more dtypes than the infeed."""
     if not pipeline.is_dataset:
-        returned = type(pipeline.element).__name__
-        yield error("bad-input-structure", "dataset()", returned, "not a tf.data.Dataset", "Return the dataset itself.")
+        returned, rule = type(pipeline.element).__name__, "not a tf.data.Dataset or another iterable of batches"
+        yield error("bad-input-structure", "dataset()", returned, rule, "Return the dataset itself.")
         return
-    yield from _dense(pipeline)
+    if pipeline.is_tensorflow:
+        yield from _dense(pipeline)
     for name, tensor in pipeline.tensors.items():
         if tensor.dtype.name in ("string", "variant", "resource"):
             rule = "a TPU cannot hold this type"
@@ -92,7 +94,7 @@ def rows(pipeline: Pipeline, first: Shapes, allowed: Sequence[int], fix: str) ->
 
     def fits(name: str) -> bool:
         size = first[name][0] if first[name] else None
-        may_be_short = size and pipeline.has_ended and pipeline.tensors[name].shape[:1].as_list() == [None]
+        may_be_short = size and pipeline.has_ended and _has_open_rows(pipeline, name)
         return size in allowed or bool(may_be_short and size and size < allowed[0])
 
     wrong = [name for name in first if not fits(name)]
@@ -100,6 +102,17 @@ def rows(pipeline: Pipeline, first: Shapes, allowed: Sequence[int], fix: str) ->
     for name in wrong[:1] if is_certain else wrong:
         rule = f"a batch must have {allowed[0]} rows"
         yield (error if is_certain else warning)("wrong-batch-size", name, list(first[name]), rule, fix)
+
+
+def _has_open_rows(pipeline: Pipeline, name: str) -> bool:
+    return not pipeline.is_tensorflow or pipeline.tensors[name].shape[:1].as_list() == [None]
+
+
+def later_shapes(pipeline: IterablePipeline) -> Iterator[Problem]:
+    if pipeline.odd_shape:
+        name, shape = pipeline.odd_shape
+        rule = f"the first batch has {list(pipeline.first[name].shape)}, and each new shape is compiled anew"
+        yield warning("dynamic-shape", name, shape, rule, "Drop or pad the last batch, and pad to a fixed length.")
 
 
 def batch_sizes(size: int, found: Shapes, doubled: Shapes) -> Iterator[Problem]:

@@ -100,8 +100,9 @@ def check_dataset(
     """Read batches on the CPU from a dataset for Keras, tf.distribute or JAX, and compare the hosts' lengths.
 
     Args:
-        dataset: A tf.data.Dataset of global batches, or a function that returns one. A function that takes a
-            tf.distribute.InputContext is called once for each host, and must return batches for one replica.
+        dataset: A tf.data.Dataset, a grain dataset or another iterable of global batches, or a function that returns
+            one. A function that takes a tf.distribute.InputContext is called once for each host, and must return
+            batches for one replica. Those of an iterable may be for the whole host.
         global_batch_size: The examples in a step, over all replicas.
         tpu_type: Such as "v3-32". It gives the numbers of hosts and replicas.
         host_count: The number of hosts, in place of the type's. By default 1.

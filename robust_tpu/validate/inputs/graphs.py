@@ -8,6 +8,8 @@ from ...base.extras import tensorflow
 
 _PYTHON_OPS = {"PyFunc": "numpy_function", "PyFuncStateless": "numpy_function", "EagerPyFunc": "py_function"}
 _OPEN_SOURCES = ("GeneratorDataset", "RandomDataset", "DataServiceDataset", "QueueDequeue")
+_SHUFFLES = ("ShuffleDataset", "ShuffleAndRepeatDataset")
+_DIVIDERS = ("ShardDataset", "DataServiceDataset")
 _REPEATS = ("RepeatDataset", "ShuffleAndRepeatDataset")
 
 
@@ -29,6 +31,22 @@ def must_end(graph: Any) -> bool:
             if count is None or count[0] < 0:
                 return False
     return any("Dataset" in node.op for node in graph.node)
+
+
+def shuffles_without_sharding(graph: Any) -> bool:
+    ops = [node.op for _, node in nodes(graph)]
+    return any(op.startswith(_SHUFFLES) for op in ops) and not any(op.startswith(_DIVIDERS) for op in ops)
+
+
+def seeds_before_shard(graph: Any) -> list[tuple[int, int]]:
+    """The global and the op's seed of each shuffle whose result is then sharded."""
+    seeds = []
+    for shard in (node for node in graph.node if node.op == "ShardDataset"):
+        for scope, node in nodes(leading_to(graph, shard.name)):
+            if node.op.startswith(_SHUFFLES) and len(node.input) > 3:
+                pair = [constant(scope, name) for name in node.input[2:4]]
+                seeds += [(pair[0][0], pair[1][0])] if pair[0] and pair[1] else []
+    return seeds
 
 
 def leading_to(graph: Any, name: str) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import math
+import sys
 import time
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, TypeVar
 
@@ -28,8 +29,9 @@ class Length(NamedTuple):
 class Pipeline(abc.ABC):
     """Call `build`, then `pull`. Each may raise StallError, or whatever the user's code raises."""
 
+    is_tensorflow = True
+
     def __init__(self, make_input: Callable[[], Any], timeout: float) -> None:
-        self._tf = tensorflow().compat.v1
         self._make_input = make_input
         self._timeout = timeout
         self.element: Any = None  # One batch or its specs, in the structure that the user gave it.
@@ -53,9 +55,8 @@ class Pipeline(abc.ABC):
 
     def pull(self) -> dict[str, list[int]] | None:
         """The shapes of the tensors of the next batch, or None at the end of the input."""
-        try:
-            values = self._call(self._pull)
-        except self._tf.errors.OutOfRangeError:
+        values = self._call(self._pull)
+        if values is None:
             self.has_ended = True
             return None
         self.first = self.first or values
@@ -63,16 +64,17 @@ class Pipeline(abc.ABC):
         return {name: list(getattr(value, "shape", ())) for name, value in values.items()}
 
     def length(self, limit: float, seconds: float) -> Length:
-        """If TensorFlow does not know it, the batches are counted, up to `limit` and for at most `seconds`."""
-        count = int(self._call(self._cardinality)) if self.is_dataset and not self.has_ended else None
-        if count == self._tf.data.experimental.INFINITE_CARDINALITY:
-            return Length(math.inf, True)
-        if count is not None and count >= 0:
+        """If the input does not know it, the batches are counted, up to `limit` and for at most `seconds`."""
+        count = self._call(self._cardinality) if self.is_dataset and not self.has_ended else None
+        if count is not None:
             return Length(count, True)
+        self.read_on(limit, seconds)
+        return Length(self.pulled, self.has_ended)
+
+    def read_on(self, limit: float, seconds: float) -> None:
         deadline = Deadline(seconds, time.monotonic)
         while not (self.has_ended or self.pulled >= limit or deadline.expired):
             self.pull()
-        return Length(self.pulled, self.has_ended)
 
     @abc.abstractmethod
     def definition(self) -> Any:
@@ -85,16 +87,39 @@ class Pipeline(abc.ABC):
     def _build(self) -> None: ...
 
     @abc.abstractmethod
-    def _pull(self) -> dict[str, Any]: ...
+    def _pull(self) -> dict[str, Any] | None: ...
 
     @abc.abstractmethod
-    def _cardinality(self) -> Any: ...
+    def _cardinality(self) -> float | None: ...
 
     @abc.abstractmethod
     def _close(self) -> None: ...
 
 
-class GraphPipeline(Pipeline):
+class _TfPipeline(Pipeline):
+    def __init__(self, make_input: Callable[[], Any], timeout: float) -> None:
+        super().__init__(make_input, timeout)
+        self._tf = tensorflow().compat.v1
+
+    def _pull(self) -> dict[str, Any] | None:
+        with contextlib.suppress(self._tf.errors.OutOfRangeError):
+            return self._next_batch()
+        return None
+
+    def _cardinality(self) -> float | None:
+        count = int(self._tf_cardinality())
+        if count == self._tf.data.experimental.INFINITE_CARDINALITY:
+            return math.inf
+        return count if count >= 0 else None
+
+    @abc.abstractmethod
+    def _next_batch(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def _tf_cardinality(self) -> Any: ...
+
+
+class GraphPipeline(_TfPipeline):
     """In a new graph with a global step, unless the input already belongs to `graph`."""
 
     def __init__(self, make_input: Callable[[], Any], timeout: float, graph: Any = None) -> None:
@@ -123,12 +148,12 @@ class GraphPipeline(Pipeline):
             self._initializers[:0] = [variables, tf.tables_initializer()]
             self.tensors = {name: leaf for name, leaf in self.leaves().items() if isinstance(leaf, tf.Tensor)}
 
-    def _pull(self) -> dict[str, Any]:
+    def _next_batch(self) -> dict[str, Any]:
         if self._session is None:
             self._start()
         return self._session.run(self.tensors)
 
-    def _cardinality(self) -> Any:
+    def _tf_cardinality(self) -> Any:
         return self._session.run(self._count)
 
     def _close(self) -> None:
@@ -148,7 +173,7 @@ class GraphPipeline(Pipeline):
                 tf.train.start_queue_runners(self._session, tf.train.Coordinator())
 
 
-class EagerPipeline(Pipeline):
+class EagerPipeline(_TfPipeline):
     def __init__(self, make_input: Callable[[], Any], timeout: float) -> None:
         super().__init__(make_input, timeout)
         self._calls = tf_internals.cancellation_manager()
@@ -171,7 +196,7 @@ class EagerPipeline(Pipeline):
             self.element = self._dataset.element_spec
             self.tensors = {name: leaf for name, leaf in self.leaves().items() if isinstance(leaf, self._tf.TensorSpec)}
 
-    def _pull(self) -> dict[str, Any]:
+    def _next_batch(self) -> dict[str, Any]:
         with self._tf.device("/device:CPU:0"):
             if self._next is None:  # Unlike `next`, a function can be cancelled.
                 self._iterator = iter(self._dataset)
@@ -184,7 +209,7 @@ class EagerPipeline(Pipeline):
         """A captured iterator would outlive `_close`, and destroying it later can block any thread for a minute."""
         return {name: leaf for name, leaf in named_leaves(iterator.get_next()).items() if name in self.tensors}
 
-    def _cardinality(self) -> Any:
+    def _tf_cardinality(self) -> Any:
         return self._tf.data.experimental.cardinality(self._dataset)
 
     def _close(self) -> None:
@@ -193,7 +218,7 @@ class EagerPipeline(Pipeline):
 
 
 def is_dataset(value: Any) -> bool:
-    return isinstance(value, tensorflow().compat.v2.data.Dataset)
+    return "tensorflow" in sys.modules and isinstance(value, tensorflow().compat.v2.data.Dataset)
 
 
 def named_leaves(element: Any) -> dict[str, Any]:

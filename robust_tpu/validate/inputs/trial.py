@@ -28,12 +28,18 @@ class Trial:
     """One check of one input. `failure` keeps what the user's pipeline raised."""
 
     def __init__(self, source: Any, batch_size: int, mode: str, timeout: float) -> None:
-        self._tf = tensorflow()
         self._source, self._batch_size, self._mode, self._timeout = source, batch_size, mode, timeout
         self._paths: list[str] = []
         self.failure: Exception | None = None
 
+    @property
+    def _tf(self) -> Any:
+        return tensorflow()
+
     def check_files(self, patterns: Sequence[str], scan_progress: str | None) -> list[Problem]:
+        if not patterns:
+            return []
+
         def check(advance: Callable[[], None]) -> Iterator[Problem]:
             for pattern in patterns:
                 advance()
@@ -70,11 +76,13 @@ class Trial:
 
     def _explain(self, failure: Exception, pipeline: Pipeline) -> list[Problem]:
         self.failure = failure
+        if not pipeline.is_tensorflow:
+            return [diagnosis.failed(failure)]
         hints = self._hints(lambda advance: diagnosis.explain(failure, pipeline.definition(), self._paths, advance))
         return hints or [diagnosis.failed(failure)]
 
     def _python_problems(self, pipeline: Pipeline, hosts: int) -> Iterator[Problem]:
-        if hosts == 1 and hardware.on_tpu_vm():
+        if not pipeline.is_tensorflow or (hosts == 1 and hardware.on_tpu_vm()):
             return
         graph = pipeline.definition()
         if not graph.node:
@@ -123,7 +131,7 @@ class Trial:
             yield from self._empty_files(pipeline)
 
     def _overdue(self, pipeline: Pipeline) -> Iterator[Problem]:
-        if not pipeline.tensors:
+        if not (pipeline.tensors or pipeline.is_dataset):
             fix = "Look for a download or a listing in it, or raise timeout."
             yield self._stalled("input_fn", self._name(), "the function did not return", fix)
         else:
@@ -132,8 +140,8 @@ class Trial:
             yield from self._empty_files(pipeline)
 
     def _empty_files(self, pipeline: Pipeline) -> list[Problem]:
-        if self._paths:
-            return []  # They were checked first.
+        if self._paths or not pipeline.is_tensorflow:  # The former were checked first.
+            return []
         return self._hints(lambda advance: files.empty_files(diagnosis.files_in(pipeline.definition()), advance))
 
     def _stalled(self, field: str, value: Any, what: str, fix: str) -> Problem:

@@ -9,7 +9,8 @@ from typing import Any, Iterable
 
 from ...base import failures, stacks
 
-_FRAMEWORK = re.compile(r"-packages/(tensorflow\w*|keras|tf_keras|jax|jaxlib|flax)/|__autograph_generated_")
+_FRAMEWORK = re.compile(r"-packages/(tensorflow\w*|keras|tf_keras|jax|jaxlib|flax|optree)/|__autograph_generated_")
+_BOLD = re.compile(r"\[[01]m")
 
 STATIC_SHAPES = "Keep every shape independent of the data: pad to a fixed size, and mask with a three-argument where."
 WIDE_COMPLEX = "Cast to complex64, or compute the transform from float32."
@@ -50,8 +51,16 @@ def place(frames: Iterable[Any]) -> str:
     return f", at {frame.filename}:{frame.lineno}" + (f" (`{code}`)" if code else "")
 
 
+def summary(failure: BaseException) -> str:
+    """AutoGraph puts a stack before the message, and Keras sets a part of it in bold."""
+    if not hasattr(failure, "ag_error_metadata"):
+        return _BOLD.sub("", failures.summary_line(failure))
+    message = failures.printable(failure.ag_error_metadata.cause_message.partition("Arguments received")[0])
+    return failures.shorten(_BOLD.sub("", message), failures.LINE_LIMIT)
+
+
 def place_of_failure(failure: BaseException) -> str:
-    """AutoGraph keeps the user's stack in an attribute. JAX keeps that of an op that it cannot lower in the cause."""
+    """AutoGraph keeps the user's stack in an attribute. JAX keeps that of a kernel that it cannot lower in the cause."""
     if hasattr(failure, "ag_error_metadata"):
         return place(reversed(failure.ag_error_metadata.translated_stack))
     places = (place(traceback.extract_tb(link.__traceback__)) for link in failures.chain(failure))

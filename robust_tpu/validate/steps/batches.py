@@ -19,12 +19,9 @@ def arrays(leaves: Iterable[Any]) -> list[Any]:
     return [leaf for leaf in leaves if is_array(leaf)]
 
 
-def is_numeric(array: Any) -> bool:
-    return not dtype_name(array).startswith(("str", "bytes", "object"))
-
-
 def dtype_name(array: Any) -> str:
-    return getattr(array.dtype, "name", str(array.dtype).rpartition(".")[2])  # PyTorch's is "torch.float32".
+    name = getattr(array.dtype, "name", str(array.dtype).rpartition(".")[2])  # PyTorch's is "torch.float32".
+    return "string" if name.lower().startswith(("str", "bytes", "object")) else name
 
 
 def static_shape(array: Any) -> list[int]:

@@ -6,7 +6,7 @@ import functools
 import sys
 from typing import Any, Callable, Iterable
 
-from ...base import arguments, error_texts, failures, scopes
+from ...base import arguments, error_texts, scopes
 from ...base.blocking import call_with_deadline
 from ...errors import ConfigError, StallError
 from ...units import format_seconds
@@ -108,7 +108,7 @@ def _attempt(judge: Callable[[], None], findings: Findings, seconds: float) -> E
 
 
 def _explain(failure: Exception, findings: Findings) -> None:
-    summary, place = failures.summary_line(failure), advice.place_of_failure(failure)
+    summary, place = advice.summary(failure), advice.place_of_failure(failure)
     needs_more = isinstance(failure, _FAULTS_OF_THE_MACHINE) or _is_instance(failure, "tensorflow.errors", "OpError")
     if findings.is_traced or needs_more or error_texts.NEEDS_DEVICES.search(str(failure)):
         reason = f"it cannot be judged, as it needs something that this check lacks{place}: {summary}"
@@ -120,7 +120,7 @@ def _explain(failure: Exception, findings: Findings) -> None:
         )
     else:
         rule = f"it fails for this batch{place}: {summary}"
-        findings.problems.append(error("step-failed", "step", findings.name, rule, "Correct that line, or the batch."))
+        findings.problems.append(error("step-failed", "step", findings.name, rule, findings.fix_of_failure))
 
 
 def _is_instance(value: Any, package: str, name: str) -> bool:

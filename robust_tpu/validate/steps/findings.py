@@ -32,6 +32,7 @@ class Findings:
     input_bytes: int = 0
     is_traced: bool = False  # After that, an exception is no longer the step's fault.
     is_lowered: bool = False
+    fix_of_failure: str = "Correct the step, or the batch."
 
     @property
     def exceeds_memory(self) -> bool:

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import traceback
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 
 class Layout(NamedTuple):
     devices: int  # That the function's shardings span.
     arguments: list[tuple[Any, Any]]  # The type and the sharding of each that is used.
+    has_constants: bool  # Whether those include the arrays that the function closes over, as in newer JAX.
+
+
+class Equation(NamedTuple):
+    primitive: str
+    dtypes: list[str]  # Of its results.
+    tracebacks: tuple[Any, ...]  # Of the calls that it is in, and its own.
+
+    def stack(self) -> list[Any]:
+        recorded = [one.as_python_traceback() for one in self.tracebacks if one]
+        return [frame for one in recorded for frame in traceback.extract_tb(one)]
 
 
 def lower_for_tpu(traced: Any) -> Any:
@@ -29,20 +39,17 @@ def lower_for_tpu(traced: Any) -> Any:
 def layout(lowered: Any) -> Layout:
     known = lowered._lowering.compile_args
     pairs = zip(known["global_in_avals"], known["in_shardings"])
-    return Layout(known["num_devices"], [(aval, sharding) for aval, sharding in pairs if hasattr(aval, "dtype")])
+    arguments = [(aval, sharding) for aval, sharding in pairs if hasattr(aval, "dtype")]
+    return Layout(known["num_devices"], arguments, len(getattr(lowered._lowering, "const_args", ())) > 0)
 
 
-def equations(jaxpr: Any) -> Iterator[tuple[list[str], Callable[[], Any]]]:
-    """For each equation, in inner functions too, the dtypes of its results and a function that gives its stack."""
+def equations(jaxpr: Any, callers: tuple[Any, ...] = ()) -> Iterator[Equation]:
+    """Those of inner functions too."""
     from jax._src import core
 
     for equation in jaxpr.eqns:
         dtypes = [str(getattr(result.aval, "dtype", "")) for result in equation.outvars]
-        yield dtypes, functools.partial(_stack, equation)
+        tracebacks = (*callers, equation.source_info.traceback)
+        yield Equation(equation.primitive.name, dtypes, tracebacks)
         for inner in core.jaxprs_in_params(equation.params):
-            yield from equations(inner)
-
-
-def _stack(equation: Any) -> Any:
-    recorded = equation.source_info.traceback
-    return traceback.extract_tb(recorded.as_python_traceback()) if recorded else []
+            yield from equations(inner, tracebacks)

@@ -30,7 +30,7 @@ def count_arguments(layout: Layout, inputs: list[Any], findings: Findings) -> No
     if has_shardings:
         _compare_mesh(layout.devices, findings)
     awaited = collections.Counter(map(_type, inputs))
-    state_bytes = findings.state_bytes or 0
+    state_bytes = 0 if layout.has_constants else findings.state_bytes or 0
     for array, sharding in layout.arguments:
         is_input = awaited[_type(array)] > 0
         awaited[_type(array)] -= 1

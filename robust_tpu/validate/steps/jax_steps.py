@@ -24,6 +24,8 @@ def judge_function(step: Any, batch: Any, findings: Findings) -> None:
         step, args, kwargs = step.func, (*step.args, *args), {**step.keywords, **kwargs}
     if inspect.isfunction(step) and hasattr(step, "lower"):
         raise CannotJudge("pmap needs the TPU's devices", "Check the step under jax.jit or jax.shard_map.")
+    if "tensorflow" in sys.modules and not hasattr(step, "trace"):
+        findings.fix_of_failure += " It was traced with JAX: wrap a TensorFlow step in tf.function."
     _judge(_trace(step, args, kwargs), parts, findings)
 
 
@@ -45,7 +47,7 @@ def _abstract(batch: Any) -> Any:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, (jax.Array, jax.ShapeDtypeStruct)) or not batches.is_array(leaf):
             return leaf
-        if not batches.is_numeric(leaf):
+        if batches.dtype_name(leaf) == "string":
             rule, fix = "JAX takes only numbers", advice.replacement("String")
             raise ConfigError([error("unsupported-dtype", "batch", batches.dtype_name(leaf), rule, fix)])
         return jax.ShapeDtypeStruct(batches.static_shape(leaf), jax.dtypes.canonicalize_dtype(batches.dtype_name(leaf)))
@@ -95,15 +97,16 @@ def _lower(traced: Any, findings: Findings) -> Any:
         missing = error_texts.UNLOWERED_PRIMITIVE.search(str(failure))
         if not missing:
             raise
-        rule = f"JAX cannot compile it for a TPU{advice.place_of_failure(failure)}"
+        stacks = (one.stack() for one in jax_internals.equations(traced.jaxpr) if one.primitive == missing[1])
+        rule = f"JAX cannot compile it for a TPU{advice.place(next(stacks, []))}"
         findings.problems.append(error("unsupported-op", "op", missing[1], rule, advice.replacement(missing[1])))
         return None
 
 
 def _wide_types(traced: Any) -> Iterator[Problem]:
-    for dtypes, frames in jax_internals.equations(traced.jaxpr):
-        if "complex128" in dtypes:
-            rule = f"a TPU has no such type{advice.place(frames())}"
+    for equation in jax_internals.equations(traced.jaxpr):
+        if "complex128" in equation.dtypes:
+            rule = f"a TPU has no such type{advice.place(equation.stack())}"
             yield error("unsupported-dtype", "dtype", "complex128", rule, advice.WIDE_COMPLEX)
             return
 

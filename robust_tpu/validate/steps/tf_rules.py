@@ -118,6 +118,8 @@ def _op_problems(ops: list[Any]) -> Iterator[Problem]:
     by_place = collections.defaultdict(list)
     for op in causes:
         by_place[advice.place(op.traceback)].append(op)
+    if len(by_place) > 1:  # An op with no place is usually the gradient of one that has one.
+        by_place.pop("", None)
     for place, group in by_place.items():
         op = next((op for op in group if not _only_logs(op)), group[-1])
         yield _op_problem(op, place)

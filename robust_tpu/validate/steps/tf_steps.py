@@ -60,7 +60,7 @@ def replica_spec(array: Any, axis: int | None, replicas: int) -> Any:
     shape = batches.static_shape(array)
     if axis is not None:
         shape[axis] //= replicas
-    return tf.TensorSpec(shape, batches.dtype_name(array) if batches.is_numeric(array) else tf.string)
+    return tf.TensorSpec(shape, batches.dtype_name(array))
 
 
 def with_arrays(batch: Any, arrays: Iterable[Any]) -> Any:
