@@ -14,8 +14,8 @@ from tests.support import processes
 PUBLIC = """
     ConfigError CorpusError Mixture PrepareError Problem ProgressEvent RequireDeviceHook RobustTPUError ShardedLMDataset
     ShardedRecordDataset StallCallback StallError StallHook StallReport Tokenizer UnicodeCharsVocabulary Vocabulary
-    Watchdog beat check_dataset check_input_fn guard guard_all prepare_tfds should_save validate_device_spec
-    validate_mesh validate_tpu_config write_vocabulary
+    Watchdog beat check_dataset check_input_fn check_step guard guard_all prepare_tfds should_save
+    validate_device_spec validate_mesh validate_tpu_config write_vocabulary
 """.split()  # noqa: SIM905
 WITHOUT_EXTRAS = """
 import sys

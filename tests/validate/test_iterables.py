@@ -109,7 +109,8 @@ import grain, pytest, robust_tpu
 from absl import flags
 
 def make(context):
-    batches = grain.MapDataset.range(45).to_iter_dataset().batch(context.get_per_replica_batch_size(8), drop_remainder=True)
+    rows = grain.MapDataset.range(45).to_iter_dataset()
+    batches = rows.batch(context.get_per_replica_batch_size(8), drop_remainder=True)
     return batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=3))
 
 if __name__ == "__main__":

@@ -4,9 +4,6 @@ import itertools
 import random
 
 import pytest
-import tensorflow as tf
-from absl import flags
-from tensorflow.python.framework import ops
 
 from robust_tpu import validate_mesh
 
@@ -18,17 +15,6 @@ LAYOUTS = [
     "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch",
     *("batch:batch;heads:model", "batch:batch,batch:model", "batch:model,heads:model", "d_ff:batch,heads:model"),
 ]
-
-
-@pytest.fixture
-def mtf(monkeypatch):
-    """Mesh TensorFlow wants a name that TensorFlow 2.15 moved."""
-    name = "register_tensor_conversion_function"
-    monkeypatch.setattr(ops, name, getattr(tf, name), raising=False)
-    import mesh_tensorflow.transformer.utils
-
-    flags.FLAGS.mark_as_parsed()
-    return mesh_tensorflow
 
 
 def lowers(mtf, chips, topology, model_parallelism, layout, batch_size, sequence_length, dimensions):

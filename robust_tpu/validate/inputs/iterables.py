@@ -60,7 +60,7 @@ class IterablePipeline(Pipeline):
         if not self.pulled:
             self.element = None
             self.tensors = {name: _spec(array) for name, array in arrays.items()}
-        for name in self.tensors.keys() & arrays.keys():
+        for name in filter(self.tensors.__contains__, arrays):
             known, shape = self.tensors[name].shape, list(arrays[name].shape)
             if self.pulled == 1:
                 known[:] = [size if size == other else None for size, other in zip(known, shape)]

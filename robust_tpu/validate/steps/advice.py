@@ -60,7 +60,7 @@ def summary(failure: BaseException) -> str:
 
 
 def place_of_failure(failure: BaseException) -> str:
-    """AutoGraph keeps the user's stack in an attribute. JAX keeps that of a kernel that it cannot lower in the cause."""
+    """AutoGraph keeps the user's stack in an attribute. JAX keeps that of a failed lowering in the cause."""
     if hasattr(failure, "ag_error_metadata"):
         return place(reversed(failure.ag_error_metadata.translated_stack))
     places = (place(traceback.extract_tb(link.__traceback__)) for link in failures.chain(failure))

@@ -10,7 +10,7 @@ from typing import Any, Collection
 from ...base.extras import tensorflow
 from .. import tf_internals
 from .findings import CannotJudge
-from .tf_program import Program, function_attributes
+from .tf_program import Program, function_attributes, ops_by_node_name
 
 _PLACEMENT_ATTRIBUTES = ("_class", "_output_shapes", *tf_internals.TPU_ATTRIBUTES)
 _SHAPE_PRESERVING = ("CrossReplicaSum", "CollectivePermute", "CollectiveReduceV2", "InplaceAdd", "InplaceUpdate")
@@ -68,9 +68,10 @@ class Lowering:
         program = self._program
         renamed = {op.name: self._names[op] for op in program.top}
         fed = {tensor.name: f"input_{number}" for number, tensor in enumerate(program.inputs)}
-        for tensor in program.inputs:
-            node = self._graph_def.node.add(name=fed[tensor.name], op="Placeholder")
-            node.attr["dtype"].type = tensor.dtype.base_dtype.as_datatype_enum
+        for name in fed.values():  # The import replaces these. TensorFlow 2.20 cannot lower unused placeholders.
+            node = self._graph_def.node.add(name=name, op="Const")
+            node.attr["dtype"].type = self._tf.float32.as_datatype_enum
+            node.attr["value"].tensor.CopyFrom(self._tf.make_tensor_proto(0.0))
         for op in program.top:
             node = self._graph_def.node.add()
             self._copy_node(op, op.node_def, node)
@@ -79,11 +80,11 @@ class Lowering:
 
     def _copy_functions(self) -> None:
         for name, function in self._program.functions.items():
-            original, ops = function.definition, function.graph.get_operations()
+            original = function.definition
             clone = type(original)(signature=original.signature, arg_attr=original.arg_attr)
             self._library.append(clone)
             clone.signature.name = name + self._suffix
-            live = {op.name: op for op in ops if op in self._names}
+            live = {node: op for node, op in ops_by_node_name(function).items() if op in self._names}
             for source in original.node_def:
                 if source.name in live:
                     node = clone.node_def.add()

@@ -35,15 +35,22 @@ def function_attributes(node: Any) -> list[Any]:
     return single + [function for value in node.attr.values() for function in value.list.func]
 
 
+def ops_by_node_name(function: Any) -> dict[str, Any]:
+    """A FunctionDef has its graph's operations in their order, but renames those that are named like a result."""
+    arguments = {tensor.op for tensor in function.graph.inputs}
+    ops = [op for op in function.graph.get_operations() if op not in arguments]
+    return {node.name: op for node, op in zip(function.definition.node_def, ops)}
+
+
 def _is_on_replica(op: Any) -> bool:
     return op.type == "Const" or (tf_internals.is_replicated(op) and op.type != "Placeholder")
 
 
 def _body(function: Any) -> list[Any]:
     """In a function's graph, the arguments are placeholders."""
-    definition, graph = function.definition, function.graph
-    effects = set(definition.control_ret.values())
-    roots = [tensor.op for tensor in graph.outputs] + [op for op in graph.get_operations() if op.name in effects]
+    ops = ops_by_node_name(function)
+    effects = [ops[name] for name in function.definition.control_ret.values()]
+    roots = [tensor.op for tensor in function.graph.outputs] + effects
     return [op for op in _ancestors(roots, is_inside=lambda _: True) if op.type != "Placeholder"]
 
 

@@ -122,7 +122,7 @@ def _op_problems(ops: list[Any]) -> Iterator[Problem]:
         by_place.pop("", None)
     for place, group in by_place.items():
         op = next((op for op in group if not _only_logs(op)), group[-1])
-        yield _op_problem(op, place)
+        yield _op_problem(op, place or f", in {op.name}")  # A Keras layer's name is a part of the op's.
 
 
 def _op_problem(op: Any, place: str) -> Problem:
