@@ -164,7 +164,7 @@ class DatasetTrial(Trial):
         return self._pipeline_of(make_input, self._source)
 
     def _pipeline_of(self, make_input: Callable[[], Any], source: Any) -> Pipeline:
-        if is_iterable(source) or "tensorflow" not in sys.modules:
+        if is_iterable(source) or not sys.modules.get("tensorflow"):
             return IterablePipeline(make_input, self._timeout)
         if self._tf.executing_eagerly():
             return EagerPipeline(make_input, self._timeout)
@@ -176,7 +176,7 @@ class DatasetTrial(Trial):
             self._knows_its_host = True
             return host
 
-        base = self._tf.distribute.InputContext if "tensorflow" in sys.modules else _InputContext
+        base = self._tf.distribute.InputContext if sys.modules.get("tensorflow") else _InputContext
         watched = type("InputContext", (base,), {"input_pipeline_id": property(read_host)})
         return watched(self._hosts, host, self._replicas)
 

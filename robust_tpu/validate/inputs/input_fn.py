@@ -7,6 +7,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable, Iterator, Mapping
 
+from ...base.extras import tensorflow
 from ...errors import Problem
 from .. import tf_internals
 from ..problems import error, warning
@@ -39,6 +40,7 @@ class OneHostContext:
 
 class InputFnTrial(Trial):
     def __init__(self, input_fn: Callable[..., Any], batch_size: int, params: Any, mode: str, timeout: float) -> None:
+        tensorflow()  # So that a missing one is named.
         super().__init__(input_fn, batch_size, mode, timeout)
         self._names, self._params = tf_internals.argument_names(input_fn), params
 

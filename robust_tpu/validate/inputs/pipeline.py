@@ -218,7 +218,7 @@ class EagerPipeline(_TfPipeline):
 
 
 def is_dataset(value: Any) -> bool:
-    return "tensorflow" in sys.modules and isinstance(value, tensorflow().compat.v2.data.Dataset)
+    return sys.modules.get("tensorflow") is not None and isinstance(value, tensorflow().compat.v2.data.Dataset)
 
 
 def named_leaves(element: Any) -> dict[str, Any]:
