@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -q -n 4
 
-.PHONY: demo test test-quick test-trainers test-slurm test-page chromium check-install lint docs pythons pins clean
+.PHONY: demo test test-quick test-long test-trainers test-slurm test-page chromium check-install lint docs pythons pins clean
 .PRECIOUS: .venvs/%/.ready
 
 demo: .venvs/estimator/.ready
@@ -18,6 +18,10 @@ QUICK = tests/base tests/released tests/simulator tests/corpus/test_files.py tes
 	--ignore tests/base/test_examples.py
 test-quick: .venvs/estimator/.ready
 	.venvs/estimator/bin/python -m pytest --stack estimator $(PYTEST_ARGS) $(QUICK)
+
+# The slow variants that `make test` and CI leave out.
+test-long:
+	$(MAKE) test-estimator test-current PYTEST_ARGS="$(PYTEST_ARGS) --long"
 
 # Real training programs under the supervisor, one at a time. It is slow, so `make test` and CI leave it out.
 TRAINERS = trainers-jax trainers-tensorflow trainers-torch

@@ -33,6 +33,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     default = STACKS.get(sys.version_info[:2], "current")
     parser.addoption("--stack", choices=sorted(STACKS.values()), default=default, help="the stack that is installed")
+    parser.addoption("--long", action="store_true", help="run the tests that are marked long, and no others")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -50,6 +51,7 @@ def pytest_collection_modifyitems(config, items):
     if nowhere:
         raise pytest.UsageError(f"The marks of these tests leave no stack to run them on: {nowhere}")
     others = {item for item in items if config.getoption("stack") not in _stacks_of(item)}
+    others.update(item for item in items if bool(item.get_closest_marker("long")) != config.getoption("long"))
     config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
 

@@ -16,7 +16,7 @@ OTHERS = "beam,gcs,cloud,sentencepiece,tokenizers,parquet,zstd"
 # The README's table: a Python, what the user already has, and the extras.
 COMBINATIONS = [
     ("3.11", None, "t5"),
-    ("3.13", "tensorflow-cpu", f"tfds,{OTHERS}"),
+    ("3.13", "tensorflow-cpu numpy<2.6", f"tfds,{OTHERS}"),
     ("3.13", None, "tensorflow,tfds"),
     ("3.11", None, "estimator,tfds"),
     ("3.11", None, f"estimator,tfds,{OTHERS}"),
@@ -77,7 +77,7 @@ def check_without_extras(uv, requirement, version, folder):
 def check_extras(uv, wheel, scratch, combination):
     version, present, extras = combination
     folder = scratch / f"extras-{COMBINATIONS.index(combination)}"
-    install(uv, version, folder, *filter(None, [present, f"robust-tpu[{extras}] @ {wheel.as_uri()}"]))
+    install(uv, version, folder, *(present or "").split(), f"robust-tpu[{extras}] @ {wheel.as_uri()}")
     if present and list(folder.glob("lib/*/site-packages/tensorflow-[0-9]*.dist-info")):
         sys.exit(f"[{extras}] installed a second TensorFlow over {present}.")
     if extras == "t5":

@@ -8,6 +8,8 @@ from tests.support import docs
 
 from . import scripts
 
+pytestmark = pytest.mark.stacks("legacy", "current")
+
 
 def test_it_does_nothing_when_nothing_watches(caplog):
     robust_tpu.beat(object(), loss=float("nan"))

@@ -11,7 +11,8 @@ import pytest
 from tests.support import processes
 
 TRAINERS = Path(__file__).with_name("trainers.py")
-CURRENT = ("keras_3/tensorflow", "keras_3/jax", "tf_keras", "tf_function", "jax_alone", "jax_orbax")
+CURRENT = ("keras_3/jax", "jax_orbax")
+SIMILAR = ("keras_3/tensorflow", "tf_keras", "tf_function", "jax_alone")
 ENDINGS = {
     "blocked input": ("stalled", "waiting for input, in phase 'step'"),
     "blocked save": ("stalled", "checkpoint not finishing, in phase 'checkpoint'"),
@@ -29,6 +30,7 @@ SPARED = dict.fromkeys(["keras_3/tensorflow", "keras_3/jax", "tf_keras", "tf_fun
     "trainer",
     [
         *(pytest.param(name, marks=pytest.mark.stacks("current")) for name in CURRENT),
+        *(pytest.param(name, marks=[pytest.mark.stacks("current"), pytest.mark.long]) for name in SIMILAR),
         pytest.param("raw_session", marks=pytest.mark.stacks("legacy")),
     ],
 )

@@ -7,6 +7,8 @@ import tensorflow as tf
 from robust_tpu import ConfigError, Mixture
 from tests.records.samples import dataset, example, ids, parse, write
 
+pytestmark = pytest.mark.stacks("legacy", "current")
+
 ROWS, SIZE = 12, 10_000
 
 

@@ -41,7 +41,7 @@ def undisturbed(framework, folder, count):
 
 
 @pytest.mark.timeout(1000)
-@pytest.mark.parametrize(("framework", "count"), [("jax", 3), ("tensorflow", 2)])
+@pytest.mark.parametrize(("framework", "count"), [("jax", 3), pytest.param("tensorflow", 2, marks=pytest.mark.long)])
 def test_each_fault_has_the_right_culprit_and_the_weights_are_unchanged(tmp_path, framework, count):
     expected = undisturbed(framework, tmp_path / "calm", count)
     for step, (fault, host, _) in PLAN.items():
@@ -71,7 +71,8 @@ def test_each_fault_has_the_right_culprit_and_the_weights_are_unchanged(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("what", "said"), [("save", "saves a checkpoint alone"), ("barrier", "enters a barrier alone")]
+    ("what", "said"),
+    [pytest.param("save", "saves a checkpoint alone", marks=pytest.mark.long), ("barrier", "enters a barrier alone")],
 )
 def test_a_host_that_waits_alone_for_the_others_is_named(tmp_path, what, said):
     with Pod(tmp_path, 2) as pod:

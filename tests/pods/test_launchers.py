@@ -74,6 +74,7 @@ def test_a_frozen_supervisor_that_was_replaced_ends_its_trainer(pod):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 @pytest.mark.parametrize("is_replaced_in_time", [True, False])
+@pytest.mark.long
 def test_a_host_that_has_finished_is_replaced_without_running_again(pod, number, is_replaced_in_time):
     start_and_let_host_1_finish(pod)
     pod.supervisors[1].send_signal(number)
@@ -158,7 +159,7 @@ def test_a_file_from_a_newer_version_is_refused(pod):
     assert "from a newer robust_tpu" in pod.output(1)
 
 
-@pytest.mark.parametrize("stays_so", [True, False])
+@pytest.mark.parametrize("stays_so", [pytest.param(True, marks=pytest.mark.long), False])
 def test_read_only_credentials_are_refused_unless_they_recover(pod, stays_so):
     with Bucket() as bucket:
         pod.model_dir, pod.env = bucket.url("model"), {**os.environ, **bucket.gcsfs_env()}

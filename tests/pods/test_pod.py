@@ -52,7 +52,9 @@ def test_all_give_up_together_with_one_event_and_can_be_launched_again(pod):
 
 
 @ONE_STACK
-@pytest.mark.parametrize(("lost", "number"), [(0, signal.SIGKILL), (2, signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("lost", "number"), [pytest.param(0, signal.SIGKILL, marks=pytest.mark.long), (2, signal.SIGTERM)]
+)
 def test_a_supervisor_that_comes_back_rejoins(pod, lost, number):
     pod.script(f"train(lambda: host == {lost} and (time.sleep(1), (here / 'now').touch(), time.sleep(3600)))")
     pod.start()
@@ -198,6 +200,7 @@ def test_a_slow_host_is_named_in_a_warning(pod):
 
 
 @ONE_STACK
+@pytest.mark.long
 def test_in_a_bucket_an_outage_ends_nothing_and_the_shared_object_is_not_written_twice_in_a_second(pod):
     with Bucket() as bucket:
         pod.model_dir, pod.env = bucket.url("model"), {**os.environ, **bucket.gcsfs_env()}

@@ -16,7 +16,12 @@ pytestmark = pytest.mark.stacks("estimator", "current")
 
 @pytest.mark.parametrize(
     ("library", "backend"),
-    [("keras", "tensorflow"), pytest.param("keras", "jax", marks=pytest.mark.stacks("current"))],
+    [
+        pytest.param("keras", "tensorflow", marks=pytest.mark.stacks("estimator")),
+        pytest.param("keras", "jax", marks=pytest.mark.stacks("current")),
+        pytest.param("keras", "tensorflow", marks=[pytest.mark.stacks("current"), pytest.mark.long]),
+        pytest.param("tf_keras", "tensorflow", marks=[pytest.mark.stacks("current"), pytest.mark.long]),
+    ],
 )
 def test_fit_resumes_after_a_backup_with_the_weights_of_an_undisturbed_run(tmp_path, library, backend):
     result = python("-m", "tests.records.keras_job", library, cwd=tmp_path, env=dict(os.environ, KERAS_BACKEND=backend))

@@ -26,7 +26,13 @@ LAYOUTS = {  # The shards' sizes, the global batch, and a host count.
 
 
 @pytest.mark.parametrize(
-    "layout", [pytest.param(name, marks=() if "uneven" in name else pytest.mark.stacks("current")) for name in LAYOUTS]
+    "layout",
+    [
+        pytest.param(
+            name, marks=pytest.mark.stacks("legacy", "current") if "uneven" in name else pytest.mark.stacks("current")
+        )
+        for name in LAYOUTS
+    ],
 )
 @pytest.mark.parametrize("padded", [False, True])
 def test_each_epoch_has_each_record_once_and_any_host_resumes(tmp_path, layout, padded):

@@ -18,8 +18,10 @@ ONE_BACKUP = {20: "notice", 54: "nan", 96: "kill"}
 CASES = [
     pytest.param("orbax", EVERY_FAULT, marks=pytest.mark.stacks("current")),
     pytest.param("keras", ONE_BACKUP, marks=pytest.mark.stacks("current")),
-    pytest.param("tf_keras", {20: "notice"}, marks=pytest.mark.stacks("current")),
-    pytest.param("tensorflow", {20: "notice", 100: "corrupt"}, marks=pytest.mark.stacks("estimator")),
+    pytest.param("tf_keras", {20: "notice"}, marks=[pytest.mark.stacks("current"), pytest.mark.long]),
+    pytest.param(
+        "tensorflow", {20: "notice", 100: "corrupt"}, marks=[pytest.mark.stacks("estimator"), pytest.mark.long]
+    ),
     pytest.param("tpu_estimator", EVERY_FAULT, marks=pytest.mark.stacks("estimator")),
     pytest.param("tpu_estimator", {20: "notice"}, marks=pytest.mark.stacks("legacy")),
 ]

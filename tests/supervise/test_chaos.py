@@ -26,6 +26,7 @@ def finish(chaos, *loop):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_a_disturbed_run_ends_with_the_weights_of_an_undisturbed_one(tmp_path):
     chance = random.Random(7)
     faults = chance.sample(FAULTS, len(FAULTS))

@@ -12,6 +12,8 @@ from tests.support import processes
 from .harness import run_command
 from .test_restarts import shell
 
+pytestmark = pytest.mark.stacks("estimator", "current")
+
 ONE_STACK = pytest.mark.stacks("estimator")  # For rules that do not depend on the version of Python.
 
 ONCE = ("--max-restarts", 0)

@@ -26,6 +26,7 @@ def t5(tmp_path, *flags, run_flags=(), **bindings):
     )
 
 
+@pytest.mark.long
 def test_t5_trains_on_a_dataset_that_it_prepares_for_longer_than_its_startup_timeout(tmp_path):
     result = t5(tmp_path, run_flags=("--startup-timeout", 30, "--substitute-versions"), MIXTURE_NAME="slow_to_prepare")
     assert result.returncode == 0, result.stderr

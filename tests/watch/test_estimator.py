@@ -66,6 +66,7 @@ def call(estimator, method, make_input, hooks, steps=10):
 
 @pytest.mark.parametrize("method", ["train", "evaluate", "predict"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.stacks("estimator")
 def test_an_input_that_stops_raises_in_every_mode(tmp_path, protect, block, kind, method):
     estimator = jobs.make_estimator(kind, tmp_path)
     estimator.train(ones, steps=2)

@@ -20,7 +20,9 @@ CAUSES = {
 }
 
 
-@pytest.mark.parametrize("protection", ["hook", pytest.param("guard", marks=pytest.mark.stacks("estimator"))])
+@pytest.mark.parametrize(
+    "protection", ["hook", pytest.param("guard", marks=[pytest.mark.stacks("estimator"), pytest.mark.long])]
+)
 def test_every_hang_raises_in_time_with_its_cause_and_the_process_exits_normally(protection):
     result = processes.python("-m", "tests.watch.hangs", protection, *CAUSES, timeout=280)
     assert result.returncode == 0, result.stderr

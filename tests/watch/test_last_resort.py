@@ -12,6 +12,8 @@ import pytest
 
 from tests.support import processes
 
+pytestmark = pytest.mark.stacks("legacy", "current")
+
 HOLD_THE_GIL = """
 import ctypes, sys, robust_tpu
 

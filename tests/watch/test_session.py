@@ -17,6 +17,8 @@ from tests.support.workers import Worker
 
 from . import jobs
 
+pytestmark = pytest.mark.stacks("estimator", "legacy")
+
 TIMEOUT = 1.0
 SLOW = 1.6
 
