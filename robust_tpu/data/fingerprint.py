@@ -38,6 +38,7 @@ def require_same(saved: str, current: str, *, source: str, fix: str, step: float
 def _parts_in_effect(then: dict[str, Any], now: dict[str, Any], step: float) -> list[str]:
     """The part "first_steps" lists the parts that have no effect before some step, such as a mixture's weights."""
     first_steps = [*then.get("first_steps", {}).items(), *now.get("first_steps", {}).items()]
-    always = [name for name in now if name != "first_steps" and name not in dict(first_steps)]
+    phased = {"first_steps", *dict(first_steps)}
+    always = [name for name in now if name not in phased]
     begun = [name for name, first_step in first_steps if first_step < max(step, 1)]
     return [*always, *dict.fromkeys(begun)]

@@ -54,7 +54,7 @@ class DatasetTrial(Trial):
         """Only what a function returns shows which kind of pipeline it needs."""
         pipeline.build()
         made = pipeline.element
-        if not pipeline.is_dataset and (is_dataset(made) or is_iterable(made)):
+        if not pipeline.is_dataset and _is_data(made):
             fitting = self._pipeline_of(lambda: made, made)
             yield from self._run(fitting, self._build_and_check(fitting, host, steps))
         else:

@@ -79,7 +79,8 @@ class IterablePipeline(Pipeline):
 
     def _cardinality(self) -> float | None:
         with contextlib.suppress(TypeError, NotImplementedError):
-            return math.inf if len(self._source) == sys.maxsize else len(self._source)  # The former is grain's repeat.
+            length = len(self._source)
+            return math.inf if length == sys.maxsize else length  # The former is grain's repeat.
         return None
 
     def _close(self) -> None:

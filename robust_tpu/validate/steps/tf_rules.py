@@ -32,14 +32,15 @@ def judge(roots: Iterable[Any], findings: Findings, cores_per_replica: int = 1) 
     shares = findings.devices if is_partitioned else cores_per_replica
     with tf_internals.eager_mode():
         not_for_xla = [op for op in program.ops if tf_internals.is_outside_compiled(op) or _is_for_tpu(op)]
-        unsupported = [op for op in set(program.ops).difference(not_for_xla) if not _has_kernel(op)]
+        exempt = set(not_for_xla)
+        unsupported = [op for op in program.ops if op not in exempt and not _has_kernel(op)]
         findings.state_bytes = _state_bytes(program, not_for_xla + unsupported) // shares
         if any(tf_internals.is_function(program.graph, op.type) for op in unsupported):
             raise CannotJudge("it calls a Defun of TensorFlow 1", "Use tf.function or tf.custom_gradient.")
         if unsupported and _compiles(Lowering(program, not_for_xla)):
             findings.is_lowered = True  # XLA folded them into constants, or dropped them.
             return
-        findings.problems += _op_problems([op for op in program.ops if op in set(unsupported)])
+        findings.problems += _op_problems(unsupported)
         _check_shapes(Lowering(program, not_for_xla + unsupported), findings)
 
 
