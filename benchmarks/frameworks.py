@@ -14,8 +14,8 @@ import tempfile
 import time
 
 import robust_tpu
-from robust_tpu.adapters.implicit.sampler import Sampler
 from robust_tpu.base.patches import Patches
+from robust_tpu.watch.implicit.sampler import Sampler
 from robust_tpu.watch.loss import LossCheck
 from robust_tpu.watch.monitor import Monitor
 

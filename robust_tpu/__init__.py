@@ -15,16 +15,16 @@ _NAMES = {
     "adapters.estimator.guard": "guard",
     "adapters.estimator.hooks": "RequireDeviceHook StallHook",
     "adapters.keras.callback": "StallCallback",
-    "adapters.loop": "Watchdog beat should_save",
+    "watch.loop": "Watchdog beat should_save",
     "base.progress": "ProgressEvent",
-    "corpus.bilm.counts": "write_vocabulary",
-    "corpus.dataset": "ShardedLMDataset",
-    "corpus.bilm.vocabulary": "UnicodeCharsVocabulary Vocabulary",
-    "corpus.subwords.tokenizer": "Tokenizer",
+    "data.text.bilm.counts": "write_vocabulary",
+    "data.text.dataset": "ShardedLMDataset",
+    "data.text.bilm.vocabulary": "UnicodeCharsVocabulary Vocabulary",
+    "data.text.subwords.tokenizer": "Tokenizer",
     "errors": "ConfigError CorpusError PrepareError Problem RobustTPUError StallError",
-    "mixture.dataset": "Mixture",
+    "data.mixture.dataset": "Mixture",
     "prepare.api": "prepare_tfds",
-    "records.dataset": "ShardedRecordDataset",
+    "data.records.dataset": "ShardedRecordDataset",
     "report": "StallReport",
     "validate.config": "validate_tpu_config",
     "validate.devices": "validate_device_spec",
@@ -46,13 +46,14 @@ if TYPE_CHECKING:
     from .adapters.estimator.guard import guard as guard
     from .adapters.estimator.hooks import RequireDeviceHook as RequireDeviceHook, StallHook as StallHook
     from .adapters.keras.callback import StallCallback as StallCallback
-    from .adapters.loop import Watchdog as Watchdog, beat as beat, should_save as should_save
     from .base.progress import ProgressEvent as ProgressEvent
     from .child.auto import guard_all as guard_all
-    from .corpus.bilm.counts import write_vocabulary as write_vocabulary
-    from .corpus.bilm.vocabulary import UnicodeCharsVocabulary as UnicodeCharsVocabulary, Vocabulary as Vocabulary
-    from .corpus.dataset import ShardedLMDataset as ShardedLMDataset
-    from .corpus.subwords.tokenizer import Tokenizer as Tokenizer
+    from .data.mixture.dataset import Mixture as Mixture
+    from .data.records.dataset import ShardedRecordDataset as ShardedRecordDataset
+    from .data.text.bilm.counts import write_vocabulary as write_vocabulary
+    from .data.text.bilm.vocabulary import UnicodeCharsVocabulary as UnicodeCharsVocabulary, Vocabulary as Vocabulary
+    from .data.text.dataset import ShardedLMDataset as ShardedLMDataset
+    from .data.text.subwords.tokenizer import Tokenizer as Tokenizer
     from .errors import (
         ConfigError as ConfigError,
         CorpusError as CorpusError,
@@ -61,15 +62,14 @@ if TYPE_CHECKING:
         RobustTPUError as RobustTPUError,
         StallError as StallError,
     )
-    from .mixture.dataset import Mixture as Mixture
     from .prepare.api import prepare_tfds as prepare_tfds
-    from .records.dataset import ShardedRecordDataset as ShardedRecordDataset
     from .report import StallReport as StallReport
     from .validate.config import validate_tpu_config as validate_tpu_config
     from .validate.devices import validate_device_spec as validate_device_spec
     from .validate.inputs.check import check_dataset as check_dataset, check_input_fn as check_input_fn
     from .validate.mesh import validate_mesh as validate_mesh
     from .validate.steps.check import check_step as check_step
+    from .watch.loop import Watchdog as Watchdog, beat as beat, should_save as should_save
 else:
 
     def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Callable
 from ..base import heartbeat, storage
 from ..base.patches import Patches
 from ..model_dir import reports
-from .implicit import watchdog
+from ..watch.implicit import watchdog
 
 
 def follow_waits(module: Any, _options: object) -> None:

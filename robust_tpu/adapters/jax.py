@@ -15,13 +15,13 @@ from ..base import heartbeat
 from ..base.patches import Patches
 from ..base.stacks import read_frames
 from ..errors import StallError
+from ..watch import requested
 from ..watch.diagnosis import Evidence, awaits_devices
-from . import requested
-from .implicit import PROFILER, watchdog
-from .implicit.bytecode import named_in_statement
-from .implicit.call_sites import walk
-from .implicit.results import Function, Library, Results
-from .implicit.structure import Leaf
+from ..watch.implicit import PROFILER, watchdog
+from ..watch.implicit.bytecode import named_in_statement
+from ..watch.implicit.call_sites import walk
+from ..watch.implicit.results import Function, Library, Results
+from ..watch.implicit.structure import Leaf
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 _DEVICE_FIX = "Install jax[tpu] or jax[cuda], unset JAX_PLATFORMS, and look in JAX's log for why the backend failed."

@@ -7,9 +7,9 @@ from types import ModuleType
 from typing import Any, Callable
 
 from ..base.patches import Patches
+from ..watch import extra_saves, saves
+from ..watch.implicit import SAVER, watchdog
 from ..watch.options import Options
-from . import extra_saves, saves
-from .implicit import SAVER, watchdog
 
 
 def follow_manager(module: ModuleType, _options: object) -> None:

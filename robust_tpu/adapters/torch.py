@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, Callable
 
 from ..base.patches import Patches
-from .implicit import OPTIMIZER, watchdog
+from ..watch.implicit import OPTIMIZER, watchdog
 
 _PATIENCE = 20  # The optimizer that gives the step is replaced once others have made this many steps without it.
 _EAGER_DEVICES = ("cpu", "cuda", "mps")  # On a lazy device such as XLA, reading a tensor would run its graph again.

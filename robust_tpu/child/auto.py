@@ -11,13 +11,13 @@ import sys
 from types import ModuleType
 from typing import Iterable
 
-from ..adapters import requested
 from ..adapters.t5 import repairs
 from ..base import heartbeat, storage, threads
 from ..base.imports import after_import
 from ..base.patches import at_script_end
 from ..base.storage import PathLike
 from ..model_dir import reports
+from ..watch import requested
 from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
 from . import uncaught
 from .threads import follow_deaths
@@ -31,10 +31,10 @@ _ADAPTERS = {
     "tensorflow.contrib.training.python.training.evaluation": "evaluators:follow_waits",
     "orbax.checkpoint.checkpoint_utils": "evaluators:follow_waits",
     "tensorflow.python.tpu.preempted_hook": "estimator.preemption:follow_preempted_hook",
-    "tensorflow.python.distribute.failure_handling.failure_handling": "tf2:follow_preemption",
-    "tensorflow": "tf2:install",
-    "tensorflow.python.checkpoint.checkpoint": "tf_checkpoints:follow_saves",
-    "tensorflow.python.checkpoint.checkpoint_management": "tf_checkpoints:follow_manager",
+    "tensorflow.python.distribute.failure_handling.failure_handling": "tf2.eager:follow_preemption",
+    "tensorflow": "tf2.eager:install",
+    "tensorflow.python.checkpoint.checkpoint": "tf2.checkpoints:follow_saves",
+    "tensorflow.python.checkpoint.checkpoint_management": "tf2.checkpoints:follow_manager",
     "keras": "keras.hooks:install",
     "tf_keras": "keras.hooks:install",
     "jax": "jax:install",
@@ -43,7 +43,7 @@ _ADAPTERS = {
     "orbax.checkpoint._src.checkpointers.checkpointer": "orbax:follow_saves",
     "orbax.checkpoint._src.checkpointers.async_checkpointer": "orbax:follow_async_saves",
     "torch": "torch:install",
-    "robust_tpu.data.batches": "batches:install",
+    "robust_tpu.data.batches": "datasets:install",
     "mesh_tensorflow.transformer.utils": "t5.checks:check_runs",
     "t5.models.mtf_model": "t5.checks:check_models",
     "seqio.utils": "t5.datasets:prepare_visibly",
@@ -53,7 +53,7 @@ _ADAPTERS = {
 _SAVE_CONTROLS = {
     "orbax.checkpoint.checkpoint_manager": "orbax:control_manager",
     "orbax.checkpoint.experimental.v1._src.training.checkpointer": "orbax:control_checkpointer",
-    "tensorflow.python.checkpoint.checkpoint_management": "tf_checkpoints:control_manager",
+    "tensorflow.python.checkpoint.checkpoint_management": "tf2.checkpoints:control_manager",
     "tensorflow.python.training.basic_session_run_hooks": "estimator.saver_hook:control_saves",
 }
 

@@ -13,12 +13,12 @@ import sys
 from types import TracebackType
 from typing import Any
 
-from ..adapters.skipping import lookout
 from ..base import heartbeat, stacks
 from ..base.messages import Heartbeat
 from ..model_dir import reports
 from ..watch.options import Options
 from ..watch.save_plan import ORDERS_FILE
+from ..watch.skipping import lookout
 from . import auto, preemption
 from .script_end import ScriptEnd
 
@@ -52,7 +52,7 @@ def _follow_orders(file: str, checks_loss: bool) -> None:
     """The file exists only if the supervisor asks for saves."""
     hold_term = None
     if os.path.exists(file):
-        from ..adapters import extra_saves
+        from ..watch import extra_saves
 
         extra_saves.follower = extra_saves.Follower(file)
         if extra_saves.follower.orders.hold_term:

@@ -28,7 +28,7 @@ def paths_in(uncaught: BaseException, model_dir: str, is_bad_data: bool) -> list
 
 def _values_at_fault(error: BaseException, is_bad_data: bool) -> Iterator[object]:
     """The script's other variables may name a checkpoint that it restored long ago, so they count only for bad data."""
-    from ..adapters.implicit.bytecode import named_in_statement
+    from ..watch.implicit.bytecode import named_in_statement
 
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if is_bad_data or is_library(frame.f_code.co_filename):

@@ -35,7 +35,7 @@ def _report_death(error: BaseException | None) -> None:
     has_been_watched = "robust_tpu.watch.setbacks" in sys.modules
     if error is None or isinstance(error, SystemExit) or not has_been_watched:
         return
-    from ..adapters.implicit import watchdog
+    from ..watch.implicit import watchdog
     from ..watch.setbacks import setbacks
 
     work = setbacks.work_of_this_thread()

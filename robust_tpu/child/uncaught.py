@@ -9,12 +9,12 @@ import traceback
 from types import TracebackType
 from typing import Callable, NamedTuple
 
-from ..adapters import requested
 from ..base import causes, error_texts, failures, heartbeat
 from ..base.messages import ErrorKind, Failure, Meeting, Resource
 from ..base.stacks import Frame, is_own_function
 from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, EXIT_STALLED, RobustTPUError, StallError
 from ..model_dir import reports
+from ..watch import requested
 from . import suspects
 
 _KINDS = {EXIT_BAD_CONFIG: ErrorKind.BAD_CONFIG, EXIT_BAD_DATA: ErrorKind.BAD_DATA, EXIT_STALLED: ErrorKind.TRANSIENT}
@@ -159,8 +159,7 @@ class ExitOnKnownErrors:
 
 def _finish_writing(stall: StallError) -> None:
     """Wait for the stall's report, and for a checkpoint that is being written unless that is what has stalled."""
-    from ..adapters import implicit, saves
-    from ..watch import reporting
+    from ..watch import implicit, reporting, saves
 
     reporting.finish(stall.report)
     implicit.watchdog.close()

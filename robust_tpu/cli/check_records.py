@@ -7,9 +7,9 @@ from typing import Any, Iterator
 
 from ..base import arguments
 from ..base.failures import is_transient, printable
-from ..data import tfrecord
+from ..data.records import examples, shards
+from ..datafiles import tfrecord
 from ..errors import CorpusError, Problem
-from ..records import examples, shards
 
 
 def scan(args: argparse.Namespace) -> tuple[list[Problem], dict[str, Any]]:

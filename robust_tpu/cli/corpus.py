@@ -8,19 +8,19 @@ import re
 
 from ..base import arguments
 from ..base.progress import STYLES
-from ..corpus import index, inventory, opening
-from ..corpus.bilm import advice, counts, words
-from ..corpus.bilm.encoder import WordEncoder
-from ..corpus.bilm.scanner import WordScanner
-from ..corpus.bilm.vocabulary import Vocabulary
-from ..corpus.catalog import Cataloguer
-from ..corpus.documents import ReadOptions
-from ..corpus.formats import Scanner
-from ..corpus.index import Corpus
-from ..corpus.inventory import Inventory
-from ..corpus.subwords import loading
-from ..corpus.subwords.encoder import SubwordScanner
-from ..data.files import File
+from ..data.text import index, inventory, opening
+from ..data.text.bilm import advice, counts, words
+from ..data.text.bilm.encoder import WordEncoder
+from ..data.text.bilm.scanner import WordScanner
+from ..data.text.bilm.vocabulary import Vocabulary
+from ..data.text.catalog import Cataloguer
+from ..data.text.documents import ReadOptions
+from ..data.text.formats import Scanner
+from ..data.text.index import Corpus
+from ..data.text.inventory import Inventory
+from ..data.text.subwords import loading
+from ..data.text.subwords.encoder import SubwordScanner
+from ..datafiles.files import File
 from ..errors import ConfigError
 
 

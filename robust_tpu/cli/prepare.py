@@ -17,7 +17,7 @@ from ..base import arguments
 from ..base.extras import import_user_module, require
 from ..base.progress import STYLES
 from ..base.storage import is_remote
-from ..data.tfrecord import TFRECORD, tfds_format
+from ..datafiles.tfrecord import TFRECORD, tfds_format
 from ..errors import EXIT_BAD_DATA, RobustTPUError
 from ..prepare import options as defaults, process, scratch, stalls
 from ..prepare.api import prepare, reporting

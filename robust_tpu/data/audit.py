@@ -14,9 +14,9 @@ from typing import Callable, Hashable, Iterable, Mapping, Sequence
 
 from ..base import storage
 from ..base.output import log
+from ..datafiles import files
+from ..datafiles.files import File
 from ..errors import CorpusError, Problem
-from . import files
-from .files import File
 from .indexing import abridged
 
 _NUMBERED = re.compile(r"(?P<stem>.*?)(?P<number>\d{2,9})(?P<total>-of-\d{2,9})(?!\d)[^/]*", re.DOTALL)

@@ -13,8 +13,8 @@ from typing import NamedTuple, Sequence
 import psutil
 
 from ..base import storage
+from ..datafiles.files import File
 from ..errors import CorpusError
-from .files import File
 
 MEMORY_PER_INDEX_BYTE = 4  # With the arrays that order an epoch.
 _EVIDENCE_BYTES = 32 << 20  # This much of one file type is read before the rest is extrapolated from it.

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, Callable, ContextManager, Dict, NamedTuple, Sequence
 
 from ..base import storage
-from . import files
-from .files import File
+from ..datafiles import files
+from ..datafiles.files import File
 
 FORMAT_VERSION = 1
 PRIVATE = 0o600

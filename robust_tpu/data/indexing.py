@@ -9,11 +9,11 @@ from ..base.failures import transient
 from ..base.meter import Meter
 from ..base.output import log
 from ..base.progress import Reporter
+from ..datafiles.files import File
 from ..errors import CorpusError
 from . import parallel
 from .budget import Budget, Progress
 from .cache import Cache, CacheEntry, Header, Index
-from .files import File
 
 _LISTED = 10
 Scan = Callable[[File, CacheEntry, Callable[[Progress], None]], Tuple[Header, bytes]]

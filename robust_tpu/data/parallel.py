@@ -21,8 +21,8 @@ from ..base.blocking import POLL_SECONDS
 from ..base.deadline import wait_until
 from ..base.failures import transient
 from ..base.process_tree import signals_blocked
+from ..datafiles.files import File
 from ..errors import CorpusError
-from .files import File
 
 R = TypeVar("R")
 _START = "import sys; sys.path[:] = sys.argv[2:]; from robust_tpu.data.parallel import serve; serve(int(sys.argv[1]))"

@@ -13,7 +13,7 @@ from ..base.meter import Meter
 from ..base.output import log
 from ..base.progress import ProgressEvent, Reporter
 from ..base.storage import PathLike, is_remote
-from ..data.tfrecord import TFRECORD, tfds_format
+from ..datafiles.tfrecord import TFRECORD, tfds_format
 from ..errors import PrepareError, RobustTPUError
 from . import process, stalls
 from .files import outlast_stat_cache

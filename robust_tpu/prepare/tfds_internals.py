@@ -21,7 +21,7 @@ from ..base.extras import require
 from ..base.meter import Count
 from ..base.patches import Patches
 from ..base.storage import is_remote
-from ..data.tfrecord import scan
+from ..datafiles.tfrecord import scan
 from ..errors import MissingExtraError, PrepareError
 from . import files
 from .files import Path

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..base.meter import Count, Meter
 from ..base.storage import is_remote
-from ..data.tfrecord import FRAME_BYTES, TFRECORD
+from ..datafiles.tfrecord import FRAME_BYTES, TFRECORD
 from . import files, samples, tfds_internals
 from .files import Path
 from .stalls import IMPORT_TIMEOUT

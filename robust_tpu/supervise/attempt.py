@@ -15,7 +15,7 @@ from ..base.process_tree import ProcessTree
 from ..model_dir import status
 from ..model_dir.attempts import Outcome
 from ..model_dir.folder import ModelFolder
-from . import actions, events, judge, records
+from . import actions, attempt_records, events, judge
 from .channel import Channel
 from .cloud import CloudTpu
 from .outcomes import Ending, shell_code
@@ -106,7 +106,7 @@ class AttemptRunner:
         if state.had_watchdog or state.is_evaluator:
             self._files.follows_remote = False
         self._files.follows_trainer = state.is_evaluator
-        self._peers.update_status(**records.running_status(state, self._settings, self.seconds))
+        self._peers.update_status(**attempt_records.running_status(state, self._settings, self.seconds))
         self._ask_for_saves()
         if self._may_write():
             self._peers.start_writing()
@@ -134,11 +134,11 @@ class AttemptRunner:
         if ending.outcome == Outcome.INTERRUPTED:
             ending = self._await_signalled(ending)
         # The other hosts need not wait until this one's processes are gone.
-        self._peers.update_status(**records.ending_status(self.state, ending, self.seconds))
+        self._peers.update_status(**attempt_records.ending_status(self.state, ending, self.seconds))
         if self._settings.host.total > 1 and self.state.vitals.beat.lifecycle.held_by:
             self._tree.wait(_EXIT_SECONDS)
         self._end_processes(ending)
-        has_idled = records.ended_idle(self.state, ending, self.seconds)
+        has_idled = attempt_records.ended_idle(self.state, ending, self.seconds)
         self.seconds += time.monotonic() - began
         if has_idled:
             self.state.vitals.end_in_stall(self.seconds)

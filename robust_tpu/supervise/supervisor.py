@@ -15,7 +15,7 @@ from ..errors import EXIT_BAD_DATA, RobustTPUError
 from ..model_dir import attempts, set_aside
 from ..model_dir.attempts import Attempt, Outcome
 from ..units import format_seconds
-from . import advice, notifier, outcomes, policy, records, remarks, rollback, target
+from . import advice, attempt_records, notifier, outcomes, policy, remarks, rollback, target
 from .account import Account
 from .attempt import AttemptRunner
 from .before_restart import BeforeRestart
@@ -95,7 +95,7 @@ class Supervisor:
 
     def _conclude(self, state: AttemptState, attempt: Attempt, decision: Decision) -> None:
         """Log the attempt, and say what follows."""
-        logged = records.as_logged(attempt, self._settings)
+        logged = attempt_records.as_logged(attempt, self._settings)
         is_final = policy.is_final(attempt, decision)
         self._folder.log(dataclasses.replace(logged, final=is_final, gave_up=decision.reason or None))
         self._peers.update_status(open_attempt=None)
@@ -144,12 +144,12 @@ class Supervisor:
         # An evaluator may fail before its first wait.
         state.is_evaluator |= self._is_evaluator and state.steps.last is None
         self._is_evaluator = state.is_evaluator
-        if records.needs_report(ending, has_one=bool(self._folder.report_names() - old_reports)):
-            self._folder.save_report(records.stall_report(state, ending, runner.seconds))
+        if attempt_records.needs_report(ending, has_one=bool(self._folder.report_names() - old_reports)):
+            self._folder.save_report(attempt_records.stall_report(state, ending, runner.seconds))
 
         def record(ending: Ending) -> Attempt:
             runner.take_last_changes()
-            return records.attempt(state, self._settings, ending, runner.seconds, self._folder.files.newest)
+            return attempt_records.attempt(state, self._settings, ending, runner.seconds, self._folder.files.newest)
 
         return Ran(state, ending, record)
 
@@ -170,8 +170,8 @@ class Supervisor:
             self._warn_once(*remark)
         if time.monotonic() - self._advised_at > _ADVICE_SECONDS and ending is None and not state.is_evaluator:
             self._advised_at = time.monotonic()
-            self._advise(Account([*self._earlier, records.so_far(state, self._settings, now)], is_live=True))
-        survived = records.survived_stalls(state, ending)
+            self._advise(Account([*self._earlier, attempt_records.so_far(state, self._settings, now)], is_live=True))
+        survived = attempt_records.survived_stalls(state, ending)
         for stall in survived[self._stalls_sent :]:
             log.warning("The script caught a stall (%s), and went on.", stall.summary)
             self._notifier.send_survived(self._peers.status.run, state.start.number, stall)

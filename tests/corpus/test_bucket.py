@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from robust_tpu import CorpusError, StallError, UnicodeCharsVocabulary, Vocabulary, write_vocabulary
-from robust_tpu.data import files
+from robust_tpu.datafiles import files
 from tests.support.bucket import Bucket, Reply
 
 from .samples import assert_same_batches, dataset

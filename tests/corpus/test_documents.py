@@ -9,7 +9,7 @@ import pytest
 import zstandard
 
 from robust_tpu import CorpusError, Tokenizer, write_vocabulary
-from robust_tpu.corpus import documents
+from robust_tpu.data.text import documents
 
 from .samples import dataset, write
 from .subword_models import json_lines

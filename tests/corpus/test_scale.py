@@ -10,8 +10,8 @@ import pytest
 
 from robust_tpu import CorpusError, Tokenizer
 from robust_tpu.base.storage import cache_dir
-from robust_tpu.corpus.bilm import scanner
 from robust_tpu.data import budget, parallel
+from robust_tpu.data.text.bilm import scanner
 from tests.support.bucket import Bucket
 
 from .samples import dataset, write

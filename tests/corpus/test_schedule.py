@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from robust_tpu import ConfigError, CorpusError
-from robust_tpu.corpus import schedule, shard
+from robust_tpu.data.text import schedule, shard
 from tests.support.processes import python
 
 from .samples import BOS, EOS, Numbered, assert_same_batches, dataset, lanes, stacked, vocabulary, write

@@ -10,8 +10,8 @@ import pytest
 
 from robust_tpu import ConfigError, CorpusError, Mixture, Tokenizer
 from robust_tpu.cli import main
-from robust_tpu.corpus import streaming
-from robust_tpu.data import files
+from robust_tpu.data.text import streaming
+from robust_tpu.datafiles import files
 from tests.support.bucket import Bucket
 
 from .samples import assert_same_batches, dataset, lanes, stacked, write

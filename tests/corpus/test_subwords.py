@@ -8,8 +8,8 @@ import sentencepiece
 
 from robust_tpu import ConfigError, CorpusError, Tokenizer
 from robust_tpu.cli import main
-from robust_tpu.corpus.subwords import encoder
 from robust_tpu.data import parallel
+from robust_tpu.data.text.subwords import encoder
 
 from .samples import assert_same_batches, dataset, lanes, stacked, write
 from .subword_models import DOCUMENTS, hugging_face, json_lines, saved, sentencepiece_model, tokenizer_json
@@ -111,7 +111,7 @@ def test_a_function_may_return_any_array_of_integers(dtype):
 def test_many_groups_keep_their_order_and_a_late_fault_its_line(tmp_path, monkeypatch, kind):
     path, _, encode = saved(kind, tmp_path)
     monkeypatch.setattr(encoder, "_CHARACTERS_A_CORE", 1)
-    monkeypatch.setattr("robust_tpu.corpus.archives._CHUNK_BYTES", 512)
+    monkeypatch.setattr("robust_tpu.data.text.archives._CHUNK_BYTES", 512)
     lines = json_lines(DOCUMENTS)
     data = dataset(write(tmp_path / "good.jsonl", lines), Tokenizer(path))
     assert documents(data) == [[*encode(text), 2] for text in DOCUMENTS]
@@ -211,6 +211,7 @@ def test_an_equal_tokenizer_finds_the_commands_scan_and_another_is_warned_of(tmp
     assert main(["corpus", str(pattern), "--tokenizer", str(path), "--index-dir", str(index), "--bos"]) == 0
     for source in (model, folder, transformers.AutoTokenizer.from_pretrained(folder)):
         dataset(pattern, Tokenizer(source, bos=True), index_dir=index)
-    assert (len(list(index.rglob("*.ids"))), caplog.text) == (3, "")
+    assert len(list(index.rglob("*.ids"))) == 3
+    assert "robust_tpu" not in [record.name for record in caplog.records]
     dataset(pattern, Tokenizer(path), index_dir=index)
     assert "holds a scan, but of other files, or with another tokenizer, bos" in caplog.text

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from robust_tpu import ConfigError, CorpusError
-from robust_tpu.corpus import tfrecords
+from robust_tpu.data.text import tfrecords
 from tests.support.bucket import Bucket
 from tests.support.processes import python
 from tests.support.workers import Worker

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from robust_tpu.corpus.bilm import words
-from robust_tpu.corpus.bilm.table import WordTable
+from robust_tpu.data.text.bilm import words
+from robust_tpu.data.text.bilm.table import WordTable
 
 
 def test_every_character_splits_as_str_split_has_it():

@@ -58,7 +58,7 @@ def test_a_hang_in_the_loop_is_named_and_slow_work_is_left_alone(tmp_path):
 
 def test_calls_after_a_repeated_step_number_count_in_another_loop(tmp_path):
     code = """
-        from robust_tpu.adapters.implicit import watchdog
+        from robust_tpu.watch.implicit import watchdog
         for micro_batch in range(8):
             beat(micro_batch // 4)
         for _ in range(25):
@@ -76,7 +76,7 @@ def test_steps_that_were_always_slower_than_the_timeout_stretch_it(tmp_path):
 def test_a_thread_may_train_and_a_worker_process_may_idle(tmp_path):
     code = """
         import multiprocessing
-        from robust_tpu.adapters.implicit import watchdog
+        from robust_tpu.watch.implicit import watchdog
         def load():
             for _ in range(5):
                 watchdog.called()

@@ -7,8 +7,8 @@ import textwrap
 
 import pytest
 
-from robust_tpu.adapters.implicit.bytecode import is_unconditional, loops_in
-from robust_tpu.adapters.implicit.call_sites import StepLoops
+from robust_tpu.watch.implicit.bytecode import is_unconditional, loops_in
+from robust_tpu.watch.implicit.call_sites import StepLoops
 
 SHAPES = {
     "for": "for i in range(5):\n call()\n look(i >= 2)\nlook(False)",

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from robust_tpu import StallError
-from robust_tpu.adapters import implicit
 from robust_tpu.base import heartbeat
+from robust_tpu.watch import implicit
 from robust_tpu.watch.monitor import Monitor
 from robust_tpu.watch.options import Options
 

@@ -84,7 +84,7 @@ def test_the_checks_refuse_a_fit(tmp_path, library, backend):
 @pytest.mark.parametrize(("library", "backend"), FLAVOURS)
 def test_the_step_is_the_optimizers_count(tmp_path, stack, library, backend):
     code = """
-        from robust_tpu.adapters.implicit import watchdog
+        from robust_tpu.watch.implicit import watchdog
         from robust_tpu.base import heartbeat
         def compare(data, callbacks, optimizer=None, **options):
             steps = []

@@ -3,9 +3,9 @@
 import pytest
 
 from robust_tpu import Watchdog
-from robust_tpu.adapters.implicit import KERAS, PROFILER, SAVER
 from robust_tpu.base import heartbeat
 from robust_tpu.base.messages import ErrorKind
+from robust_tpu.watch.implicit import KERAS, PROFILER, SAVER
 
 from . import scripts
 from .virtual import FOREVER, stall_of
@@ -54,7 +54,7 @@ def test_a_stall_of_the_scripts_own_watchdog_is_no_setback(script):
 
 
 THREADS = """
-    from robust_tpu.adapters.implicit import watchdog
+    from robust_tpu.watch.implicit import watchdog
     from robust_tpu.base import heartbeat
     def on_thread(function, then=lambda: 1 / 0):
         thread = threading.Thread(target=lambda: function(then), name=function.__name__)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from robust_tpu.adapters.counting import Counters, numbers_in
+from robust_tpu.watch.counting import Counters, numbers_in
 
 from . import scripts
 
@@ -75,7 +75,7 @@ def resume(start, blocks_at=None):
 
 @pytest.mark.stacks("current")
 def test_the_automatic_watch_warns_once_and_still_sees_blocked_input(tmp_path):
-    code = "from robust_tpu.adapters.implicit import watchdog\nwatchdog.arm()\noutcome(resume, 150, blocks_at=110)"
+    code = "from robust_tpu.watch.implicit import watchdog\nwatchdog.arm()\noutcome(resume, 150, blocks_at=110)"
     result = scripts.run(tmp_path, SKIP + code + "\n", "step_timeout=1, startup_timeout=5")
     assert result.stderr.count("skipping old batches") == 1, result.stderr
     assert result.outcomes == ["blocks", "input in script"]

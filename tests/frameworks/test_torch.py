@@ -39,7 +39,7 @@ def test_the_step_goes_on_from_a_checkpoint_and_blocked_input_and_nan_are_named(
 def test_only_a_count_that_an_optimizer_keeps_is_a_step(tmp_path):
     code = """
         import gc, torch
-        from robust_tpu.adapters.implicit import watchdog
+        from robust_tpu.watch.implicit import watchdog
         def make(kind, **options):
             return kind([torch.nn.Parameter(torch.ones(2)) for _ in range(2)], lr=0.1, **options)
         def train(optimizer, steps, parameter=0):

@@ -7,11 +7,10 @@ import traceback
 from types import SimpleNamespace
 
 from robust_tpu import StallError
-from robust_tpu.adapters import implicit, requested
 from robust_tpu.base import heartbeat
 from robust_tpu.base.deadline import AwakeClock
 from robust_tpu.base.messages import Heartbeat
-from robust_tpu.watch import escalation, monitor
+from robust_tpu.watch import escalation, implicit, monitor, requested
 from robust_tpu.watch.options import Options
 from robust_tpu.watch.setbacks import setbacks
 from robust_tpu.watch.streak import Streak

@@ -14,7 +14,7 @@ ROWS, SIZE = 12, 10_000
 
 @pytest.fixture
 def sources(tmp_path, monkeypatch):
-    monkeypatch.setattr("robust_tpu.mixture.records._FEWEST_ROWS_AT_ONCE", 3 * ROWS)
+    monkeypatch.setattr("robust_tpu.data.mixture.records._FEWEST_ROWS_AT_ONCE", 3 * ROWS)
 
     def make(number, sizes):
         return dataset(write(tmp_path / str(number), sizes, encode=lambda n: example(number * SIZE + n)), epochs=12)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from robust_tpu import CorpusError
 from robust_tpu.cli import main
-from robust_tpu.data import tfrecord
+from robust_tpu.datafiles import tfrecord
 from tests.support.bucket import Bucket
 from tests.support.processes import python
 
@@ -47,7 +47,7 @@ FAULTS = {
 @pytest.mark.parametrize("small_file", [0, 1 << 23])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_shard_is_named_with_its_offset_or_skipped(tmp_path, caplog, monkeypatch, fault, small_file):
-    monkeypatch.setattr("robust_tpu.data.tfrecord._SMALL_FILE_BYTES", small_file)
+    monkeypatch.setattr("robust_tpu.datafiles.tfrecord._SMALL_FILE_BYTES", small_file)
     kind, spoil, message = FAULTS[fault]
     pattern, bad = write(tmp_path, [1500, 20, 20], [kind]), tmp_path / "part-000"
     bad.write_bytes(spoil(bad.read_bytes()))
@@ -63,7 +63,7 @@ def test_small_and_large_files_are_scanned_alike(tmp_path, monkeypatch):
     write(tmp_path, [2048, 2500], encode=lambda number: example(number) + bytes(number % 3))
     paths = [str(path) for path in sorted(tmp_path.iterdir())]
     as_small = [tfrecord.scan(path, "") for path in paths]
-    monkeypatch.setattr("robust_tpu.data.tfrecord._SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr("robust_tpu.datafiles.tfrecord._SMALL_FILE_BYTES", 0)
     assert [tfrecord.scan(path, "") for path in paths] == as_small
 
 

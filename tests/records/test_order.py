@@ -78,8 +78,8 @@ def test_the_order_is_the_same_on_every_stack_and_in_every_release(tmp_path, siz
 @pytest.mark.parametrize("kind", ["", "GZIP"])
 @pytest.mark.stacks("estimator", "legacy")
 def test_resuming_deep_in_long_shards_is_exact(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("robust_tpu.data.tfrecord.MOST_MARKS", 3)
-    monkeypatch.setattr("robust_tpu.records.shards._MARKS_IN_ALL", 3)
+    monkeypatch.setattr("robust_tpu.datafiles.tfrecord.MOST_MARKS", 3)
+    monkeypatch.setattr("robust_tpu.data.records.shards._MARKS_IN_ALL", 3)
     data = dataset(write(tmp_path, [9000, 1024, 3500], [kind]), shuffle_window=500, epochs=1)
     whole = ids(data, 100)
     assert len(set(whole.ravel())) == 13_500
@@ -157,7 +157,9 @@ def test_the_wide_order_mixes_one_sorted_file_on_every_host_and_the_first_order_
 @pytest.mark.stacks("current")
 @pytest.mark.parametrize("sizes", [[65_536], [1024] * 64])
 def test_in_the_wide_order_one_of_64_hosts_reads_only_its_share(tmp_path, caplog, monkeypatch, sizes):
-    monkeypatch.setattr("robust_tpu.data.tfrecord._BUFFER_BYTES", 4096)  # As small beside these files as it is in use.
+    monkeypatch.setattr(
+        "robust_tpu.datafiles.tfrecord._BUFFER_BYTES", 4096
+    )  # As small beside these files as it is in use.
     pattern = write(tmp_path, sizes, encode=lambda number: b"%0240d" % number)
 
     def times_its_share(shuffle):

@@ -7,10 +7,10 @@ import time
 import pytest
 
 import robust_tpu
-from robust_tpu.corpus.bilm.scanner import WordScanner
-from robust_tpu.corpus.documents import ReadOptions
-from robust_tpu.corpus.index import Corpus
-from robust_tpu.data import files
+from robust_tpu.data.text.bilm.scanner import WordScanner
+from robust_tpu.data.text.documents import ReadOptions
+from robust_tpu.data.text.index import Corpus
+from robust_tpu.datafiles import files
 from tests.supervise.harness import Job, read_log
 from tests.support import processes
 

@@ -3,7 +3,7 @@
 from robust_tpu.base.messages import Heartbeat, Lifecycle, Liveness, PhaseKind
 from robust_tpu.model_dir.folder import Change
 from robust_tpu.model_dir.journal import Past
-from robust_tpu.supervise import actions, events, judge, records
+from robust_tpu.supervise import actions, attempt_records, events, judge
 from robust_tpu.supervise.outcomes import Ending
 from robust_tpu.supervise.settings import RunSettings
 from robust_tpu.supervise.state import AttemptState, Start
@@ -74,7 +74,7 @@ class VirtualAttempt:
 
     def record(self, ending=None):
         checkpoints = self.state.checkpoints.latest
-        return records.attempt(self.state, self.settings, ending or self.ending, self.now, checkpoints)
+        return attempt_records.attempt(self.state, self.settings, ending or self.ending, self.now, checkpoints)
 
     def _judge(self):
         while self.ending is None:

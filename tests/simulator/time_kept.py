@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from robust_tpu.model_dir import journal, layouts
 from robust_tpu.model_dir.layouts import Saved
-from robust_tpu.supervise import events, policy, records
+from robust_tpu.supervise import attempt_records, events, policy
 from robust_tpu.supervise.save_requests import Requests
 from robust_tpu.supervise.state import Start
 from robust_tpu.watch.save_plan import Pacer
@@ -221,9 +221,9 @@ class Supervised(RestartLoop):
         attempt = self._attempt.at(self.now - self._began)
         if has_machine and attempt.ending is None:
             attempt.exit(-signal.SIGSEGV)
-        record = records.open_attempt(attempt.state, self.settings, attempt.now)
+        record = attempt_records.open_attempt(attempt.state, self.settings, attempt.now)
         if attempt.ending is not None:
-            record = records.as_logged(attempt.record(), self.settings).to_record()
+            record = attempt_records.as_logged(attempt.record(), self.settings).to_record()
         self.attempts += journal.past_of(self.settings.job, [json.loads(json.dumps(record))]).attempts
         if has_machine:
             self._back_off()

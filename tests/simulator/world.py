@@ -11,7 +11,7 @@ from robust_tpu.model_dir.attempts import Outcome
 from robust_tpu.model_dir.folder import Change
 from robust_tpu.model_dir.layouts import Saved
 from robust_tpu.model_dir.summaries import Curve
-from robust_tpu.supervise import policy, records, target
+from robust_tpu.supervise import attempt_records, policy, target
 from robust_tpu.supervise.state import Start
 
 from . import jobs
@@ -76,7 +76,7 @@ class World:
             result.attempts += 1
             result.seconds += attempt.now
             if attempt.ending is None:
-                self._write(records.open_attempt(attempt.state, self._settings, attempt.now))
+                self._write(attempt_records.open_attempt(attempt.state, self._settings, attempt.now))
                 return False
             record, decision = self._conclude(attempt, past.attempts)
             self._write(dataclasses.replace(record, final=policy.is_final(record, decision)).to_record())

@@ -6,7 +6,7 @@ import json
 from robust_tpu.model_dir import attempts, layouts, status
 from robust_tpu.model_dir.journal import Past
 from robust_tpu.model_dir.layouts import Saved
-from robust_tpu.supervise import records
+from robust_tpu.supervise import attempt_records
 from robust_tpu.supervise.outcomes import Ending
 from robust_tpu.supervise.state import Start
 from tests.simulator.attempt import VirtualAttempt, make_settings
@@ -55,7 +55,7 @@ class Job:
         return self
 
     def so_far(self):
-        return records.so_far(self.attempt.state, self.attempt.settings, self.attempt.now)
+        return attempt_records.so_far(self.attempt.state, self.attempt.settings, self.attempt.now)
 
     def end(self, ending=CRASH, **changes):
         if ending.outcome == "stalled":

@@ -3,7 +3,7 @@
 import pytest
 
 from robust_tpu.base.messages import ErrorKind, Failure
-from robust_tpu.supervise import records
+from robust_tpu.supervise import attempt_records
 from tests.simulator.attempt import VirtualAttempt
 from tests.simulator.world import ERRORS, STALL
 
@@ -42,7 +42,7 @@ def test_an_exit_after_a_stall_of_the_automatic_watch_is_that_stall(code):
 
 def test_a_stall_that_training_has_outlived_is_only_recorded():
     attempt = caught_a_stall(setback=STALL).beat(setback=None)
-    assert [stall.step for stall in records.survived_stalls(attempt.state)] == [30]
+    assert [stall.step for stall in attempt_records.survived_stalls(attempt.state)] == [30]
     assert (attempt.exit(0).ending.outcome, attempt.record().stalls_survived) == ("finished", 1)
 
 

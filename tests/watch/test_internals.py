@@ -1,11 +1,11 @@
-"""Fails, by name, when TensorFlow moves something private that adapters/tf_internals.py relies on."""
+"""Fails, by name, when TensorFlow moves something private that adapters/estimator/tf_internals.py relies on."""
 
 import inspect
 
 import pytest
 import tensorflow.compat.v1 as tf
 
-from robust_tpu.adapters import tf_internals
+from robust_tpu.adapters.estimator import tf_internals
 
 from . import jobs
 

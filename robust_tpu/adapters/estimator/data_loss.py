@@ -12,10 +12,10 @@ import psutil
 
 from ...base.blocking import call_with_deadline
 from ...base.extras import tensorflow
-from ...data import tfrecord
+from ...datafiles import tfrecord
 from ...validate.inputs import files
 from ...validate.inputs.diagnosis import files_in
-from .. import tf2
+from ..tf2 import eager
 
 _SEARCH_SECONDS = 20.0
 _HEADER_BYTES = 12  # An error gives the offset of a record's header, or of the data after it.
@@ -53,7 +53,7 @@ def _named_files(error: Any) -> Iterator[str]:
     """An eager error has no graph."""
     if error.op is not None:
         yield from files_in(error.op.graph.as_graph_def())
-    for name in list(tf2.listed_files):
+    for name in list(eager.listed_files):
         with contextlib.suppress(Exception):  # It may be any text.
             yield from files.find(name) if "*" in name else [name]
 

@@ -13,11 +13,10 @@ from typing import Any, Callable, Generator, Iterable, Iterator, TypeVar
 from ...base import arguments, heartbeat, scopes
 from ...base.storage import PathLike
 from ...model_dir.checkpoints import latest_checkpoint
-from ...watch import shortfall
+from ...watch import requested, shortfall
 from ...watch.monitor import Monitor
 from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
-from .. import requested, tf_internals, thread_state
-from . import workers
+from . import signal_handlers, tf_internals, workers
 from .hooks import GuardHook, RequireDeviceHook, StallHook
 
 E = TypeVar("E")
@@ -189,7 +188,7 @@ class _Call:
         options = dataclasses.replace(self.options, model_dir=self.options.model_dir or self.estimator.model_dir)
         is_automatic = self.automatic and not any(isinstance(hook, StallHook) for hook in self.hooks)
         monitor = Monitor(options, work=self.name, automatic=is_automatic)
-        restore_ctrl_c = thread_state.remember_ctrl_c()
+        restore_ctrl_c = signal_handlers.remember_ctrl_c()
         try:
             yield monitor
             monitor.stop(finished=True)
@@ -219,7 +218,7 @@ class _Call:
 
 
 def _wait_for(function: Callable[[], T], monitor: Monitor) -> T:
-    with thread_state.signal_handlers_settable():
+    with signal_handlers.signal_handlers_settable():
         return monitor.call(function)
 
 

@@ -9,10 +9,9 @@ from ...base.storage import PathLike
 from ...errors import ConfigError, Problem
 from ...watch.monitor import Monitor
 from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
-from .. import tf_internals
-from ..tf_internals import tf
-from . import workers
+from . import tf_internals, workers
 from .session import SessionWatch
+from .tf_internals import tf
 
 _Hook: Any = tf.train.SessionRunHook
 

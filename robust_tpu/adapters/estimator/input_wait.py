@@ -11,7 +11,7 @@ import time
 from typing import Any, Callable
 
 from ...watch.pace import Pace
-from ..tf_internals import tf
+from .tf_internals import tf
 
 RUNS_IN_A_SAMPLE = 10  # In a row, so that input which comes in bursts is seen.
 REST = 500  # After a sample, rest this many times as long as it took to read.

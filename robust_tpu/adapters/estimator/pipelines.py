@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..tf_internals import tf
+from .tf_internals import tf
 
 _INPUT_OP = re.compile(r"IteratorGetNext(Sync|AsOptional)?|MultiDeviceIteratorGetNext\w*|QueueDequeue\w*")
 _ITERATORS = ("OneShotIterator", "Iterator", "IteratorV2")

@@ -15,11 +15,10 @@ from ...base.patches import Patches
 from ...errors import StallError
 from ...watch.diagnosis import Evidence, input_thread
 from ...watch.monitor import Monitor
-from .. import tf_internals
-from ..tf_internals import INFEED_THREAD, OUTFEED_THREAD, tf
-from . import cpu, workers
+from . import cpu, tf_internals, workers
 from .input_wait import InputSampler
 from .pipelines import hidden_iterators, input_ops, take_next
+from .tf_internals import INFEED_THREAD, OUTFEED_THREAD, tf
 
 # What a stall's diagnosis may take. The error is due within 2 s.
 PING_SECONDS = 0.35

@@ -9,10 +9,10 @@ from typing import Any, Callable
 import numpy as np
 
 from ...base.patches import Patches
+from ...watch import extra_saves
+from ...watch.implicit import watchdog
 from ...watch.options import Options
-from .. import extra_saves
-from ..implicit import watchdog
-from ..tf_internals import tf
+from .tf_internals import tf
 
 # The saver's hook runs before the one that checks the loss, so the last two checkpoints may both be spoilt.
 _KEPT_FOR_ROLLBACK = 3

@@ -17,13 +17,12 @@ from ...watch.diagnosis import EVALUATION, RESETS_IN_A_LOOP, Evidence
 from ...watch.monitor import Adapter, Monitor
 from ...watch.options import Options
 from ...watch.timers import FIRST_STEP, RECOVERY
-from .. import tf_internals, thread_state
-from ..tf_internals import tf
-from . import workers
+from . import signal_handlers, tf_internals, workers
 from .pipelines import is_endless
 from .raw_session import RawSession
 from .steps import StepTracker
 from .tensorboard import PaceSummaries
+from .tf_internals import tf
 
 CLOSE_AFTER_ERROR_SECONDS = 5.0
 RUNS_STANDING_STILL = 10_000  # So many runs of a train op that leave `global_step` as it is are a stall at once.
@@ -52,7 +51,7 @@ class SessionWatch(Adapter):
         self._last_error: BaseException | None = None
         self._summaries = PaceSummaries(self._options.model_dir)
         self._inside = threading.Lock()
-        self._restore_ctrl_c = thread_state.remember_ctrl_c()
+        self._restore_ctrl_c = signal_handlers.remember_ctrl_c()
         self._patches = Patches()
         tf_internals.wrap_life_cycle(
             self._patches, origin, start=self._start, connect=self._connect, save=self._save, close=self._close

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...base.storage import PathLike
 from ...watch.pace import Period
-from ..tf_internals import tf
+from .tf_internals import tf
 
 
 class PaceSummaries:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...watch.diagnosis import Evidence
 from ...watch.monitor import Adapter, Monitor
-from ..tf_internals import tf
+from .tf_internals import tf
 
 _RETRY_SECONDS = 0.25
 

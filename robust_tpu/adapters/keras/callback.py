@@ -14,10 +14,10 @@ from ...base.stacks import read_frames
 from ...base.storage import PathLike
 from ...errors import StallError
 from ...watch.diagnosis import CALLBACKS, EVALUATION, Evidence
+from ...watch.libraries import Libraries
 from ...watch.monitor import Adapter, Monitor
 from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
 from ...watch.timers import FIRST_STEP, STEP
-from ..evidence import Libraries
 from . import hooks
 from .steps import StepCount
 

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator
 from ...base import storage
 from ...base.patches import Patches
 from ...data import keras_fit
-from .. import extra_saves
+from ...watch import extra_saves
 
 _NO_CALLBACK = "the fit has no BackupAndRestore, and no ModelCheckpoint without save_best_only"
 _ONLY_EPOCHS = (

@@ -12,14 +12,15 @@ from typing import Any, Callable
 
 from ...base import heartbeat, losses
 from ...base.patches import Patches
-from ...watch import shortfall
-from .. import extra_saves, jax, requested, tf2
-from ..implicit import KERAS, watchdog
+from ...watch import extra_saves, requested, shortfall
+from ...watch.implicit import KERAS, watchdog
+from .. import jax
+from ..tf2 import eager
 from .checkpoints import Checkpoints
 from .steps import StepCount
 
 ENTRY_POINTS = {"fit": "train_function", "evaluate": "test_function", "predict": "predict_function"}
-_DEVICE_CHECKS = {"jax": jax.check_device, "tensorflow": tf2.check_device}
+_DEVICE_CHECKS = {"jax": jax.check_device, "tensorflow": eager.check_device}
 _installed: set[str] = set()
 _fits: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()  # By list of callbacks.
 
@@ -169,7 +170,7 @@ def _offering(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def result(metric: Any) -> Any:
         value = stock(metric)
         if requested.options is not None and not watchdog.has_named_loss and losses.is_plain(metric.name):
-            tf2.offer_metric(metric.name, getattr(metric.total, "_value", metric.total), value)
+            eager.offer_metric(metric.name, getattr(metric.total, "_value", metric.total), value)
         return value
 
     return result

@@ -10,7 +10,7 @@ from ...base.messages import ErrorKind, Failure
 from ...base.output import log
 from ...errors import RobustTPUError
 from ...model_dir.attempts import Attempt, Outcome
-from .. import outcomes, records
+from .. import attempt_records, outcomes
 from ..cloud import CloudTpu
 from ..outcomes import Ending
 from ..policy import Decision
@@ -126,7 +126,7 @@ class PodSupervisor(Supervisor):
     def _own_record(self, ending: Ending) -> Attempt:
         if self._unlogged is not None:
             return self._unlogged.record(ending)
-        return records.inherited(self._pod.status, ending)
+        return attempt_records.inherited(self._pod.status, ending)
 
     def _ending(self, verdict: Verdict) -> Ending:
         kind = ErrorKind.known(verdict.error_kind)

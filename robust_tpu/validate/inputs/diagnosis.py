@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, Sequence
 from ...base.error_texts import UNPARSED_EXAMPLE
 from ...base.extras import tensorflow
 from ...base.failures import plain_message
-from ...data import tfrecord
+from ...datafiles import tfrecord
 from ...errors import Problem
 from ..problems import error, product
 from . import files

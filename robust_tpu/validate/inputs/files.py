@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 from ...base.extras import tensorflow
 from ...base.progress import Reporter
-from ...data import tfrecord
+from ...datafiles import tfrecord
 from ...errors import Problem
 from ..problems import error, warning
 

@@ -1,0 +1,1 @@
+"""Eager TensorFlow 2: its functions, iterators and checkpoints."""

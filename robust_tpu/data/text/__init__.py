@@ -1,0 +1,1 @@
+"""Text for language models: a format-neutral core, with words in `bilm` and subwords in `subwords`."""

@@ -1,0 +1,260 @@
+"""A watchdog for any loop. It needs no TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from typing import Any, Callable, Iterator, SupportsInt, TypeVar
+
+from ..base import arguments, scopes
+from ..base.failures import printable
+from ..base.stacks import Frame
+from ..base.storage import PathLike
+from ..errors import StallError
+from . import extra_saves, implicit, requested
+from .diagnosis import Evidence
+from .libraries import Libraries
+from .monitor import OWN_STEPS, Adapter, Monitor, running
+from .options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
+
+T = TypeVar("T")
+_LOOP_SECONDS = 0.3  # An event loop that runs no callback for this long is blocked.
+_entered: list[Watchdog] = []
+
+
+def beat(step: SupportsInt | None = None, *, loss: Any = None) -> None:
+    """Report a completed step to whatever watches this process. If nothing does, this does nothing.
+
+    Args:
+        step: The step's number. With it, a call counts as progress only if the number has changed.
+        loss: A number or a tensor, to be checked for NaN. A tensor is read on another thread, so the loop never waits.
+
+    Raises:
+        RobustTPUError: With `stop_on_nan`, this loss or a recent one is NaN.
+
+    Examples:
+        >>> for step in range(3):
+        ...     robust_tpu.beat(step, loss=0.5)
+    """
+    if requested.options is None and not running:
+        return
+    number = None if step is None else int(step)
+    if _entered:
+        _entered[-1].beat(number)
+    elif implicit.watchdog.armed is None and running:  # A hook or a callback counts the steps itself.
+        for monitor in list(running.values()):
+            monitor.touch()
+    else:
+        implicit.watchdog.stepped(number, implicit.BEAT, loss)
+        return
+    if loss is not None:
+        implicit.watchdog.saw_loss(loss, number)
+
+
+def should_save(step: SupportsInt) -> bool:
+    """Whether `robust-tpu run` wants a checkpoint now, for `--save-every` or `--save-on-notice`.
+
+    Call it once after each step, on every host: all get the same answer for a step. After True, save before the next
+    call. If nothing watches this process, it returns False.
+
+    Args:
+        step: The number of the step that has just been made.
+
+    Returns:
+        Whether to save.
+
+    Raises:
+        StallError: A deadline has passed while it waited for the other hosts to agree.
+
+    Examples:
+        >>> for step in range(1, 4):
+        ...     if robust_tpu.should_save(step) or step % 3 == 0:
+        ...         print("saved at", step)
+        saved at 3
+    """
+    return extra_saves.follower is not None and extra_saves.offer(int(step), extra_saves.SCRIPT)
+
+
+class Watchdog:
+    """A context manager that raises a StallError if its block stops making progress.
+
+    Args:
+        step_timeout: Seconds allowed between two steps. It grows to three times the longest step seen. With "auto",
+            `robust-tpu run` learns shorter deadlines from the job's history, and restarts it at those.
+        startup_timeout: Seconds allowed until the first step is done. Checkpoints and recovery get the longer of the
+            two timeouts.
+        grace: Seconds after a deadline at which the process exits with 75, if no error could be raised. None turns that
+            off.
+        report_every: Seconds between the log lines about a slow run or a long wait.
+        model_dir: Where the stall report is saved, and where the last checkpoint is looked up.
+        on_stall: Called with the report, on another thread. If it fails or blocks, the error is still raised.
+
+    Raises:
+        ConfigError: An argument is invalid.
+        StallError: In the block, when a deadline passes.
+
+    Examples:
+        >>> with robust_tpu.Watchdog(step_timeout=600) as watchdog:
+        ...     for step in range(3):
+        ...         total = watchdog.call(sum, [step, 1])
+        ...         watchdog.beat(step)
+        ...     with watchdog.phase("checkpoint", timeout=3600):
+        ...         print("saved", total)
+        saved 3
+    """
+
+    def __init__(
+        self,
+        step_timeout: StepTimeout = STEP_TIMEOUT,
+        startup_timeout: float = STARTUP_TIMEOUT,
+        *,
+        grace: float | None = GRACE,
+        report_every: float = REPORT_EVERY,
+        model_dir: PathLike | None = None,
+        on_stall: OnStall | None = None,
+    ) -> None:
+        self._options = Options.of(locals())
+        self._monitor: Monitor | None = None
+        self._in_call = threading.local()
+        self._task: _Task | None = None
+        self._pid, self._beaten_at = os.getpid(), 0.0
+
+    def __enter__(self) -> Watchdog:
+        if self._monitor is not None and not self._monitor.stopped:
+            raise RuntimeError("This Watchdog is already in use. Use watchdog.phase() inside it, or another Watchdog.")
+        self._monitor = Monitor(self._options, Libraries(), work=OWN_STEPS)
+        self._task = _Task.of(self._monitor)
+        self._pid, self._beaten_at = os.getpid(), 0.0
+        _entered.append(self)
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if self in _entered:
+            _entered.remove(self)
+        if self._monitor is not None:
+            self._monitor.stop(finished=error_type is None)
+        if self._task is not None:
+            self._task.raise_if_cancelled(error_type)
+
+    def beat(self, step: SupportsInt | None = None) -> None:
+        """Report a completed step.
+
+        Args:
+            step: The step's number. With it, a call counts as progress only if the number has changed.
+
+        Raises:
+            StallError: A deadline has passed.
+            RuntimeError: The call is outside the `with` block.
+        """
+        monitor = self._armed()
+        monitor.beat(None if step is None else int(step))
+        now = monitor.clock()
+        monitor.pace.add_input_wait(0, out_of=now - self._beaten_at)
+        self._beaten_at = now
+
+    @contextlib.contextmanager
+    def phase(self, name: str, timeout: float | None = None) -> Iterator[None]:
+        """Give a block its own name and deadline. Use it in a `with` statement, on any thread.
+
+        A `beat` inside restarts the deadline. The block's time does not count against the enclosing deadline, until
+        blocks of that name have taken three times their timeout with no step in between.
+
+        Args:
+            name: The name in reports. Time in a phase named "input" is reported as waiting for input.
+            timeout: Seconds, or `math.inf` for no deadline. By default the step deadline, or `startup_timeout` until
+                the first step.
+
+        Yields:
+            Nothing.
+
+        Raises:
+            StallError: A deadline has passed.
+            RuntimeError: The call is outside the `with` block.
+        """
+        monitor = self._armed()
+        began = monitor.clock()
+        with monitor.phase(printable(str(name)), None if timeout is None else arguments.seconds("timeout", timeout)):
+            yield
+        if name == "input":
+            monitor.pace.add_input_wait(monitor.clock() - began, out_of=0)
+
+    def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Call a function so that a stall is raised even if the function is blocked in native code.
+
+        The function runs on another thread, which is abandoned after a stall. If it ever resumes, its next `beat` or
+        `phase` raises too.
+
+        Args:
+            function: What to call.
+            *args: Its positional arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The function's result.
+
+        Raises:
+            StallError: A deadline has passed.
+            RuntimeError: The call is outside the `with` block.
+        """
+        monitor = self._armed()
+        earlier_error = monitor.error
+
+        def run() -> T:
+            self._in_call.began_with = (monitor, earlier_error)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._in_call.began_with = None
+
+        return monitor.call(scopes.carry(run))
+
+    def _armed(self) -> Monitor:
+        began_with = getattr(self._in_call, "began_with", None)
+        if began_with is not None and began_with[0].error is not began_with[1]:
+            raise began_with[0].error
+        if self._monitor is None or (self._monitor.stopped and os.getpid() == self._pid):  # A fork is not watched.
+            raise RuntimeError("This Watchdog is not armed. Use it inside `with Watchdog(...) as watchdog:`.")
+        self._monitor.check()
+        return self._monitor
+
+
+class _Task(Adapter):
+    """Raises a stall by cancelling the asyncio task. A signal would raise it in the event loop, and end that."""
+
+    def __init__(self, task: Any, loop: Any, monitor: Monitor) -> None:
+        self._task, self._loop, self._monitor = task, loop, monitor
+        self._error: StallError | None = None
+        monitor.attach(self)
+
+    @classmethod
+    def of(cls, monitor: Monitor) -> _Task | None:
+        with contextlib.suppress(KeyError, AttributeError, RuntimeError):  # Not imported, half imported, or no loop.
+            task = sys.modules["asyncio"].current_task()
+            return task and cls(task, sys.modules["asyncio"].get_running_loop(), monitor)
+        return None
+
+    def add_evidence(self, evidence: Evidence) -> None:
+        stack = next(iter(evidence.stacks.values()))
+        if stack[-1].file.endswith(("selectors.py", "runners.py")):  # The thread's own stack ends in the event loop.
+            stack += [Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in self._task.get_stack()]
+
+    def deliver(self) -> bool:
+        done = threading.Event()
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
+            self._loop.call_soon_threadsafe(self._cancel, done)
+        return done.wait(_LOOP_SECONDS)
+
+    def raise_if_cancelled(self, error_type: type | None) -> None:
+        if self._error is not None and error_type is sys.modules["asyncio"].CancelledError:
+            getattr(self._task, "uncancel", int)()  # From Python 3.11 on.
+            raise self._error from None
+
+    def _cancel(self, done: threading.Event) -> None:
+        done.set()
+        try:
+            self._monitor.check()
+        except StallError as error:
+            self._error = error
+            self._task.cancel()
