@@ -13,7 +13,7 @@ import zipfile
 import pytest
 
 from robust_tpu import ConfigError, CorpusError, Vocabulary
-from robust_tpu.data.text.lines import MAX_LINE_BYTES
+from robust_tpu.data.text.text_file import MAX_LINE_BYTES
 from tests.support.processes import python
 
 from .samples import SPECIAL, assert_same_batches, dataset, vocabulary, write
