@@ -36,6 +36,14 @@ def test_each_row_takes_its_own_records_in_order_and_any_host_resumes(sources):
     assert ids(host, 4, start_step=37, fingerprint=data.fingerprint(ROWS)).tolist() == whole[37:, 4:8].tolist()
 
 
+def test_a_group_of_steps_may_span_many_windows_and_epochs(sources, monkeypatch):
+    data = Mixture(sources[1:], [1, 1], steps=100)
+    in_small_groups = ids(data, ROWS).tolist()
+    monkeypatch.setattr("robust_tpu.data.mixture.records._FEWEST_ROWS_AT_ONCE", 45 * ROWS)
+    assert ids(data, ROWS).tolist() == in_small_groups
+    assert ids(data, ROWS, start_step=17).tolist() == in_small_groups[17:]
+
+
 def test_each_source_may_have_a_parse_of_its_own(sources):
     def labelled(label):
         return lambda records: (parse(records), tf.fill([tf.shape(records)[0], 2], label))

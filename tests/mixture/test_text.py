@@ -1,9 +1,20 @@
 """Mixtures of text. A token's id tells which source it is from, and where in it."""
 
+import itertools
+
 import numpy as np
 import pytest
 
-from robust_tpu import ConfigError, CorpusError, Mixture, Tokenizer
+from robust_tpu import (
+    ConfigError,
+    CorpusError,
+    Mixture,
+    Tokenizer,
+    UnicodeCharsVocabulary,
+    Vocabulary,
+    write_vocabulary,
+)
+from robust_tpu.data.batches import Share
 from tests.corpus.graphs import drain
 from tests.corpus.samples import assert_same_batches, dataset, stacked, write
 
@@ -38,6 +49,32 @@ def test_each_row_takes_what_it_would_have_had_of_each_source_in_order(source):
         for row in range(ROWS):
             taken = ids[owners[:, row] == number, row]
             assert taken.tolist() == alone[: len(taken), row].tolist()
+
+
+@pytest.mark.parametrize("batches_at_once", [1, 7, 1000])
+@pytest.mark.parametrize("kind", ["segments", "words", "characters"])
+def test_every_array_of_a_row_is_its_sources(source, tmp_path, monkeypatch, kind, batches_at_once):
+    monkeypatch.setattr("robust_tpu.data.text.batches._TOKENS_AT_ONCE", batches_at_once * ROWS * LENGTH)
+    words = tmp_path / "vocabulary"
+    write_vocabulary(tmp_path / "*.txt", words, progress="none")
+    if kind == "segments":
+        sources = [source(number, segments=True) for number in range(3)]
+    else:
+        vocab = Vocabulary(words) if kind == "words" else UnicodeCharsVocabulary(words, 10)
+        sources = [dataset(tmp_path / f"{number}.txt", vocab, bidirectional=True, epochs=30) for number in range(3)]
+    data = Mixture(sources, [5, 2, 1], steps=80, progress="none")
+    schedule = data._dataset._batches.schedule(Share(ROWS, 0, 1, LENGTH))
+    mixed = list(data.iter_batches(ROWS, LENGTH))
+    for number, one in enumerate(sources):
+        alone = list(itertools.islice(one.iter_batches(ROWS, LENGTH), 80))
+        assert alone[0].keys() == mixed[0].keys()
+        keys = [key for key, array in alone[0].items() if array is not None]
+        for row, key in itertools.product(range(ROWS), keys):
+            steps = np.flatnonzero(schedule.fills(number, slice(None), slice(row, row + 1)))
+            assert [mixed[step][key][row].tolist() for step in steps] == [
+                batch[key][row].tolist() for batch in alone[: len(steps)]
+            ]
+            assert mixed[0][key].dtype == alone[0][key].dtype
 
 
 def test_it_resumes_on_other_hosts_with_weights_that_were_added_later(source):

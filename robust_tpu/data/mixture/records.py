@@ -1,13 +1,14 @@
 """Mixing the rows of record datasets, in plain tf.data ops, which run on a remote host too.
 
-The steps are mixed in groups. A source's rows are numbered through its batches, from the first that this host needs.
+The steps are mixed in groups. Copying records is most of the cost, so a source hands over whole windows as it read
+them, with the indices that would make its batches. A source's rows are numbered through all its batches.
 """
 
 from __future__ import annotations
 
 import inspect
 import itertools
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -18,13 +19,12 @@ from ..feed import Feed
 from ..records import parsing
 from ..records.batches import RecordBatches
 from ..records.parsing import Parse
-from ..records.pipeline import as_is
+from ..records.pipeline import Pipeline, as_is
 from .batches import MixedBatches
 from .schedule import Schedule
 
 _FEWEST_ROWS_AT_ONCE = 1024
 _GROUPS_A_WINDOW = 4  # Large groups are faster, and the shuffle window says how much memory there is.
-_GROUPS_A_LOAD = 2
 
 
 class MixedRecords(MixedBatches[RecordBatches]):
@@ -52,15 +52,24 @@ class MixedRecords(MixedBatches[RecordBatches]):
         return max(window_steps // _GROUPS_A_WINDOW, _FEWEST_ROWS_AT_ONCE // share.batch_size, 1)
 
     def _mix(self, share: Share, start: Any, parses: Sequence[Parse | None]) -> Any:
-        tf, schedule = tensorflow(), self.schedule(share)
-        parts, specs, group = [], {}, self._group_steps(share)
+        tf = tensorflow()
+        schedule = self.schedule(share)
+        group = self._group_steps(share)
+        parts = []
+        row_specs = {}
         for number, (source, parse) in enumerate(zip(self._sources, parses)):
-            if schedule.sizes[number].any():
-                picker = _Picker(schedule, number, share, start, group)
-                batches = parsing.parsed(source.pipeline(share).batches(picker.first_batch), parse, share.batch_size)
-                specs[number] = _row_spec(batches, number)
-                parts.append(picker.pick(batches, specs[number]))
-        row_spec = _require_same(specs)
+            if not schedule.sizes[number].any():
+                continue
+            picker = _Picker(schedule, number, share, start, group)
+            pipeline = source.pipeline(share)
+            if parse is None:
+                windows = _Windows.serialized(pipeline, picker.first_batch)
+            else:
+                batches = parsing.parsed(pipeline.batches(picker.first_batch), parse, share.batch_size)
+                windows = _Windows.parsed(batches, _row_spec(batches, number), picker.first_batch, 2 * group)
+            row_specs[number] = windows.row_spec
+            parts.append(picker.pick(windows))
+        row_spec = _require_same(row_specs)
 
         def stitch(*picked: Any) -> Any:
             places, rows = zip(*itertools.chain(*picked))
@@ -73,34 +82,63 @@ class MixedRecords(MixedBatches[RecordBatches]):
         return tf.data.Dataset.zip(tuple(parts)).map(as_is(stitch)).prefetch(1).unbatch()
 
 
+class _Windows(NamedTuple):
+    """A source's batches, many at a time."""
+
+    dataset: Any  # Of pairs: rows, and the index among them of each row of each batch in turn.
+    row_spec: Any
+    number_of: Callable[[Any], Any]  # From a batch's number to that of its window.
+
+    @classmethod
+    def serialized(cls, pipeline: Pipeline, first_batch: Any) -> _Windows:
+        tf = tensorflow()
+        windows = pipeline.windows(first_batch).map(as_is(lambda records, picks: (records, tf.reshape(picks, [-1]))))
+        return cls(windows, tf.TensorSpec([], tf.string), pipeline.window_of)
+
+    @classmethod
+    def parsed(cls, batches: Any, row_spec: Any, first_batch: Any, size: int) -> _Windows:
+        windows = batches.batch(size).map(as_is(lambda *window: _in_order(window, row_spec)))
+        return cls(windows, row_spec, lambda batch: (batch - first_batch) // size)
+
+
+class _Held(NamedTuple):
+    """The rows of a source that are in memory. The latest window is kept as it came, which spares a copy of it."""
+
+    first: Any  # The number of the first row.
+    earlier: Any  # What is left of earlier windows, in order.
+    latest: Any
+    picks: Any  # The order of `latest`.
+
+
 class _Picker:
     """Takes one source's rows for each group of steps. It does in tensors what `Schedule.used` and `fills` do."""
 
     def __init__(self, schedule: Schedule, source: int, share: Share, start: Any, group: int) -> None:
         tf = tensorflow()
-        self._schedule, self._start, self._rows = schedule, start, share.batch_size
+        self._schedule = schedule
+        self._start = start
+        self._rows = share.batch_size
         self._places = schedule.places[share.rows]
         self._arcs = tf.constant(np.stack([schedule.starts[source], schedule.sizes[source]]))
         self._group = group
-        used = self._used_at_start()
-        self.first_batch = tf.reduce_min(used)
-        self._used = used - self.first_batch
-        # The batches that are read at once. No group needs two loads.
-        self._load = tf.reduce_max(self._used) + _GROUPS_A_LOAD * self._group
+        self._used = self._used_at_start()
+        self.first_batch = tf.reduce_min(self._used)
 
-    def pick(self, batches: Any, row_spec: Any) -> Any:
+    def pick(self, windows: _Windows) -> Any:
         """For each group, two pairs of places that this source fills among the group's rows, and those rows."""
         tf = tensorflow()
-        nothing = tf.nest.map_structure(lambda spec: tf.zeros([0, *spec.shape], spec.dtype), row_spec)
-        zero = tf.constant(0, tf.int64)
+        nothing = tf.nest.map_structure(lambda spec: tf.zeros([0, *spec.shape], spec.dtype), windows.row_spec)
         groups = tf.data.Dataset.range(self._start, self._schedule.steps, self._group)
-        plans = _scan(groups, (self._used, zero), self._plan)
+        nothing_loaded = windows.number_of(self.first_batch) - 1
+        plans = _scan(groups, (self._used, nothing_loaded), lambda state, step: self._plan(windows, state, step))
+        turns = plans.flat_map(as_is(_turns))
 
-        loads = batches.batch(self._load).map(as_is(lambda *load: _as_rows(load, row_spec)))
-        idle = tf.data.Dataset.from_tensors(nothing).map(as_is(lambda *rows: _as_rows(rows, row_spec))).repeat()
-        choices = plans.map(as_is(lambda plan: tf.cast(plan["loads"], tf.int64)))
-        fresh = inspect.unwrap(tf.data.experimental.choose_from_datasets)([idle, loads], choices)
-        return _scan(tf.data.Dataset.zip((plans, fresh)), (nothing, nothing, zero), _take)
+        idle = tf.data.Dataset.from_tensors(nothing).map(as_is(lambda *rows: _in_order(rows, windows.row_spec)))
+        choices = turns.map(as_is(lambda plan, is_last: tf.cast(plan["loads"], tf.int64)))
+        fresh = inspect.unwrap(tf.data.experimental.choose_from_datasets)([idle.repeat(), windows.dataset], choices)
+        held = _Held(self.first_batch * self._rows, nothing, nothing, tf.zeros([0], tf.int32))
+        taken = _scan(tf.data.Dataset.zip((turns, fresh)), held, _take)
+        return taken.filter(as_is(lambda is_last, picked: is_last)).map(as_is(lambda is_last, picked: picked))
 
     def _used_at_start(self) -> Any:
         tf, rows = tensorflow(), self._schedule.rows
@@ -112,8 +150,8 @@ class _Picker:
         two_laps = tf.cumsum(count(starts) - count(starts + sizes))
         return tf.gather(two_laps, self._places) + tf.gather(two_laps, self._places + rows)
 
-    def _plan(self, state: tuple[Any, Any], first_step: Any) -> tuple[Any, Any]:
-        """The state is each row's next batch, and the number of batches that have been loaded."""
+    def _plan(self, windows: _Windows, state: tuple[Any, Any], first_step: Any) -> tuple[Any, Any]:
+        """What a group takes. The state is each row's next batch, and the number of the window loaded last."""
         tf = tensorflow()
         used, loaded = state
         arcs = tf.cast(self._arcs[:, first_step : first_step + self._group], tf.int64)
@@ -122,41 +160,48 @@ class _Picker:
         numbers = (used + tf.cumsum(taken, exclusive=True)) * self._rows + np.arange(self._rows, dtype=np.int64)
         places = tf.where(tf.reshape(wanted, [-1]))[:, 0]
         now_used = used + tf.reduce_sum(taken, axis=0)
-        loads = tf.reduce_max(now_used) > loaded
+        now_loaded = tf.maximum(loaded, windows.number_of(tf.reduce_max(now_used) - 1))
         plan = {
             "places": tf.cast(places, tf.int32),
             "numbers": tf.gather(tf.reshape(numbers, [-1]), places),
             "oldest": tf.reduce_min(used) * self._rows,
-            "loads": loads,
+            "loads": now_loaded - loaded,
         }
-        return (now_used, loaded + tf.cast(loads, tf.int64) * self._load), plan
+        return (now_used, now_loaded), plan
 
 
-def _take(state: tuple[Any, Any, Any], element: tuple[Any, Any]) -> tuple[Any, Any]:
-    """The state is what is left of earlier loads, the latest load, and the number of the first row of these.
-
-    The two are kept apart, since joining them would copy every record once more.
-    """
+def _turns(plan: dict[str, Any]) -> Any:
+    """A turn loads at most one window. A group that needs several has as many turns, and takes its rows in the last."""
     tf = tensorflow()
-    plan, fresh = element
-    state = tf.compat.v1.cond(plan["loads"], lambda: _renew(*state, fresh, plan["oldest"]), lambda: state, strict=True)
-    earlier, latest, first = state
-    numbers = plan["numbers"] - first
-    is_latest = tf.cast(numbers >= _length(earlier), tf.int32)
-    earlier_places, latest_places = tf.dynamic_partition(plan["places"], is_latest, 2)
+    count = tf.maximum(plan["loads"], 1)
+    turn = tf.data.Dataset.from_tensors({**plan, "loads": plan["loads"] > 0}).repeat(count)
+    is_last = tf.data.Dataset.from_tensor_slices(tf.equal(tf.range(count), count - 1))
+    return tf.data.Dataset.zip((turn, is_last))
+
+
+def _take(held: _Held, element: tuple[Any, Any]) -> tuple[_Held, Any]:
+    tf = tensorflow()
+    (plan, is_last), window = element
+    held = tf.compat.v1.cond(plan["loads"], lambda: _load(held, window, plan["oldest"]), lambda: held, strict=True)
+    count = tf.size(plan["places"]) * tf.cast(is_last, tf.int32)
+    numbers = plan["numbers"][:count] - held.first
+    is_latest = tf.cast(numbers >= _length(held.earlier), tf.int32)
+    earlier_places, latest_places = tf.dynamic_partition(plan["places"][:count], is_latest, 2)
     earlier_numbers, latest_numbers = tf.dynamic_partition(numbers, is_latest, 2)
-    from_earlier = earlier_places, _gather(earlier, earlier_numbers)
-    from_latest = latest_places, _gather(latest, latest_numbers - _length(earlier))
-    return state, (from_earlier, from_latest)
+    latest_indices = tf.gather(held.picks, latest_numbers - _length(held.earlier))
+    from_earlier = earlier_places, _gather(held.earlier, earlier_numbers)
+    from_latest = latest_places, _gather(held.latest, latest_indices)
+    return held, (is_last, (from_earlier, from_latest))
 
 
-def _renew(earlier: Any, latest: Any, first: Any, fresh: Any, oldest: Any) -> tuple[Any, Any, Any]:
-    """The state after a new load, without the rows before number `oldest`."""
+def _load(held: _Held, window: tuple[Any, Any], oldest: Any) -> _Held:
+    """Add a window, and drop the rows before number `oldest`."""
     tf = tensorflow()
-    done = oldest - first
-    done_of_latest = tf.maximum(done - _length(earlier), 0)
-    left = tf.nest.map_structure(lambda old, new: tf.concat([old[done:], new[done_of_latest:]], 0), earlier, latest)
-    return left, fresh, oldest
+    done = oldest - held.first
+    done_of_latest = tf.maximum(done - _length(held.earlier), 0)
+    rest = _gather(held.latest, held.picks[done_of_latest:])
+    earlier = tf.nest.map_structure(lambda old, new: tf.concat([old[done:], new], 0), held.earlier, rest)
+    return _Held(oldest, earlier, *window)
 
 
 def _length(rows: Any) -> Any:
@@ -174,10 +219,12 @@ def _scan(dataset: Any, state: Any, function: Callable[[Any, Any], Any]) -> Any:
     return dataset.apply(scan(state, as_is(function)))
 
 
-def _as_rows(batches: Any, row_spec: Any) -> Any:
+def _in_order(batches: Any, row_spec: Any) -> tuple[Any, Any]:
+    """Stacked batches as a window whose rows are already in order."""
     tf = tensorflow()
     pairs = zip(tf.nest.flatten(batches), tf.nest.flatten(row_spec))
-    return tf.nest.pack_sequence_as(row_spec, [tf.reshape(some, [-1, *spec.shape]) for some, spec in pairs])
+    rows = tf.nest.pack_sequence_as(row_spec, [tf.reshape(some, [-1, *spec.shape]) for some, spec in pairs])
+    return rows, tf.range(tf.cast(_length(rows), tf.int32))
 
 
 def _row_spec(batches: Any, source: int) -> Any:

@@ -25,13 +25,26 @@ class Pipeline:
         self._lanes = layout.lanes_of(share.rows)
 
     def batches(self, start_step: Any) -> Any:
+        return self.windows(start_step).flat_map(as_is(_batches_of))
+
+    def windows(self, start_step: Any) -> Any:
+        """For each window, its records and its picks: by step and row, the index of the record that goes there."""
         tf, layout, lanes = tensorflow(), self._layout, self._lanes
-        epoch, step = start_step // layout.steps, start_step % layout.steps
-        window = step // layout.window_steps
-        parts = _side_by_side(lanes, lambda lane: self._windows(lane, epoch, window))
-        numbers = _range(epoch * layout.windows + window, self._epochs * layout.windows)
-        windows = tf.data.Dataset.zip((numbers, parts.batch(len(lanes), drop_remainder=True)))
-        return windows.flat_map(as_is(self._steps)).skip(step % layout.window_steps)
+        first = self.window_of(start_step)
+        skipped_steps = start_step % layout.steps % layout.window_steps
+
+        def with_picks(number: Any, records: Any) -> tuple[Any, Any]:
+            picks = self._picks(number, tf.shape(records)[1])
+            is_first = tf.cast(tf.equal(number, first), tf.int64)
+            return tf.reshape(records, [-1]), picks[is_first * skipped_steps :]
+
+        parts = _side_by_side(lanes, lambda lane: self._lane_windows(lane, first))
+        numbers = _range(first, self._epochs * layout.windows)
+        return tf.data.Dataset.zip((numbers, parts.batch(len(lanes), drop_remainder=True))).map(as_is(with_picks))
+
+    def window_of(self, step: Any) -> Any:
+        layout = self._layout
+        return step // layout.steps * layout.windows + step % layout.steps // layout.window_steps
 
     def weights(self, start_step: Any) -> Any:
         """For each batch, 1 for a row with a record and 0 for one of padding."""
@@ -43,8 +56,10 @@ class Pipeline:
 
         return _range(start_step, self._epochs * layout.steps).map(as_is(weigh))
 
-    def _windows(self, lane: Any, first_epoch: Any, first_window: Any) -> Any:
+    def _lane_windows(self, lane: Any, first: Any) -> Any:
+        """One lane's records for each window, from number `first` on."""
         tf, layout = tensorflow(), self._layout
+        first_epoch, first_window = first // layout.windows, first % layout.windows
         size = layout.window_steps * layout.lane_rows
 
         def of_epoch(epoch: Any) -> Any:
@@ -77,17 +92,14 @@ class Pipeline:
         shards = schedule.permutation(schedule.random_keys(seed, epoch, schedule.SHARDS, numbers))
         return shards, schedule.random_keys(seed, epoch, schedule.ROTATION, numbers[0]) % self._layout.records
 
-    def _steps(self, number: Any, records: Any) -> Any:
-        """The batches of a window, whose `records` have a row for each of this host's lanes."""
+    def _picks(self, number: Any, size: Any) -> Any:
+        """For a window that has `size` records of each of this host's lanes, one lane after another."""
         tf, layout, lanes = tensorflow(), self._layout, self._lanes
-        size = tf.shape(records)[1]
         picks = self._shuffled(number, size) if self._order.shuffle else tf.range(size)[None]
         picks = tf.reshape(picks + size * tf.range(len(lanes))[:, None], [len(lanes), -1, layout.lane_rows])
         picks = tf.reshape(tf.transpose(picks, [1, 0, 2]), [-1, len(lanes) * layout.lane_rows])
         first = self._share.rows.start - lanes.start * layout.lane_rows
-        flat = tf.reshape(records, [-1])
-        rows = tf.data.Dataset.from_tensor_slices(picks[:, first : first + self._share.batch_size])
-        return rows.map(as_is(lambda mine: tf.gather(flat, mine)))
+        return picks[:, first : first + self._share.batch_size]
 
     def _shuffled(self, number: Any, size: Any) -> Any:
         tf, layout = tensorflow(), self._layout
@@ -98,6 +110,11 @@ class Pipeline:
             self._order.seed, number // layout.windows, schedule.ROWS, places * layout.lanes + lanes
         )
         return schedule.permutation(keys, places >= tf.gather(layout.lane_lengths, lanes))
+
+
+def _batches_of(records: Any, picks: Any) -> Any:
+    tf = tensorflow()
+    return tf.data.Dataset.from_tensor_slices(picks).map(as_is(lambda indices: tf.gather(records, indices)))
 
 
 class _Files:

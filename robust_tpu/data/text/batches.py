@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from dataclasses import dataclass
-from typing import Any, Dict, Iterator, Tuple
+from typing import Any, Dict, Iterator, Sequence, Tuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from .stream import BlockStore, Stream
 
 Batch = Dict[str, Any]
 Spec = Dict[str, Tuple[str, Tuple[int, ...]]]
-_TOKENS_AT_ONCE = 1 << 15  # Small batches are looked up several at a time.
+_TOKENS_AT_ONCE = 1 << 15
 _SUFFIXES = ("", "_reverse")
 
 
@@ -44,7 +44,6 @@ class TextBatches(TokenBatches):
     padded: bool
     segmented: bool
     epoch: int = 0  # The one that was begun last.
-    gives_views: bool = False  # See `Encoder.views`.
 
     @property
     def is_shuffled(self) -> bool:
@@ -92,55 +91,104 @@ class TextBatches(TokenBatches):
                 yield from self.encoder.sentences(piece, self.reversals[0])
 
     def read(self, share: Share, start_step: int) -> Iterator[Batch]:
+        for epoch, step in self._epochs(share, start_step):
+            yield from self._epoch(epoch, share, step)
+
+    def stacks(self, share: Share, start_step: int) -> Iterator[Batch]:
+        """The unpadded batches, several at a time along a new first axis, for a caller that copies them."""
+        for epoch, step in self._epochs(share, start_step):
+            for columns in self._columns(epoch, share, step):
+                directions = zip(columns, self.reversals)
+                yield _join([self._stack(tokens, share.num_steps, reverse) for tokens, reverse in directions])
+
+    def _epochs(self, share: Share, start_step: int) -> Iterator[tuple[int, int]]:
+        """Each epoch that is left, with the step within it to begin at. Logs what the epochs leave out."""
         layout = self.layout(share)
         if layout.dropped and not self.order.shuffle_shards:
             log.warning(
                 "Leaving out the last %d of %d tokens, which do not fill a batch. pad_last_batch=True covers them.",
                 *(layout.dropped, layout.num_tokens),
             )
-        first_epoch, skipped = divmod(start_step, layout.batches)
+        first_epoch, step = divmod(start_step, layout.batches)
         for epoch in range(first_epoch, self.epochs):
             log.info(
                 "Epoch %d of %d: %d batches, leaving out %d of %d tokens",
                 *(epoch + 1, self.epochs, layout.batches, layout.dropped, layout.num_tokens),
             )
-            yield from self._epoch(epoch, layout, share, skipped if epoch == first_epoch else 0)
+            yield epoch, step
+            step = 0
 
     def _begin(self, epoch: int) -> Stream:
         self.epoch = epoch
         return Stream(self.corpus, self.encoder, self.order._replace(epoch=epoch), self.reversals)
 
-    def _epoch(self, epoch: int, layout: Layout, share: Share, step: int) -> Iterator[Batch]:
-        rows, num_steps = share.batch_size, share.num_steps
-        lanes = layout.lanes()
-        starts, sizes = lanes[:-1][share.rows], np.diff(lanes)[share.rows]
-        width = max(_TOKENS_AT_ONCE // (rows * num_steps), 1) * num_steps
-        columns = self._begin(epoch).columns(starts + step * num_steps, (layout.batches - step) * num_steps, width)
-        for tokens in columns:
-            directions = [self._cut(one, num_steps, reverse) for one, reverse in zip(tokens, self.reversals)]
+    def _columns(self, epoch: int, share: Share, step: int) -> Iterator[list[Tokens]]:
+        """This host's tokens from `step` on, for one or more batches at a time, in each direction."""
+        layout = self.layout(share)
+        positions = layout.lanes()[:-1][share.rows] + step * share.num_steps
+        length = (layout.batches - step) * share.num_steps
+        return self._begin(epoch).columns(positions, length, batches_at_once(share) * share.num_steps)
+
+    def _epoch(self, epoch: int, share: Share, step: int) -> Iterator[Batch]:
+        num_steps = share.num_steps
+        lane_sizes = np.diff(self.layout(share).lanes())[share.rows]
+        for columns in self._columns(epoch, share, step):
+            directions = [self._cut(tokens, num_steps, reverse) for tokens, reverse in zip(columns, self.reversals)]
             for parts in zip(*directions):
                 if self.padded:
+                    padding = step * num_steps + np.arange(num_steps) >= lane_sizes[:, None]
                     for part in parts:
-                        _weigh(part, step * num_steps + np.arange(num_steps) >= sizes[:, None])
-                yield {key + suffix: array for suffix, part in zip(_SUFFIXES, parts) for key, array in part.items()}
+                        _weigh(part, padding)
+                yield _join(parts)
                 step += 1
 
     def _cut(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[Batch]:
-        cut = self.encoder.views if self.gives_views else self.encoder.batches
-        batches = cut(tokens, num_steps, reverse)
+        batches = self.encoder.batches(tokens, num_steps, reverse)
         if not self.segmented:
             return batches
-        firsts = self.encoder.openings(tokens, reverse)[:, :-1]
-        openings = np.split(firsts, firsts.shape[1] // num_steps, axis=1)
+        openings = self._openings(tokens, num_steps, reverse)
         return ({**batch, **_segments(opens)} for batch, opens in zip(batches, openings))
+
+    def _stack(self, tokens: Tokens, num_steps: int, reverse: bool) -> Batch:
+        stack = self.encoder.wide_batch(tokens, reverse)
+        for key, array in stack.items():
+            if array is not None:
+                stack[key] = _by_batch(array, num_steps)
+        if self.segmented:
+            stack.update(_segments(self._openings(tokens, num_steps, reverse)))
+        return stack
+
+    def _openings(self, tokens: Tokens, num_steps: int, reverse: bool) -> Array:
+        """By batch, row and position, whether the input opens a document."""
+        return _by_batch(self.encoder.openings(tokens, reverse)[:, :-1], num_steps)
+
+
+def batches_at_once(share: Share) -> int:
+    """Small batches are made several at a time, which spreads NumPy's cost per call."""
+    return max(_TOKENS_AT_ONCE // (share.batch_size * share.num_steps), 1)
+
+
+def _by_batch(rows: Array, num_steps: int) -> Array:
+    """A view of long rows as a stack of batches."""
+    return rows.reshape(len(rows), -1, num_steps, *rows.shape[2:]).swapaxes(0, 1)
+
+
+def _join(directions: Sequence[Batch]) -> Batch:
+    """One batch from the forward one and, if there is one, the reverse one."""
+    batch = {}
+    for suffix, direction in zip(_SUFFIXES, directions):
+        for key, array in direction.items():
+            batch[key + suffix] = array
+    return batch
 
 
 def _segments(opens: Array) -> Batch:
     """A segment begins at each input that opens a document, and at the start of a row."""
-    opens, columns = opens.copy(), np.arange(opens.shape[1], dtype=np.int32)
-    opens[:, 0] = True
-    positions = columns - np.maximum.accumulate(opens * columns, axis=1)
-    return {"segment_ids": np.cumsum(opens, axis=1, dtype=np.int32), "positions": positions}
+    opens = opens.copy()
+    opens[..., 0] = True
+    columns = np.arange(opens.shape[-1], dtype=np.int32)
+    positions = columns - np.maximum.accumulate(opens * columns, axis=-1)
+    return {"segment_ids": np.cumsum(opens, axis=-1, dtype=np.int32), "positions": positions}
 
 
 def _weigh(batch: Batch, padding: Array) -> None:

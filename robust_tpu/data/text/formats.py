@@ -58,7 +58,7 @@ class Tokens(NamedTuple):
 
 class Encoder(abc.ABC):
     max_word_length: int | None = None  # None if there are no character ids.
-    view_type: Any = np.int32
+    id_type: Any = np.int32  # Of the ids in a wide batch.
     window_blocks = 4  # How far a row reads ahead. The blocks at a window's ends are read twice.
 
     @abc.abstractmethod
@@ -80,9 +80,10 @@ class Encoder(abc.ABC):
     def batches(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
         """Cut rows that are one token longer than a multiple of `num_steps` into batches."""
 
-    def views(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
-        """As `batches`, for a caller that copies them. The arrays may share memory, and ids have the `view_type`."""
-        return self.batches(tokens, num_steps, reverse)
+    def wide_batch(self, tokens: Tokens, reverse: bool) -> dict[str, Any]:
+        """All the tokens as one batch, for a caller that copies it. Arrays may overlap, and ids have `id_type`."""
+        num_steps = tokens.items.shape[1] - 1
+        return next(self.batches(tokens, num_steps, reverse))
 
     @abc.abstractmethod
     def sentences(self, tokens: Tokens, reverse: bool) -> Iterator[tuple[Array, Array | None]]:

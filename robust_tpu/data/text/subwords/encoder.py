@@ -90,16 +90,15 @@ class SubwordEncoder(formats.Encoder):
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.backend, self._eos = tokenizer._backend, tokenizer.eos
         self.bos = tokenizer._added_bos
-        self._type = _stored_type(self.backend)
-        self._marker = np.iinfo(self._type).max
-        self.view_type = self._type
+        self.id_type = _stored_type(self.backend)
+        self._marker = np.iinfo(self.id_type).max
 
     def describe(self) -> str:
         """The corpus's digest is of the ids, so it covers the tokenizer too."""
         return f"a tokenizer with the end token {self._eos}"
 
     def locate(self, blocks: list[bytes]) -> Located:
-        ids = np.frombuffer(b"".join(blocks), self._type)
+        ids = np.frombuffer(b"".join(blocks), self.id_type)
         ends = np.flatnonzero(ids == self._marker) + 1
         sizes = np.diff(ends, prepend=0)
         return Located(np.zeros(0, np.uint8), ids, ends - sizes, sizes)
@@ -114,17 +113,15 @@ class SubwordEncoder(formats.Encoder):
         return np.roll(self.markers(tokens), 1, axis=1)
 
     def batches(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
-        for inputs, targets in self._pairs(tokens, num_steps):
-            yield {"token_ids": inputs.astype(np.int32), "next_token_id": targets.astype(np.int32)}
-
-    def views(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
-        for inputs, targets in self._pairs(tokens, num_steps):
-            yield {"token_ids": inputs, "next_token_id": targets}
-
-    def _pairs(self, tokens: Tokens, num_steps: int) -> Iterator[tuple[Array, Array]]:
         ids = self._ids(tokens)
         for first in range(0, ids.shape[1] - 1, num_steps):
-            yield ids[:, first : first + num_steps], ids[:, first + 1 : first + num_steps + 1]
+            inputs = ids[:, first : first + num_steps]
+            targets = ids[:, first + 1 : first + num_steps + 1]
+            yield {"token_ids": inputs.astype(np.int32), "next_token_id": targets.astype(np.int32)}
+
+    def wide_batch(self, tokens: Tokens, reverse: bool) -> dict[str, Any]:
+        ids = self._ids(tokens)
+        return {"token_ids": ids[:, :-1], "next_token_id": ids[:, 1:]}
 
     def sentences(self, tokens: Tokens, reverse: bool) -> Iterator[tuple[Array, Array | None]]:
         ids, ends = self._ids(tokens)[0].astype(np.int32), (np.flatnonzero(self.markers(tokens)) + 1).tolist()
