@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import re
 
 from ..base import arguments
 from ..base.progress import STYLES
-from ..data.text import index, inventory, opening
+from ..data.text import inventory, local_corpus, opening
 from ..data.text.bilm import advice, counts, words
 from ..data.text.bilm.encoder import WordEncoder
 from ..data.text.bilm.scanner import WordScanner
@@ -16,8 +15,8 @@ from ..data.text.bilm.vocabulary import Vocabulary
 from ..data.text.catalog import Cataloguer
 from ..data.text.documents import ReadOptions
 from ..data.text.formats import Scanner
-from ..data.text.index import Corpus
 from ..data.text.inventory import Inventory
+from ..data.text.local_corpus import LocalCorpus
 from ..data.text.subwords import loading
 from ..data.text.subwords.encoder import SubwordScanner
 from ..datafiles.files import File
@@ -74,8 +73,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _scan_all(args: argparse.Namespace) -> None:
     vocab = Vocabulary(args.vocab, encoding=args.vocab_encoding) if args.vocab else None
-    found, scanner = opening.find(args.patterns, args.index_dir), _scanner(args)
-    corpus = Corpus(found, scanner, args.progress, index.cache_of(scanner, args.index_dir))
+    found = opening.find(args.patterns, args.index_dir)
+    scanner = _scanner(args)
+    corpus = LocalCorpus(found, scanner, args.progress, local_corpus.cache_of(scanner, args.index_dir))
     if corpus.unsaved and args.index_dir:
         arguments.refuse("--index-dir", args.index_dir, corpus.unsaved[0], "Name a folder that you can write to.")
     _report(corpus.inventory, args)
@@ -104,11 +104,12 @@ def _parse_host(args: argparse.Namespace) -> tuple[int, int]:
 
 def _scan_part(args: argparse.Namespace, host: int, hosts: int) -> None:
     """The machine that ends last describes the whole corpus."""
-    found, scanner = opening.find(args.patterns, args.index_dir), _scanner(args)
+    found = opening.find(args.patterns, args.index_dir)
+    scanner = _scanner(args)
     cataloguer = Cataloguer(found, scanner, args.index_dir, args.progress)
     if hosts > 1:
         mine = sorted(found, key=lambda file: -file.size)[host::hosts]
-        part = index.scan(mine, scanner, cataloguer.new_cache(), args.progress)
+        part = local_corpus.scan(mine, scanner, cataloguer.new_cache(), args.progress)
         _show("scanned", f"{len(mine):,} of {len(found):,} files, as host {host} of {hosts}")
         inventory.require_good_files(part.faults, len(part.faults) < len(found), args.skip_bad_shards)
         waiting = _count_unshared(cataloguer, set(found).difference(mine))
@@ -145,15 +146,17 @@ def _scanner(args: argparse.Namespace) -> Scanner:
 
 
 def _added_bos(model: loading.Model, token: bool | str) -> int | None:
-    """As Tokenizer does, this adds no start token that is the end token too."""
-    bos = model.start_id(int(token) if str(token).isdecimal() else token)
-    with contextlib.suppress(ConfigError):  # The scan itself needs no end token.
-        if bos == model.end_id(None):
-            return None
-    return bos
+    """The start token that a Tokenizer would add. On the command line, digits are its id."""
+    wanted = int(token) if str(token).isdecimal() else token
+    bos = model.start_id(wanted)
+    try:
+        eos = model.end_id(None)
+    except ConfigError:  # The scan itself needs no end token.
+        return bos
+    return loading.start_token_to_add(bos, eos)
 
 
-def _check_vocabulary(corpus: Corpus, encoder: WordEncoder, progress: str) -> None:
+def _check_vocabulary(corpus: LocalCorpus, encoder: WordEncoder, progress: str) -> None:
     unknown = sum(encoder.count_unknown(words.of_blocks(blocks)) for blocks in corpus.texts("looking up", progress))
     total = corpus.inventory.num_tokens - corpus.inventory.num_sentences
     _show("vocabulary", f"{encoder.entries.size:,} entries")

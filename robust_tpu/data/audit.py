@@ -38,7 +38,9 @@ def is_marker(file: File) -> bool:
 
 def may_be_text(file: File) -> bool:
     """Released orders include a marker that holds text, so such a marker is named instead of being left out."""
-    return not is_marker(file) or (file.size > 0 and os.path.basename(file.path) not in _PARQUET_SUMMARIES)
+    if not is_marker(file):
+        return True
+    return file.size > 0 and os.path.basename(file.path) not in _PARQUET_SUMMARIES
 
 
 def require_data(found: list[File], matches: Sequence[File]) -> list[File]:
@@ -57,7 +59,10 @@ def gaps(found: Iterable[File], in_bucket: Callable[[str], list[File]] = files.r
         if len(numbers) >= count:
             continue
         pattern = f"{glob.escape(stem)}*{total}*"
-        paths = [file.path for file in in_bucket(pattern)] if storage.is_remote(stem) else glob.glob(pattern)
+        if storage.is_remote(stem):
+            paths = [file.path for file in in_bucket(pattern)]
+        else:
+            paths = glob.glob(pattern)
         existing = numbers.union(_series(paths).get((stem, total), ()))
         if len(existing) < count:
             problems.append(_gap(f"{stem}*{total}", existing, count, width=len(total) - len("-of-")))

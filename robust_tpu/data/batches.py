@@ -48,6 +48,12 @@ class Batches(abc.ABC):
     def count(self, share: Share) -> int:
         return self.epochs * self.per_epoch(share)
 
+    def steps_left(self, share: Share, start_step: Any) -> int | None:
+        """None if `start_step` is a tensor, whose value is not known yet."""
+        if not isinstance(start_step, int):
+            return None
+        return self.count(share) - start_step
+
     def check_start(self, share: Share, start_step: int, saved: str | None = None) -> int:
         """`start_step`, unless it is past the end or the `saved` fingerprint is of other data."""
         arguments.integer("start_step", start_step, minimum=0)

@@ -21,7 +21,7 @@ _EVIDENCE_BYTES = 32 << 20  # This much of one file type is read before the rest
 _STREAM = "or scan into a bucket with `robust-tpu corpus --index-dir URL --host 0/1` and stream it with cache_limit"
 
 
-class Progress(NamedTuple):
+class ScanProgress(NamedTuple):
     """Of one file's scan, in bytes so far."""
 
     read: int = 0
@@ -36,11 +36,12 @@ class Budget:
         self._sizes: collections.Counter[str] = collections.Counter()
         for file in found:
             self._sizes[_kind(file)] += file.size
-        self._files: dict[File, Progress] = {}
-        self._kinds: dict[str, Progress] = {}
+        self._files: dict[File, ScanProgress] = {}
+        self._kinds: dict[str, ScanProgress] = {}
         self._lock = threading.Lock()
         self._memory = psutil.virtual_memory().total // 2 if holds_indexes else math.inf
-        self._folder, self._disk = "", math.inf
+        self._folder = ""
+        self._disk = math.inf
 
     def write_to(self, folder: str) -> None:
         if storage.is_remote(folder):
@@ -50,15 +51,20 @@ class Budget:
             folder = os.path.dirname(folder)
         self._disk = shutil.disk_usage(folder).free
 
-    def progress(self, file: File) -> Progress:
-        return self._files.get(file, Progress())
+    def progress(self, file: File) -> ScanProgress:
+        return self._files.get(file, ScanProgress())
 
-    def record(self, file: File, progress: Progress) -> None:
+    def record(self, file: File, progress: ScanProgress) -> None:
         """Raises CorpusError if the corpus will not fit."""
         with self._lock:
-            before, total = self.progress(file), self._kinds.get(_kind(file), Progress())
+            before = self.progress(file)
+            total = self._kinds.get(_kind(file), ScanProgress())
             self._files[file] = progress
-            self._kinds[_kind(file)] = Progress(*(t + p - b for t, p, b in zip(total, progress, before)))
+            self._kinds[_kind(file)] = ScanProgress(
+                read=total.read + progress.read - before.read,
+                indexed=total.indexed + progress.indexed - before.indexed,
+                copied=total.copied + progress.copied - before.copied,
+            )
             scaled = [(self._scale(kind, seen.read), seen) for kind, seen in self._kinds.items()]
         memory = MEMORY_PER_INDEX_BYTE * sum(scale * seen.indexed for scale, seen in scaled)
         disk = sum(scale * seen.copied for scale, seen in scaled)
@@ -78,6 +84,7 @@ class Budget:
 
 
 def _kind(file: File) -> str:
+    """Files of one kind are alike in being remote, and in their suffix, unless that is a number."""
     suffix = re.sub(r".*\d.*", "", os.path.splitext(file.path)[1])
     return f"{storage.is_remote(file.path)} {suffix}"
 

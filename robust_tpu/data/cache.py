@@ -56,7 +56,9 @@ class CacheEntry(NamedTuple):
             return None
         line, _, body = content.partition(b"\n")
         index = Index(json.loads(line), body, self, len(stored) - len(body))
-        return index if index.header["stamp"] == self.stamp and self._has_copy(index) else None
+        if index.header["stamp"] != self.stamp or not self._has_copy(index):
+            return None
+        return index
 
     def save(self, header: Header, body: bytes) -> None:
         content = json.dumps({**header, "stamp": self.stamp}).encode() + b"\n" + body
@@ -69,7 +71,9 @@ class CacheEntry(NamedTuple):
 
     def writing_copy(self) -> ContextManager[Any]:
         """The copy appears only if the block ends without an error."""
-        return files.Upload(self.copy) if storage.is_remote(self.copy) else _writing(self.copy, self.mode)
+        if storage.is_remote(self.copy):
+            return files.Upload(self.copy)
+        return _writing(self.copy, self.mode)
 
     def forget(self) -> None:
         with contextlib.suppress(OSError):
@@ -104,7 +108,8 @@ class Cache:
         index_dir: storage.PathLike | None,
         only_shared: bool = False,
     ) -> None:
-        self._cache_keys, self._suffix = cache_keys, copy_suffix
+        self._cache_keys = cache_keys
+        self._suffix = copy_suffix
         self._own = str(storage.cache_dir().absolute() / f"{kind}-v{FORMAT_VERSION}")
         self.index_dir = None if index_dir is None else storage.absolute(index_dir)
         self._shared = self.index_dir and storage.join(self.index_dir, f"{kind}-v{FORMAT_VERSION}")
@@ -119,13 +124,17 @@ class Cache:
         """The index, if it can be used without any transfer."""
         if self._shared is None:
             return self._own_entry(file).load()
-        if self._in_bucket:
-            return self._own_entry(file).load() if self._is_mirrored and self.is_shared(file) else None
-        return self._shared_entry(file).load()
+        if not self._in_bucket:
+            return self._shared_entry(file).load()
+        if self._is_mirrored and self.is_shared(file):
+            return self._own_entry(file).load()
+        return None
 
     def load_shared(self, file: File) -> Index | None:
         """The index in `index_dir`, if its copy is there too."""
-        index = self._shared_entry(file).load() if self.is_shared(file) else None
+        if not self.is_shared(file):
+            return None
+        index = self._shared_entry(file).load()
         if index and index.header.get("copied") and index.entry.copy not in self.shared_paths():
             return None
         return index
@@ -184,7 +193,8 @@ class Cache:
         """The index goes last, so that it never stands without its copy."""
         if not self._is_mirrored:
             return
-        entry, header = self._shared_entry(file), dict(index.header)
+        entry = self._shared_entry(file)
+        header = dict(index.header)
         if header.get("copied"):
             with open(index.entry.copy, "rb") as source, entry.writing_copy() as target:
                 header["copy_checksum"] = _transfer(source.read, target.write, advance)
@@ -192,24 +202,29 @@ class Cache:
 
     @property
     def _target(self) -> str:
+        """The folder that new indexes go to."""
         if self._shared is None or self._is_mirrored:
             return self._own
-        return self._shared if self.only_shared or os.access(self._shared, os.W_OK) else self._own
+        if self.only_shared or os.access(self._shared, os.W_OK):
+            return self._shared
+        return self._own
 
     def _list_shared(self) -> list[str]:
+        if not self._shared:
+            return []
         if self._in_bucket:
             return [file.path for file in files.remote_matches(f"{self._shared}/*")]
-        return glob.glob(f"{glob.escape(self._shared)}/*.*") if self._shared else []
+        return glob.glob(f"{glob.escape(self._shared)}/*.*")
 
     def _own_entry(self, file: File) -> CacheEntry:
         entries = self._entries(self._own, file.path, file, file.stamp, PRIVATE)
-        return next((entry for entry in entries if os.path.exists(entry.path)), entries[0])
+        return _first_existing(entries, os.path.exists)
 
     def _shared_entry(self, file: File) -> CacheEntry:
         """Named and stamped alike on hosts that mount or copy the data and the folder elsewhere."""
-        mode = 0o666 if storage.is_remote(file.path) else PRIVATE | file.mode & 0o044
-        entries = self._entries(str(self._shared), self._shared_name(file), file, _shared_stamp(file), mode)
-        return next((entry for entry in entries if entry.path in self.shared_paths()), entries[0])
+        name = self._shared_name(file)
+        entries = self._entries(str(self._shared), name, file, _shared_stamp(file), _shared_mode(file))
+        return _first_existing(entries, lambda path: path in self.shared_paths())
 
     def _shared_name(self, file: File) -> str:
         if storage.is_remote(file.path) or self._in_bucket:
@@ -217,14 +232,32 @@ class Cache:
         return os.path.relpath(file.path, self._shared)
 
     def _entries(self, folder: str, name: str, file: File, stamp: str, mode: int) -> list[CacheEntry]:
-        """The file's place under each of its keys. The first is used, unless an earlier release filled another."""
+        """The file's place under each of its keys."""
         stems = [f"{folder}/{_digest([name, *key])}" for key in self._cache_keys(file.path)]
         return [CacheEntry(f"{stem}.index", f"{stem}{self._suffix}", stamp, mode) for stem in stems]
 
 
+def _first_existing(entries: Sequence[CacheEntry], exists: Callable[[str], bool]) -> CacheEntry:
+    """The first entry is today's. It is used unless an earlier release filled another."""
+    for entry in entries:
+        if exists(entry.path):
+            return entry
+    return entries[0]
+
+
+def _shared_mode(file: File) -> int:
+    """A shared copy of a local file is readable by no more people than the file itself."""
+    if storage.is_remote(file.path):
+        return 0o666
+    return PRIVATE | (file.mode & 0o044)
+
+
 def _shared_stamp(file: File) -> str:
-    """A local file's size and time, without its inode."""
-    return file.stamp if storage.is_remote(file.path) else " ".join(file.stamp.split()[:2])
+    """The stamp without a local file's inode, which differs between hosts."""
+    if storage.is_remote(file.path):
+        return file.stamp
+    size_and_time = file.stamp.split()[:2]
+    return " ".join(size_and_time)
 
 
 def _digest(value: object) -> str:

@@ -26,7 +26,8 @@ class Feed(NamedTuple):
             _, index, count, replicas = tpu_context.current_input_fn_deployment()
             pulls = replicas if _pulls_per_replica(config) else 1
         elif input_context is not None:
-            index, count = input_context.input_pipeline_id, input_context.num_input_pipelines
+            index = input_context.input_pipeline_id
+            count = input_context.num_input_pipelines
             pulls = input_context.num_replicas_in_sync // count
         else:
             return cls(share)
@@ -49,25 +50,32 @@ class Feed(NamedTuple):
     def finish(self, pulls: Any, steps: int | None = None) -> Any:
         """The dataset that the user gets. With the number of its `steps`, Keras and `len` know its length."""
         tf = tensorflow()
-        if is_tensorflow_2():  # A strategy may divide a global batch by rows, but never by files, and never twice.
-            policies, options = tf.data.experimental.AutoShardPolicy, tf.data.Options()
-            options.experimental_distribute.auto_shard_policy = (
-                policies.OFF if self.share.host_count > 1 else policies.DATA
-            )
-            pulls = pulls.with_options(options)
+        if is_tensorflow_2():
+            pulls = pulls.with_options(self._sharding_options())
             if steps is not None:
                 pulls = pulls.apply(tf.data.experimental.assert_cardinality(steps * self.pulls))
         dataset = pulls.prefetch(_PREFETCH_STEPS * self.pulls)
         keras_internals.note_hosts(dataset, self.share.host_count)
         return dataset
 
+    def _sharding_options(self) -> Any:
+        """A strategy may divide a global batch by rows, but never by files, and never a host's part again."""
+        tf = tensorflow()
+        policies = tf.data.experimental.AutoShardPolicy
+        is_divided = self.share.host_count > 1
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = policies.OFF if is_divided else policies.DATA
+        return options
+
 
 def batch_size_from(params: Any, default: int | None) -> int:
     size = _param(params, "batch_size")
-    if size is None and default is None:
+    if size is not None:
+        return size
+    if default is None:
         fix = "Give the TPUEstimator a batch size for this mode, or pass batch_size to input_fn()."
         arguments.refuse("params['batch_size']", None, "the input needs a batch size", fix)
-    return default if size is None else size  # type: ignore[return-value]
+    return default
 
 
 def _pulls_per_replica(config: Any) -> bool:

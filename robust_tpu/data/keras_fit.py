@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import weakref
 from typing import Any, Callable, Iterable, Sequence
@@ -27,14 +28,12 @@ def fit_arguments(
         arguments.refuse("model", type(model).__name__, "must be a compiled Keras model", "Call model.compile() first.")
     resumable_models.add(model)
     callbacks = list(callbacks)
-    backup = next((callback for callback in callbacks if hasattr(callback, "backup_dir")), None)
-    if backup is not None:
-        backup.set_model(model)
-        backup.set_params({})
-        backup.on_train_begin()
-    step, folder = keras_internals.batches_taken(model.optimizer), backup and os.fspath(backup.backup_dir)
-    resume.guard(batches, share, folder, step, arguments.integer("first_step", first_step, minimum=0), True)
-    start, per_epoch = step - first_step, batches.per_epoch(share)
+    folder = _restore_backup(model, callbacks)
+    step = keras_internals.batches_taken(model.optimizer)
+    first_step = arguments.integer("first_step", first_step, minimum=0)
+    resume.guard(batches, share, folder, step, first_step, may_write=True)
+    start = step - first_step
+    per_epoch = batches.per_epoch(share)
     left = batches.count(share) - start
     epoch_length = _epoch_length(model, per_epoch)
     epoch, batch = divmod(start, epoch_length)
@@ -52,11 +51,23 @@ def fit_arguments(
     }
 
 
+def _restore_backup(model: Any, callbacks: Sequence[Any]) -> str | None:
+    """Restore the model from the first BackupAndRestore among the callbacks, and return that callback's folder."""
+    for callback in callbacks:
+        if hasattr(callback, "backup_dir"):
+            callback.set_model(model)
+            callback.set_params({})
+            callback.on_train_begin()
+            return os.fspath(callback.backup_dir)
+    return None
+
+
 def _epoch_length(model: Any, per_epoch: int) -> int:
     """Keras 3 rounds an epoch up to whole executions."""
     if keras_internals.is_tf_keras(model):
         return per_epoch
-    return per_epoch + -per_epoch % getattr(model, "steps_per_execution", 1)
+    execution = getattr(model, "steps_per_execution", 1)
+    return math.ceil(per_epoch / execution) * execution
 
 
 def _begin_at(epoch: int, batch: int, model: Any, callbacks: Sequence[Any]) -> Any:
@@ -80,7 +91,7 @@ def _begin_at(epoch: int, batch: int, model: Any, callbacks: Sequence[Any]) -> A
 
 
 def _stop_after(steps: int, model: Any) -> Any:
-    """If Keras 3's epochs outlast the data, it would read the data again."""
+    """A callback that ends the fit after `steps`. If Keras 3's epochs outlast the data, it reads the data again."""
 
     def begin(batch: int, logs: Any = None) -> None:
         nonlocal steps

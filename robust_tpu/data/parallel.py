@@ -32,8 +32,11 @@ _cores_for_a_worker: int | None = None  # Set in a worker process.
 
 def cores() -> int:
     """The number of cores that this process should use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return _cores_for_a_worker or allowed or 1
+    if _cores_for_a_worker:
+        return _cores_for_a_worker
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class Cancelled(Exception):
@@ -70,7 +73,8 @@ class _Process(Worker):
     def call(self, function: Callable[..., R], *args: Any, report: Callable[[Any], None]) -> R:
         child = self._child or self._start()
         try:
-            self._pipe.send((None if function is self._function else function, args))  # A tokenizer is large.
+            new_function = None if function is self._function else function  # It may hold a large tokenizer.
+            self._pipe.send((new_function, args))
             self._function = function
             while True:
                 kind, value = self._pipe.recv()
@@ -87,8 +91,9 @@ class _Process(Worker):
     def close(self) -> None:
         if self._child is not None:
             self._pipe.close()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._child.wait(_STOP_SECONDS if self._cancelled.is_set() else 0)  # It may have a file to delete.
+            if self._cancelled.is_set():  # The child may have a partial file to delete.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._child.wait(_STOP_SECONDS)
             self._child.kill()
             self._child.wait()
 
@@ -110,7 +115,8 @@ class Pool(NamedTuple):
 
     def map(self, function: Callable[[File, Worker], R], found: Sequence[File]) -> list[R]:
         """`function(file, worker)` for each file. The first error cancels the rest, and is raised."""
-        count, cancelled = min(self.size, len(found)), threading.Event()
+        count = min(self.size, len(found))
+        cancelled = threading.Event()
         in_processes = count > 1 and sum(file.size for file in found) >= self.process_bytes
         tasks: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         for number in [*range(len(found)), *[None] * count]:
@@ -120,7 +126,8 @@ class Pool(NamedTuple):
 
         def work() -> None:
             spare = min(-(-2 * cores() // count), cores())  # Threads beyond its share help with the last files.
-            with contextlib.closing(_Process(cancelled, spare) if in_processes else Worker(cancelled)) as worker:
+            worker = _Process(cancelled, spare) if in_processes else Worker(cancelled)
+            with contextlib.closing(worker):
                 try:
                     for number in iter(tasks.get, None):
                         worker.stop_if_cancelled()

@@ -40,26 +40,34 @@ def estimator_start(batches: Batches, share: Share, mode: str | None, config: An
     """
     tf = tensorflow()
     batches.per_epoch(share)  # Refuses too little data here, where TensorFlow does not wrap the error.
-    if not (mode == "train" if mode else batches.is_shuffled):
+    is_training = mode == "train" if mode else batches.is_shuffled
+    if not is_training:
         return tf.constant(0, tf.int64)
-
-    def saved_step() -> int:
-        checkpoint = latest_checkpoint(config.model_dir) if config is not None else None
-        return (checkpoint.step or 0) if checkpoint else 0
-
     if config is not None:
-        guard(batches, share, config.model_dir, saved_step(), first_step, getattr(config, "is_chief", True))
+        guard(batches, share, config.model_dir, _saved_step(config), first_step, getattr(config, "is_chief", True))
     step = tf.compat.v1.train.get_global_step()
     if step is None and (config is None or remote_master(config, mode)):
-        step = saved_step()
+        step = _saved_step(config)
     elif step is None:  # Under a distribution strategy, the input is built before the global step.
-        step = tf.reshape(tf.compat.v1.py_func(lambda: tf.int64.as_numpy_dtype(saved_step()), [], tf.int64), [])
+        read_later = tf.compat.v1.py_func(lambda: tf.int64.as_numpy_dtype(_saved_step(config)), [], tf.int64)
+        step = tf.reshape(read_later, [])
     return tf.maximum(tf.cast(tf.identity(step), tf.int64) - first_step, 0)
+
+
+def _saved_step(config: Any) -> int:
+    """The step of the newest checkpoint in an Estimator's model folder, or 0."""
+    if config is None:
+        return 0
+    checkpoint = latest_checkpoint(config.model_dir)
+    if checkpoint is None:
+        return 0
+    return checkpoint.step or 0
 
 
 def remote_master(config: Any, mode: str | None) -> str | None:
     """An Estimator's master, if a session there runs its ops out of reach of this process's Python."""
-    master = getattr(config, "master" if mode != "eval" else "evaluation_master", "")
+    setting = "evaluation_master" if mode == "eval" else "master"
+    master = getattr(config, setting, "")
     if not master or "://" not in master:
         return None
     import psutil

@@ -89,8 +89,8 @@ def test_reading_ahead_in_groups_equals_one_plain_pass(tmp_path):
 
 def test_resuming_reads_nothing_of_the_skipped_steps(tmp_path, vocab, monkeypatch):
     data = dataset(write(tmp_path / "shard", "a b c\n" * 100_000), vocab, epochs=1000)
-    read, blocks = shard.Shard.read, []
-    monkeypatch.setattr(shard.Shard, "read", lambda self, numbers: blocks.extend(numbers) or read(self, numbers))
+    read, blocks = shard.TextShard.read, []
+    monkeypatch.setattr(shard.TextShard, "read", lambda self, numbers: blocks.extend(numbers) or read(self, numbers))
     assert len(list(data.iter_batches(2, 5, start_step=data.num_batches(2, 5) - 3))) == 3
     assert 0 < len(blocks) <= 4
 

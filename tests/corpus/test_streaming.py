@@ -10,7 +10,7 @@ import pytest
 
 from robust_tpu import ConfigError, CorpusError, Mixture, Tokenizer
 from robust_tpu.cli import main
-from robust_tpu.data.text import streaming
+from robust_tpu.data.text import streamed_corpus
 from robust_tpu.datafiles import files
 from tests.support.bucket import Bucket
 
@@ -19,7 +19,7 @@ from .subword_models import DOCUMENTS, json_lines, saved
 
 pytestmark = pytest.mark.stacks("legacy", "current")
 ROWS, LENGTH = 8, 1000
-LIMIT = ROWS * streaming.LEAST_ROW_BYTES
+LIMIT = ROWS * streamed_corpus.LEAST_ROW_BYTES
 
 
 def count_up(text):
@@ -89,10 +89,10 @@ def test_the_shuffled_order_has_each_token_once_never_changes_and_resumes_on_any
 
 
 def test_a_host_reads_its_share_stays_within_the_limit_and_keeps_nothing(large, reads):
-    data = large(cache_limit=2 * streaming.LEAST_ROW_BYTES, host_index=2, host_count=4)
+    data = large(cache_limit=2 * streamed_corpus.LEAST_ROW_BYTES, host_index=2, host_count=4)
     share, longest_documents = data.num_tokens, 2 * 60_000 * 4  # An id has four bytes.
     for step, _ in enumerate(data.iter_batches(2, LENGTH), 1):
-        assert sum(reads) - step * 2 * LENGTH * 4 <= 4 * streaming.LEAST_ROW_BYTES + longest_documents
+        assert sum(reads) - step * 2 * LENGTH * 4 <= 4 * streamed_corpus.LEAST_ROW_BYTES + longest_documents
     assert share < sum(reads) < 1.25 * share
     assert not list(Path(os.environ["ROBUST_TPU_CACHE"]).rglob("*.ids"))
 

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from robust_tpu import ConfigError, CorpusError
-from robust_tpu.data.text import tfrecords
+from robust_tpu.data.text import export
 from tests.support.bucket import Bucket
 from tests.support.processes import python
 from tests.support.workers import Worker
@@ -79,8 +79,8 @@ def test_each_replica_of_an_input_context_gets_its_own_rows(numbered):
 
 @pytest.mark.parametrize(("hosts", "start_step"), [(1, 0), (3, 7), (2, 33)])
 def test_an_export_resumes_exactly_on_any_host_count(numbered, tmp_path, monkeypatch, hosts, start_step):
-    monkeypatch.setattr(tfrecords, "_GROUP_ROWS", 5)
-    monkeypatch.setattr(tfrecords, "_PART_TOKENS", 1400)
+    monkeypatch.setattr(export, "_GROUP_ROWS", 5)
+    monkeypatch.setattr(export, "_PART_TOKENS", 1400)
     options = {"bidirectional": True, "pad_last_batch": True}
     numbered.dataset(host_count=2, **options).export_tfrecords(tmp_path / "records", 6, 40)
     monkeypatch.undo()

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, strategies as st
 
 from robust_tpu import ConfigError
+from robust_tpu.data.mixture.checks import phases_of
 from robust_tpu.data.mixture.schedule import Schedule
-from robust_tpu.data.mixture.weights import phases_of
 
 pytestmark = pytest.mark.stacks("estimator", "legacy")
 STEPS = 200

@@ -54,6 +54,15 @@ def test_a_truncated_shard_is_named_and_a_corrupt_one_on_request(builder):
     assert ShardedRecordDataset.from_tfds(builder, "train", epochs=1, skip_bad_shards=True).num_records == 20
 
 
+def test_a_scan_names_a_shard_that_is_a_copy_of_another(builder, caplog):
+    files = sorted(Path(builder.data_dir).glob("*train*"))
+    lengths = builder.info.splits["train"].shard_lengths
+    first, second = [file for file, length in zip(files, lengths) if length == sorted(lengths)[1]][:2]
+    second.write_bytes(first.read_bytes())
+    ShardedRecordDataset.from_tfds(builder, "train", epochs=1, scan=True, progress="none")
+    assert f"has the same content as {second}" in caplog.text
+
+
 def test_a_wrong_split_and_unprepared_data_are_named(builder, tmp_path):
     with pytest.raises(ConfigError, match=r"split='dev'.*The splits are t"):
         ShardedRecordDataset.from_tfds(builder, "dev", epochs=1)

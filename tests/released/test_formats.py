@@ -9,7 +9,7 @@ import pytest
 import robust_tpu
 from robust_tpu.data.text.bilm.scanner import WordScanner
 from robust_tpu.data.text.documents import ReadOptions
-from robust_tpu.data.text.index import Corpus
+from robust_tpu.data.text.local_corpus import LocalCorpus
 from robust_tpu.datafiles import files
 from tests.supervise.harness import Job, read_log
 from tests.support import processes
@@ -40,7 +40,9 @@ def test_the_index_cache(monkeypatch):
     monkeypatch.setenv("ROBUST_TPU_CACHE", str(SAMPLES / "cache"))
     (index,) = SAMPLES.glob("cache/*/*.index")
     stamp = json.loads(index.read_bytes().splitlines()[1])["stamp"]
-    (cached,) = Corpus([files.File("/data/shard.gz", 0, stamp)], WordScanner(ReadOptions(None, "text")), "none").shards
+    (cached,) = LocalCorpus(
+        [files.File("/data/shard.gz", 0, stamp)], WordScanner(ReadOptions(None, "text")), "none"
+    ).shards
     assert (cached.sentences, cached.read([0])) == (12, [(SAMPLES / "corpus/shard-0").read_bytes()])
 
 

@@ -12,8 +12,7 @@ from ...errors import ConfigError, CorpusError, Problem
 from .. import fingerprint
 from ..batches import Batches, Share
 from . import schedule
-from .schedule import Schedule
-from .weights import Phase
+from .schedule import Phase, Schedule
 
 Source = TypeVar("Source", bound=Batches)
 
@@ -34,8 +33,10 @@ class MixedBatches(Batches, Generic[Source]):
     def __init__(
         self, sources: Sequence[Source], names: Sequence[str], phases: Sequence[Phase], steps: int, progress: str
     ) -> None:
-        self._sources, self._names = sources, names
-        self._phases, self._steps = phases, steps
+        self._sources = sources
+        self._names = names
+        self._phases = phases
+        self._steps = steps
         self._progress = progress
         self._schedules: dict[tuple[int, int], Schedule] = {}
 

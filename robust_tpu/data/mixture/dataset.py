@@ -8,11 +8,10 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 from ...base import arguments, storage
 from ..batches import check_host
 from ..text.dataset import ShardedLMDataset
-from . import sources as source_rules
+from . import checks
+from .checks import Dataset
 from .records import MixedRecords
-from .sources import Dataset
 from .text import MixedText
-from .weights import phases_of
 
 _MOST_ARCS = 1 << 26  # The schedule has one for each step and source.
 
@@ -54,18 +53,18 @@ class Mixture:
         host_count: int = 1,
         progress: str = "auto",
     ) -> None:
-        datasets = source_rules.checked(sources)
-        phases = phases_of(weights, len(datasets))
+        datasets = checks.mixable(sources)
+        phases = checks.phases_of(weights, len(datasets))
         if arguments.integer("steps", steps) * len(datasets) > _MOST_ARCS:
             rule = f"with {len(datasets)} sources, the limit is {_MOST_ARCS // len(datasets):,}"
             arguments.refuse("steps", steps, rule, "Pass fewer, or join small sources into one dataset.")
-        names = [source_rules.name_of(source) for source in datasets]
+        names = [checks.name_of(source) for source in datasets]
         kind = MixedText if isinstance(datasets[0], ShardedLMDataset) else MixedRecords
 
         # A dataset's methods turn its batches into what each framework needs, and serve mixed batches as well.
         self._dataset = copy.copy(datasets[0])
         self._dataset._batches = kind([one._batches for one in datasets], names, phases, int(steps), progress)
-        self._dataset._host = source_rules.common_host(check_host(host_index, host_count), datasets)
+        self._dataset._host = checks.common_host(check_host(host_index, host_count), datasets)
 
     def num_batches(self, batch_size: int, *args: Any, **options: Any) -> int:
         """Count the batches, and check that no source runs out. The methods below check that too.

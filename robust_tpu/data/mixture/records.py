@@ -32,14 +32,15 @@ class MixedRecords(MixedBatches[RecordBatches]):
         self, feed: Feed, parse: Parse | Sequence[Parse] | None, start_step: Any, for_estimator: bool = False
     ) -> Any:
         """As `RecordBatches.dataset`. One `parse` is applied after mixing, and a list of them before."""
-        tf, share = tensorflow(), feed.share
+        tf = tensorflow()
+        share = feed.share
         start = tf.convert_to_tensor(start_step, tf.int64)
         if parse is None or callable(parse):
             serialized = self._mix(share, start, [None] * len(self._sources))
             data = parsing.parsed(feed.split(serialized), parse, share.batch_size // feed.pulls)
         else:
             data = feed.split(self._mix(share, start, self._one_each(parse)))
-        return feed.finish(data, self.count(share) - start_step if isinstance(start_step, int) else None)
+        return feed.finish(data, self.steps_left(share, start_step))
 
     def _one_each(self, parses: Any) -> Sequence[Parse]:
         if not isinstance(parses, (list, tuple)) or len(parses) != len(self._sources):
@@ -141,7 +142,8 @@ class _Picker:
         return taken.filter(as_is(lambda is_last, picked: is_last)).map(as_is(lambda is_last, picked: picked))
 
     def _used_at_start(self) -> Any:
-        tf, rows = tensorflow(), self._schedule.rows
+        tf = tensorflow()
+        rows = self._schedule.rows
         starts, sizes = tf.unstack(tf.cast(self._arcs[:, : self._start], tf.int64), 2)
 
         def count(places: Any) -> Any:

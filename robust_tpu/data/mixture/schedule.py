@@ -10,23 +10,30 @@ A step depends only on the phases that begin at or before it.
 from __future__ import annotations
 
 import math
-from typing import Iterator, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 
 from ...base.arrays import Array
 from .. import golden
-from .weights import Phase
 
 VERSION = 1
 _LARGEST_OFFSET = 0.999
+
+
+class Phase(NamedTuple):
+    """The steps from one change of the weights to the next."""
+
+    start: int
+    shares: dict[int, float]  # By the source's number, for those with a weight above 0. They add up to 1.
 
 
 class Schedule:
     """`starts` and `sizes` hold the arcs, by source and step. `places` has each row's place on the circle."""
 
     def __init__(self, phases: Sequence[Phase], sources: int, steps: int, rows: int) -> None:
-        self.steps, self.rows = steps, rows
+        self.steps = steps
+        self.rows = rows
         self.places = golden.spread(rows)  # So that each host's and each replica's rows are mixed too.
         self.starts = np.zeros((sources, steps), np.min_scalar_type(rows))
         self.sizes = np.zeros_like(self.starts)

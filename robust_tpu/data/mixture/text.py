@@ -72,7 +72,9 @@ class _Rings:
 
     def reserve(self, sizes: list[int]) -> None:
         """Make each source's ring hold at least so many batches."""
-        old_arrays, old_sizes, old_starts = self._arrays, self._sizes, self._starts
+        old_arrays = self._arrays
+        old_sizes = self._sizes
+        old_starts = self._starts
         self._sizes = [max(size, old, 1) for size, old in zip(sizes, old_sizes)]
         if self._sizes == old_sizes:
             return
@@ -109,7 +111,8 @@ class _Rings:
 
     def _append(self, source: int, stack: Batch) -> None:
         count = len(stack["token_ids"])
-        start, size = self._starts[source], self._sizes[source]
+        start = self._starts[source]
+        size = self._sizes[source]
         slot = self._read[source] % size
         before_wrap = min(count, size - slot)
         for key, array in self._arrays.items():

@@ -18,14 +18,14 @@ from . import advice, parsing
 from .parsing import Parse
 from .pipeline import Pipeline, as_is
 from .schedule import Layout, Order
-from .shards import Shard
+from .shards import RecordShard
 
 ORDER_VERSION = 1
 
 
 @dataclass
 class RecordBatches(Batches):
-    shards: list[Shard]
+    shards: list[RecordShard]
     order: Order
     epochs: int
     padded: bool
@@ -69,7 +69,8 @@ class RecordBatches(Batches):
 
     def dataset(self, feed: Feed, parse: Parse | None, start_step: Any, for_estimator: bool = False) -> Any:
         """It begins at the value that `start_step`, an int or a tensor, has when an iterator is made."""
-        tf, layout = tensorflow(), self.layout(feed.share)
+        tf = tensorflow()
+        layout = self.layout(feed.share)
         self._log_tail(layout)
         start = tf.convert_to_tensor(start_step, tf.int64)
         pipeline = self.pipeline(feed.share)
@@ -77,13 +78,14 @@ class RecordBatches(Batches):
         if self.padded:
             pairs = tf.data.Dataset.zip((data, feed.split(pipeline.weights(start))))
             data = pairs.map(as_is(lambda batch, weights: parsing.weighted(batch, weights, for_estimator)))
-        return feed.finish(data, self.count(feed.share) - start_step if isinstance(start_step, int) else None)
+        return feed.finish(data, self.steps_left(feed.share, start_step))
 
     def _log_tail(self, layout: Layout) -> None:
         if layout.dropped and not self.order.shuffle:
             log.warning(
                 "Leaving out the last %d of %d records, which do not fill a batch. pad_last_batch=True covers them.",
-                *(layout.dropped, layout.records),
+                layout.dropped,
+                layout.records,
             )
         else:
             log.info(

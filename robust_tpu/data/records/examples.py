@@ -29,6 +29,12 @@ def features(record: bytes) -> list[Feature] | None:
 
 
 def _describe(name: str, parts: Any) -> Feature:
-    kind = next(filter(None, (part.WhichOneof("kind") for part in parts)), "")
-    values = [value for part in parts if kind for value in getattr(part, kind).value]
-    return Feature(name, kind[: -len("_list")], len(values), sum(map(len, values)) if kind == "bytes_list" else None)
+    """`parts` are tf.train.Features: one, or one for each step of a list."""
+    kinds = [part.WhichOneof("kind") for part in parts]
+    kind = next(filter(None, kinds), "")
+    values = []
+    if kind:
+        for part in parts:
+            values.extend(getattr(part, kind).value)
+    size = sum(map(len, values)) if kind == "bytes_list" else None
+    return Feature(name, kind[: -len("_list")], len(values), size)

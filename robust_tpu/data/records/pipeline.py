@@ -13,14 +13,17 @@ from ...datafiles import tfrecord
 from ..batches import Share
 from . import schedule
 from .schedule import Layout, Order
-from .shards import Shard
+from .shards import RecordShard
 
 
 class Pipeline:
     """Builds the datasets. Below, a window's number counts through all epochs, and every number is an int64 tensor."""
 
-    def __init__(self, shards: Sequence[Shard], layout: Layout, order: Order, share: Share, epochs: int) -> None:
-        self._layout, self._order, self._share, self._epochs = layout, order, share, epochs
+    def __init__(self, shards: Sequence[RecordShard], layout: Layout, order: Order, share: Share, epochs: int) -> None:
+        self._layout = layout
+        self._order = order
+        self._share = share
+        self._epochs = epochs
         self._files = _Files(shards)
         self._lanes = layout.lanes_of(share.rows)
 
@@ -29,7 +32,9 @@ class Pipeline:
 
     def windows(self, start_step: Any) -> Any:
         """For each window, its records and its picks: by step and row, the index of the record that goes there."""
-        tf, layout, lanes = tensorflow(), self._layout, self._lanes
+        tf = tensorflow()
+        layout = self._layout
+        lanes = self._lanes
         first = self.window_of(start_step)
         skipped_steps = start_step % layout.steps % layout.window_steps
 
@@ -48,7 +53,9 @@ class Pipeline:
 
     def weights(self, start_step: Any) -> Any:
         """For each batch, 1 for a row with a record and 0 for one of padding."""
-        tf, layout, rows = tensorflow(), self._layout, self._share.rows
+        tf = tensorflow()
+        layout = self._layout
+        rows = self._share.rows
 
         def weigh(step: Any) -> Any:
             places = step % layout.steps * layout.rows + np.arange(rows.start, rows.stop, dtype=np.int64)
@@ -58,8 +65,10 @@ class Pipeline:
 
     def _lane_windows(self, lane: Any, first: Any) -> Any:
         """One lane's records for each window, from number `first` on."""
-        tf, layout = tensorflow(), self._layout
-        first_epoch, first_window = first // layout.windows, first % layout.windows
+        tf = tensorflow()
+        layout = self._layout
+        first_epoch = first // layout.windows
+        first_window = first % layout.windows
         size = layout.window_steps * layout.lane_rows
 
         def of_epoch(epoch: Any) -> Any:
@@ -70,8 +79,11 @@ class Pipeline:
 
     def _lane(self, lane: Any, epoch: Any, skipped: Any) -> Any:
         """A lane that is short of records reads on past its end: those records are the padding."""
-        tf, layout, strands = tensorflow(), self._layout, self._layout.strands
-        start, length = tf.gather(layout.lane_starts, lane), tf.gather(layout.lane_lengths, lane)
+        tf = tensorflow()
+        layout = self._layout
+        strands = self._layout.strands
+        start = tf.gather(layout.lane_starts, lane)
+        length = tf.gather(layout.lane_lengths, lane)
         shards, rotation = self._ring(epoch)
 
         def strand(number: Any) -> Any:
@@ -85,7 +97,8 @@ class Pipeline:
 
     def _ring(self, epoch: Any) -> tuple[Any, Any]:
         """The epoch's order of the shards, and the record that it begins at."""
-        tf, seed = tensorflow(), self._order.seed
+        tf = tensorflow()
+        seed = self._order.seed
         numbers = tf.range(self._files.count, dtype=tf.int64)
         if not self._order.shuffle:
             return numbers, 0
@@ -94,7 +107,9 @@ class Pipeline:
 
     def _picks(self, number: Any, size: Any) -> Any:
         """For a window that has `size` records of each of this host's lanes, one lane after another."""
-        tf, layout, lanes = tensorflow(), self._layout, self._lanes
+        tf = tensorflow()
+        layout = self._layout
+        lanes = self._lanes
         picks = self._shuffled(number, size) if self._order.shuffle else tf.range(size)[None]
         picks = tf.reshape(picks + size * tf.range(len(lanes))[:, None], [len(lanes), -1, layout.lane_rows])
         picks = tf.reshape(tf.transpose(picks, [1, 0, 2]), [-1, len(lanes) * layout.lane_rows])
@@ -102,7 +117,8 @@ class Pipeline:
         return picks[:, first : first + self._share.batch_size]
 
     def _shuffled(self, number: Any, size: Any) -> Any:
-        tf, layout = tensorflow(), self._layout
+        tf = tensorflow()
+        layout = self._layout
         lanes = tf.constant(list(self._lanes), tf.int64)[:, None]
         first = number % layout.windows * (layout.window_steps * layout.lane_rows)
         places = first + tf.cast(tf.range(size), tf.int64)[None]
@@ -120,13 +136,16 @@ def _batches_of(records: Any, picks: Any) -> Any:
 class _Files:
     """The shards as tensors."""
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
+    def __init__(self, shards: Sequence[RecordShard]) -> None:
         tf = tensorflow()
-        self.count, self._total = len(shards), sum(shard.records for shard in shards)
+        self.count = len(shards)
+        self._total = sum(shard.records for shard in shards)
         self._paths = tf.constant([os.fsencode(shard.path) for shard in shards])
         self._kinds = tf.constant([shard.compression for shard in shards])
         self._records = tf.constant([shard.records for shard in shards], tf.int64)
-        marks = [shard.marks if tfrecord.can_seek() else shard.marks[:1] for shard in shards]
+        marks = [shard.marks for shard in shards]
+        if not tfrecord.can_seek():
+            marks = [some[:1] for some in marks]
         starts = np.cumsum([0, *map(len, marks)])
         self._marks = tf.constant(np.concatenate(marks), tf.int64)
         facts = [(shard.first, shard.stride, start, len(some)) for shard, start, some in zip(shards, starts, marks)]
@@ -171,7 +190,9 @@ def _ended_early(path: Any) -> Any:
 
 def _side_by_side(lanes: range, dataset_of: Callable[[Any], Any]) -> Any:
     """An element of each lane in turn, read in parallel."""
-    tf, numbers, count = tensorflow(), _range(lanes.start, lanes.stop), len(lanes)
+    tf = tensorflow()
+    numbers = _range(lanes.start, lanes.stop)
+    count = len(lanes)
     if is_tensorflow_2():
         return numbers.interleave(
             as_is(dataset_of), count, num_parallel_calls=tf.data.experimental.AUTOTUNE, **in_order()

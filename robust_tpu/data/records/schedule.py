@@ -19,8 +19,11 @@ from ...base.extras import tensorflow
 from ..golden import spread
 
 SHUFFLE_WINDOW = 32_768
-FEWEST_READERS, _MOST_READERS, _SHARDS_A_READER = 16, 64, 4
-WIDE, WIDE_LANES = "wide", 256
+FEWEST_READERS = 16
+_MOST_READERS = 64
+_SHARDS_A_READER = 4
+WIDE = "wide"
+WIDE_LANES = 256
 _ORDERED_WINDOW = 1024
 SHARDS, ROTATION, ROWS = range(3)  # What a random key is drawn for.
 _KEY_BITS = 31
@@ -55,7 +58,8 @@ class Layout(NamedTuple):
         if not order.shuffle:
             return cls(records, rows, padded, 1, 1, _ceil(_ORDERED_WINDOW, rows))
         if order.is_wide:
-            readers, most_lanes = _MOST_READERS, WIDE_LANES
+            readers = _MOST_READERS
+            most_lanes = WIDE_LANES
         else:
             readers = most_lanes = min(shards, max(FEWEST_READERS, min(shards // _SHARDS_A_READER, _MOST_READERS)))
         lanes = max(count for count in range(1, most_lanes + 1) if rows % count == 0)

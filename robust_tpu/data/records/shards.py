@@ -19,14 +19,14 @@ from ...datafiles import files, tfrecord
 from ...datafiles.files import File
 from ...errors import Problem
 from .. import audit, indexing, parallel
-from ..budget import Progress
+from ..budget import ScanProgress
 from ..cache import Cache, CacheEntry, Header, Index
 
 _STAT_THREADS = 32
 _MARKS_IN_ALL = 4096  # A few files get more marks each, so that 256 readers skip little.
 
 
-class Shard(NamedTuple):
+class RecordShard(NamedTuple):
     """`records` consecutive records of a file, after its `first`."""
 
     path: str
@@ -45,7 +45,7 @@ class BadShard(indexing.BadFile):
 
 
 class Scanned(NamedTuple):
-    shards: list[Shard]
+    shards: list[RecordShard]
     faults: list[BadShard]
     unsaved: list[str]
     doubts: list[Problem]  # Warnings of gaps and copies among the files.
@@ -63,7 +63,8 @@ def describe(paths: Sequence[str]) -> list[File]:
 
 def scan(found: Sequence[File], index_dir: storage.PathLike | None, progress: str) -> Scanned:
     """Read every record of the files that have no index yet."""
-    cache, reporter = Cache("records", lambda _: [[]], "", index_dir), Reporter("records", style=progress)
+    cache = Cache("records", lambda _: [[]], "", index_dir)
+    reporter = Reporter("records", style=progress)
     tensorflow()  # On this thread, and before any deadline.
     scan_one = functools.partial(_scan, most_marks=max(_MARKS_IN_ALL // max(len(found), 1), tfrecord.MOST_MARKS))
     indexed = indexing.index_files(found, cache, scan_one, reporter, parallel.Pool(parallel.cores()))
@@ -78,17 +79,19 @@ def _content(index: Index) -> Hashable:
     return index.header["records"], index.header["checksum"], index.header.get("digest")
 
 
-def _shard(path: str, index: Index) -> Shard:
+def _shard(path: str, index: Index) -> RecordShard:
     known = {name: index.header[name] for name in ("records", "checksum", "compression", "stride")}
-    return Shard(path, **known, marks=np.frombuffer(index.body, "<i8"))
+    return RecordShard(path, **known, marks=np.frombuffer(index.body, "<i8"))
 
 
-def _scan(file: File, _entry: CacheEntry, report: Callable[[Progress], None], most_marks: int) -> tuple[Header, bytes]:
+def _scan(
+    file: File, _entry: CacheEntry, report: Callable[[ScanProgress], None], most_marks: int
+) -> tuple[Header, bytes]:
     deadline = Deadline(files.REMOTE_TIMEOUT)
 
     def advance(read: int) -> None:
         deadline.restart()
-        report(Progress(read))
+        report(ScanProgress(read))
 
     def read() -> tuple[str, tfrecord.Scan]:
         with files.naming_errors(file.path):
@@ -129,4 +132,5 @@ def _describe(path: str) -> File:
     if not storage.is_remote(path):
         return files.describe(path)
     info = files.guarded(path, lambda: tensorflow().io.gfile.stat(path))
-    return File(path, -1 if info.is_directory else info.length, f"{info.length} {info.mtime_nsec}")
+    size = -1 if info.is_directory else info.length
+    return File(path, size, f"{info.length} {info.mtime_nsec}")

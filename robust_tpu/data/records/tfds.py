@@ -11,9 +11,9 @@ from ...base.extras import require
 from ...datafiles.files import File
 from ...datafiles.tfrecord import FRAME_BYTES, TFRECORD, tfds_format
 from ...errors import CorpusError
-from .. import indexing
+from .. import audit, indexing
 from . import shards
-from .shards import Shard
+from .shards import RecordShard
 
 
 def builder_of(dataset: Any, data_dir: storage.PathLike | None) -> Any:
@@ -38,7 +38,7 @@ def builder_of(dataset: Any, data_dir: storage.PathLike | None) -> Any:
     return dataset
 
 
-def split_parts(builder: Any, split: Any) -> list[Shard]:
+def split_parts(builder: Any, split: Any) -> list[RecordShard]:
     """The split's records, as TFDS recorded them."""
     try:
         wanted = builder.info.splits[split].file_instructions
@@ -48,20 +48,27 @@ def split_parts(builder: Any, split: Any) -> list[Shard]:
     return [_part(builder, instruction) for instruction in wanted]
 
 
-def verified(builder: Any, parts: list[Shard], scan: bool, skip_bad_shards: bool, progress: str) -> list[Shard]:
+def verified(
+    builder: Any, parts: list[RecordShard], scan: bool, skip_bad_shards: bool, progress: str
+) -> list[RecordShard]:
     """The files are scanned only on request, or if their sizes do not add up to what TFDS recorded."""
     paths = {part.path for part in parts}
     counts: dict[str, int] = {}
     sizes: dict[str, int] = {}
     suspect: list[File] = []
     for info in builder.info.splits.values():
-        all_parts = [_part(builder, instruction) for instruction in info.file_instructions] if info.num_examples else []
-        if paths.intersection(part.path for part in all_parts):
-            found = shards.describe([part.path for part in all_parts])
-            counts.update((part.path, part.records) for part in all_parts)
-            sizes.update((file.path, file.size) for file in found)
-            suspect += found if scan or not _sizes_add_up(found, info) else []
+        if not info.num_examples:
+            continue
+        all_parts = [_part(builder, instruction) for instruction in info.file_instructions]
+        if paths.isdisjoint(part.path for part in all_parts):
+            continue
+        found = shards.describe([part.path for part in all_parts])
+        counts.update((part.path, part.records) for part in all_parts)
+        sizes.update((file.path, file.size) for file in found)
+        if scan or not _sizes_add_up(found, info):
+            suspect += found
     scanned = shards.scan([file for file in suspect if file.path in paths], None, progress)
+    audit.warn(scanned.doubts)
     faults = _faults(scanned, counts)
     good = [part._replace(checksum=sizes[part.path]) for part in parts if part.path not in faults]
     indexing.require_good(list(faults.values()), bool(good), skip_bad_shards)
@@ -73,10 +80,10 @@ def _require_prepared(folder: Any) -> None:
         raise CorpusError(f"{folder} holds no prepared dataset. Run prepare_tfds or `robust-tpu prepare` first.")
 
 
-def _part(builder: Any, instruction: Any) -> Shard:
+def _part(builder: Any, instruction: Any) -> RecordShard:
     path = posixpath.join(os.fspath(builder.data_dir), posixpath.basename(os.fspath(instruction.filename)))
     records = instruction.take if instruction.take >= 0 else instruction.num_examples  # The latter in TFDS 3.
-    return Shard(storage.absolute(path), int(records), checksum=0, first=int(instruction.skip))
+    return RecordShard(storage.absolute(path), int(records), checksum=0, first=int(instruction.skip))
 
 
 def _sizes_add_up(found: list[File], info: Any) -> bool:
@@ -85,7 +92,7 @@ def _sizes_add_up(found: list[File], info: Any) -> bool:
     return info.num_bytes in (size, size - FRAME_BYTES * info.num_examples)
 
 
-def _with_marks(parts: list[Shard], scanned: list[Shard]) -> list[Shard]:
+def _with_marks(parts: list[RecordShard], scanned: list[RecordShard]) -> list[RecordShard]:
     marks = {one.path: {"stride": one.stride, "marks": one.marks} for one in scanned}
     return [part._replace(**marks.get(part.path, {})) for part in parts]  # type: ignore[arg-type]
 

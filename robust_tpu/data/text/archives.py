@@ -40,7 +40,8 @@ def _zstd_frames(file: io.BufferedReader[Any]) -> Iterator[bytes]:
     """The library's own reader takes a truncated frame for the end. Its output has no bound, so its input is small."""
     zstd = require("zstandard", extra="zstd", feature="Reading zstd")
     new_frame = zstd.ZstdDecompressor(max_window_size=1 << 31).decompressobj  # As `zstd --long=31` needs.
-    frame, unpacked = new_frame(), bytearray()
+    frame = new_frame()
+    unpacked = bytearray()
     for chunk in _chunks(file):
         for start in range(0, len(chunk), _ZSTD_INPUT_BYTES):
             data = chunk[start : start + _ZSTD_INPUT_BYTES]

@@ -13,9 +13,9 @@ from ...base.output import log
 from ...errors import CorpusError
 from .. import fingerprint
 from ..batches import Batches, Share
+from .epoch import BlockStore, Stream
 from .formats import Encoder, Tokens
 from .schedule import Layout, Order
-from .stream import BlockStore, Stream
 
 Batch = Dict[str, Any]
 Spec = Dict[str, Tuple[str, Tuple[int, ...]]]
@@ -107,13 +107,18 @@ class TextBatches(TokenBatches):
         if layout.dropped and not self.order.shuffle_shards:
             log.warning(
                 "Leaving out the last %d of %d tokens, which do not fill a batch. pad_last_batch=True covers them.",
-                *(layout.dropped, layout.num_tokens),
+                layout.dropped,
+                layout.num_tokens,
             )
         first_epoch, step = divmod(start_step, layout.batches)
         for epoch in range(first_epoch, self.epochs):
             log.info(
                 "Epoch %d of %d: %d batches, leaving out %d of %d tokens",
-                *(epoch + 1, self.epochs, layout.batches, layout.dropped, layout.num_tokens),
+                epoch + 1,
+                self.epochs,
+                layout.batches,
+                layout.dropped,
+                layout.num_tokens,
             )
             yield epoch, step
             step = 0

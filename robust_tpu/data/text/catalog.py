@@ -22,7 +22,7 @@ from ...datafiles.files import File
 from ...errors import CorpusError
 from ..cache import Cache, CacheEntry, Index
 from ..indexing import BadFile
-from . import index as indexes, inventory, text_file
+from . import inventory, local_corpus, text_file
 from .formats import Scanner
 from .inventory import Inventory, Summary
 from .shard import BLOCK
@@ -60,13 +60,16 @@ class Cataloguer:
     """Finds or makes the catalog of some files."""
 
     def __init__(self, found: Sequence[File], scanner: Scanner, index_dir: storage.PathLike, progress: str) -> None:
-        self._found, self._scanner, self._index_dir, self._progress = found, scanner, index_dir, progress
+        self._found = found
+        self._scanner = scanner
+        self._index_dir = index_dir
+        self._progress = progress
         self._limit = scanner.reading.max_bad_documents
         self._place = self.new_cache().entry_for_all(found, _SUFFIX)
 
     def new_cache(self) -> Cache:
         """Each lists `index_dir` anew."""
-        return indexes.cache_of(self._scanner, self._index_dir, only_shared=True)
+        return local_corpus.cache_of(self._scanner, self._index_dir, only_shared=True)
 
     def load(self) -> Catalog | None:
         saved = self._place.load()
@@ -77,9 +80,7 @@ class Cataloguer:
         most_bad = max((len(one.bad_documents) for one in summaries), default=0)
         if header["max_bad_documents"] != self._limit and (header["faults"] or most_bad > self._limit):
             return None  # This limit refuses other files.
-        faults = [
-            text_file.BadDocument(what) if is_document else BadFile(what) for what, is_document in header["faults"]
-        ]
+        faults = [_fault(what, is_document) for what, is_document in header["faults"]]
         stored = [Stored(*one) for one in header["stored"]]
         return self._catalog(Inventory(summaries, faults, header["digest"]), stored, np.frombuffer(saved.body, SPAN))
 
@@ -90,8 +91,9 @@ class Cataloguer:
         lacking = [file for file in self._found if file not in entries]
         faults: list[BadFile] = []
         if lacking:
-            scanned = indexes.scan(lacking, self._scanner, cache, self._progress)
-            faults, cache = scanned.faults, self.new_cache()
+            scanned = local_corpus.scan(lacking, self._scanner, cache, self._progress)
+            faults = scanned.faults
+            cache = self.new_cache()
             entries.update(self._describe(list(scanned.indexes), cache))
             if len(entries) + len(faults) != len(self._found):
                 raise self._changed()
@@ -150,6 +152,10 @@ class Cataloguer:
 
     def _changed(self) -> CorpusError:
         return transient(CorpusError(f"{self._index_dir} changed while it was read. Try again."))
+
+
+def _fault(what: str, is_document: bool) -> BadFile:
+    return text_file.BadDocument(what) if is_document else BadFile(what)
 
 
 def _entry(file: File, index: Index) -> _Entry:

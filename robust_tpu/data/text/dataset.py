@@ -14,7 +14,7 @@ from ...errors import ConfigError
 from .. import batches as stepwise, keras_fit
 from ..batches import Share
 from ..feed import Feed, batch_size_from
-from . import opening, tf_input, tfrecords
+from . import export, opening, tf_input
 from .batches import Batch, TextBatches
 from .bilm import advice, options as bilm_options, words
 from .bilm.encoder import WordEncoder
@@ -103,7 +103,8 @@ class ShardedLMDataset:
         order = Order(stepwise.check_seed(seed), 0, not test, bool(shuffle_on_load))
         self._host = stepwise.check_host(host_index, host_count)
         self._start_step = arguments.integer("start_step", start_step, minimum=0)
-        self._vocab, self._progress = vocab, progress
+        self._vocab = vocab
+        self._progress = progress
 
         scanner, encoder = _format(vocab, ReadOptions.of(encoding, text_field, max_bad_documents))
         found = opening.find(filepattern, index_dir, held_out)
@@ -230,7 +231,8 @@ class ShardedLMDataset:
             ConfigError: The options do not match the vocabulary or the dataset.
             CorpusError: The fingerprint differs.
         """
-        batches, encoder = self._batches, self._batches.encoder
+        batches = self._batches
+        encoder = self._batches.encoder
         if not isinstance(encoder, WordEncoder):
             arguments.refuse("vocab", "Tokenizer", "bilm trains on words", "Pass a Vocabulary.")
         problems = bilm_options.problems(options, batches, encoder)
@@ -345,7 +347,7 @@ class ShardedLMDataset:
             CorpusError: The folder holds an export of other data, or cannot be written.
         """
         share = self._share(batch_size, num_steps)
-        tfrecords.export(self._batches, Share(share.global_rows, 0, 1, num_steps), folder, self._progress)
+        export.write(self._batches, Share(share.global_rows, 0, 1, num_steps), folder, self._progress)
 
     def _share(self, batch_size: Any, num_steps: int) -> Share:
         return Share(

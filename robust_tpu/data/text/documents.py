@@ -14,7 +14,9 @@ from ..indexing import BadFile
 from . import parquet, text_file
 
 MAX_DOCUMENT_BYTES = 1 << 26
-LINES, JSON_LINES, PARQUET = "lines", "jsonl", "parquet"
+LINES = "lines"
+JSON_LINES = "jsonl"
+PARQUET = "parquet"
 DEFAULT_FIELD = "text"
 _ENDING = r"(-\d+-of-\d+)?(\.(gz|gzip|bz2|xz|zst|zstd))?$"
 _SUFFIXES = {JSON_LINES: r"\.(jsonl|ndjson|jsonlines|json)", PARQUET: r"\.(parquet|parq|pq)"}
@@ -23,7 +25,10 @@ _PARQUET_CHARACTERS = 1 << 18  # Rows are passed on in groups of this size, as l
 
 
 def format_of(path: str) -> str:
-    return next((name for name, suffix in _SUFFIXES.items() if re.search(suffix + _ENDING, path.lower())), LINES)
+    for name, suffix in _SUFFIXES.items():
+        if re.search(suffix + _ENDING, path.lower()):
+            return name
+    return LINES
 
 
 def is_table(path: str) -> bool:
@@ -55,7 +60,10 @@ def require_no_column(path: str, chunk: bytes, field: str) -> None:
     if not is_table(path):
         return
     header = chunk[:_HEADER_BYTES].decode(errors="ignore").replace("\0", "").splitlines()[:1]
-    columns = [name.strip() for mark in ",;\t" for row in csv.reader(header, delimiter=mark) for name in row]
+    columns: set[str] = set()
+    for delimiter in ",;\t":
+        for row in csv.reader(header, delimiter=delimiter):
+            columns.update(name.strip() for name in row)
     if field != DEFAULT_FIELD or field in columns:
         fix = "Convert it to JSON Lines or Parquet. To train on its raw lines, end its name in .txt."
         raise BadFile(f"{path}: a CSV or TSV file, from which text_field={field!r} cannot be read. {fix}")
@@ -73,7 +81,9 @@ class Documents:
     """Blank lines are no documents, but a field that is empty is one."""
 
     def __init__(self, source: Source, reading: ReadOptions) -> None:
-        self._source, self._reading, self._format = source, reading, format_of(source.path)
+        self._source = source
+        self._reading = reading
+        self._format = format_of(source.path)
         self.bad = text_file.BadDocuments(source.path, reading.max_bad_documents)
         self.done = 0.0  # The share of the file that has been read.
         self.looks_like_json: bool | None = None  # Although it is read as lines.
@@ -82,12 +92,14 @@ class Documents:
         """The documents in groups of at least so many characters, apart from the last."""
         group: list[str] = []
         size = 0
-        for some in self._rows() if self._format == PARQUET else self._lines():
+        chunks = self._rows() if self._format == PARQUET else self._lines()
+        for some in chunks:
             group += some
             size += sum(map(len, some)) + len(some)
             if size >= characters or not some:  # Yielding an empty group shows progress through blank lines.
                 yield group
-                group, size = [], 0
+                group = []
+                size = 0
         yield group
 
     def _lines(self) -> Iterator[list[str]]:
@@ -127,7 +139,8 @@ class Documents:
             if size >= _PARQUET_CHARACTERS:
                 self.done = rows.share_read
                 yield some
-                some, size = [], 0
+                some = []
+                size = 0
         yield some
 
     def _text_of(self, record: dict[str, Any]) -> str:

@@ -15,7 +15,8 @@ from typing import Iterator, TypeVar
 from ...base.deadline import wait_until
 
 T = TypeVar("T")
-_QUIET_SECONDS, _WAIT_SECONDS = 0.5, 30.0
+_QUIET_SECONDS = 0.5
+_WAIT_SECONDS = 30.0
 
 _exiting = threading.Event()
 _working: set[object] = set()

@@ -10,7 +10,7 @@ import numpy as np
 from ...base.arrays import Array
 from ...datafiles.files import File
 from .. import parallel
-from ..budget import Progress
+from ..budget import ScanProgress
 from ..cache import CacheEntry, Header
 from .documents import ReadOptions
 
@@ -35,7 +35,7 @@ class Scanner(abc.ABC):
         """All that decides the file's index, apart from its content. Further keys are those of earlier releases."""
 
     @abc.abstractmethod
-    def __call__(self, file: File, entry: CacheEntry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
+    def __call__(self, file: File, entry: CacheEntry, report: Callable[[ScanProgress], None]) -> tuple[Header, bytes]:
         """Index the file, and write its copy if it needs one."""
 
 

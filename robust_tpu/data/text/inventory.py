@@ -67,7 +67,9 @@ class Inventory:
     """`shards` are the files that hold text, and `faults` says what is wrong with those that could not be read."""
 
     def __init__(self, summaries: Sequence[Summary], faults: Sequence[BadFile], digest: str) -> None:
-        self.summaries, self.faults, self.digest = summaries, faults, digest
+        self.summaries = summaries
+        self.faults = faults
+        self.digest = digest
         self.shards = [one for one in summaries if one.sentences]
         self.empty = [one.path for one in summaries if not one.sentences]
         self.bad_documents = [f"{one.path}, {fault}" for one in summaries for fault in one.bad_documents]

@@ -13,11 +13,11 @@ from ...datafiles.files import File
 from .. import audit
 from ..cache import Cache
 from ..indexing import abridged
-from . import documents, index
+from . import documents, local_corpus
 from .catalog import Cataloguer
+from .epoch import BlockStore
 from .formats import Scanner
-from .stream import BlockStore
-from .streaming import StreamedCorpus
+from .streamed_corpus import StreamedCorpus
 
 _NO_TRAINING_TEXT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|held.?out|vocab|vocabulary)(?![a-z])")
 
@@ -77,10 +77,10 @@ def open_corpus(
     found: Sequence[File], scanner: Scanner, index_dir: storage.PathLike | None, cache_limit: int | None, progress: str
 ) -> BlockStore:
     if cache_limit is None:
-        cache = index.cache_of(scanner, index_dir)
+        cache = local_corpus.cache_of(scanner, index_dir)
         if scanner.reuses:
             _warn_of_other_scan(found, cache)
-        return index.Corpus(found, scanner, progress, cache)
+        return local_corpus.LocalCorpus(found, scanner, progress, cache)
     if index_dir is None:
         arguments.refuse("cache_limit", cache_limit, "needs a folder to stream from", "Pass index_dir too.")
     if not scanner.reuses:

@@ -20,7 +20,8 @@ class Rows:
     """Iterates over the rows, as dicts that hold the column in which `field`, a name or a dotted path, is found."""
 
     def __init__(self, source: Source, field: str) -> None:
-        self._source, self._field = source, field
+        self._source = source
+        self._field = field
         self._read = self._total = 0
 
     @property

@@ -22,7 +22,7 @@ _SPARSE_BYTES_A_TOKEN = 64  # No block of ids has as many, and no block of words
 _PIECE_BYTES = 1 << 16
 
 
-class Shard(NamedTuple):
+class TextShard(NamedTuple):
     path: str
     entry: CacheEntry
     local: str  # The file that the blocks are in: `path` itself, or its copy in the cache.
@@ -31,7 +31,7 @@ class Shard(NamedTuple):
     blocks: Array
 
     @classmethod
-    def of(cls, path: str, index: Index) -> Shard:
+    def of(cls, path: str, index: Index) -> TextShard:
         header, body, entry, _ = index
         local = entry.copy if header["copied"] else path
         return cls(path, entry, local, header["size"], header["sentences"], np.frombuffer(body, BLOCK))
@@ -71,12 +71,18 @@ class Shard(NamedTuple):
 
 def _read_squeezed(file: BinaryIO, size: int) -> tuple[bytes, int]:
     """Text with each run of white space made short, so that blank lines take no memory; and its stored checksum."""
-    parts, checksum, decoder = [], 0, codecs.getincrementaldecoder("utf-8")("replace")
+    parts = []
+    checksum = 0
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
     for done in range(0, size, _PIECE_BYTES):
         piece = file.read(min(size - done, _PIECE_BYTES))
         checksum = zlib.crc32(piece, checksum)
-        parts.append(re.sub(r"\s\s+", lambda run: "\n" if re.search("[\r\n]", run[0]) else " ", decoder.decode(piece)))
+        parts.append(re.sub(r"\s\s+", _squeeze, decoder.decode(piece)))
     return "".join(parts).encode(), checksum
+
+
+def _squeeze(white_space: re.Match[str]) -> str:
+    return "\n" if re.search("[\r\n]", white_space[0]) else " "
 
 
 class Indexer:
@@ -125,4 +131,5 @@ class Indexer:
         header = {"copied": copied, **facts, "size": self.position, "sentences": self._sentences}
         if copied:
             header["copy_checksum"] = self._whole_checksum
-        return header, blocks.tobytes() if self._sentences else b""
+        body = blocks.tobytes() if self._sentences else b""
+        return header, body

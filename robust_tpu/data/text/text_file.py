@@ -17,7 +17,8 @@ from ..indexing import BadFile
 from . import archives
 
 MAX_LINE_BYTES = 1 << 20
-# Those with a byte-order mark. UTF-32's little-endian one begins with UTF-16's, so it comes first.
+_MARK = "\ufeff"
+# The encodings with a byte-order mark. UTF-32's little-endian one begins with UTF-16's, so it comes first.
 _MARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _LINE_END = re.compile(rb"[\r\n]|\Z")
 _ESCAPED_BYTES = re.compile("[\ud800-\udfff]{1,4}")
@@ -44,7 +45,8 @@ class BadDocuments:
     """The documents of one file that are left out. One more than `limit` makes the file bad."""
 
     def __init__(self, path: str, limit: int = 0) -> None:
-        self._path, self._limit = path, limit
+        self._path = path
+        self._limit = limit
         self.faults: list[str] = []  # Each begins with its place, such as "line 3: ".
 
     def add(self, place: str, fault: str) -> None:
@@ -75,22 +77,26 @@ class TextFile:
     def __init__(
         self, source: Source, encoding: str | None, longest_line: int = MAX_LINE_BYTES, bad: BadDocuments | None = None
     ) -> None:
-        self._path, self._line, self._limit = source.path, 1, longest_line
+        self._path = source.path
+        self._line = 1
+        self._limit = longest_line
         self._bad_lines = bad or BadDocuments(source.path)
         self._has_escapes = False  # Whether some bytes so far could not be decoded.
         self._buffered = io.BufferedReader(source)  # Dropping it would close the source.
         chunks, packed = archives.unpack(self._buffered)
-        self._chunks, head = self._naming_damage(chunks), b""
+        self._chunks = self._naming_damage(chunks)
+        head = b""
         for chunk in self._chunks:
             head += chunk
             if len(head) >= signatures.HEAD_BYTES:
                 break
-        marked = next((name for name in _MARKED if head.startswith("\ufeff".encode(name))), None)
+        marked = _marked_encoding(head)
         self._require_text(head[: signatures.HEAD_BYTES], marked or encoding)
-        self._encoding, mark = marked or encoding or "utf-8", "\ufeff".encode(marked) if marked else b""
+        self._encoding = marked or encoding or "utf-8"
+        mark = _MARK.encode(marked) if marked else b""
         self._chunks = itertools.chain([head[len(mark) :]], self._chunks)
-        # Where the chunks begin in the file, if they are a local file's own bytes.
-        self.offset = None if packed or self._encoding != "utf-8" or storage.is_remote(self._path) else len(mark)
+        is_in_place = not packed and self._encoding == "utf-8" and not storage.is_remote(self._path)
+        self.offset = len(mark) if is_in_place else None  # Where the chunks begin, if they are the file's own bytes.
 
     def __iter__(self) -> Iterator[bytes]:
         for chunk in self._complete_lines():
@@ -98,12 +104,14 @@ class TextFile:
             self._line += _line_ends(chunk)
 
     def _complete_lines(self) -> Iterator[bytes]:
-        begun, is_skipping = b"", False
+        begun = b""
+        is_skipping = False
         for data in self._as_utf8():
             if self._passes_limit(begun, data):
                 fault = f"longer than the limit of {self._limit:,} bytes. Put one sentence or document on each line."
                 self._bad_lines.add(f"line {self._line}", fault)
-                begun, is_skipping = b" ", True  # The space keeps an earlier CR apart from this line's LF.
+                begun = b" "  # The space keeps an earlier CR apart from this line's LF.
+                is_skipping = True
             if is_skipping:
                 data = data[_first_line_bytes(data) :]
                 is_skipping = not data
@@ -157,6 +165,14 @@ class TextFile:
 
     def _bad(self, fault: str) -> BadFile:
         return BadFile(f"{self._path}, line {self._line}: {fault}")
+
+
+def _marked_encoding(head: bytes) -> str | None:
+    """The encoding that a byte-order mark at the start of `head` stands for."""
+    for name in _MARKED:
+        if head.startswith(_MARK.encode(name)):
+            return name
+    return None
 
 
 def _first_line_bytes(data: bytes) -> int:

@@ -10,7 +10,7 @@ from ...errors import ConfigError, Problem
 from .. import batches as stepwise, resume
 from ..batches import Share
 from ..feed import Feed
-from . import exit_guard, tfrecords
+from . import exit_guard, export
 from .batches import Batch, TokenBatches
 
 
@@ -23,7 +23,9 @@ def dataset(
             if tf.DeviceSpec.from_string(device.name).job not in (None, "localhost"):
                 _refuse_remote("device", device.name)
     data = _from(batches, feed, tf.constant(start_step, tf.int64), records)
-    return feed.finish(data.map(_for_keras) if supervised else data, batches.count(feed.share) - start_step)
+    if supervised:
+        data = data.map(_for_keras)
+    return feed.finish(data, batches.steps_left(feed.share, start_step))
 
 
 def estimator_dataset(
@@ -40,7 +42,7 @@ def _from(batches: TokenBatches, feed: Feed, start_step: Any, records: storage.P
     """The dataset that begins at the value that the tensor `start_step` has when an iterator is made."""
     if records is None:
         return feed.split(_generated(batches, feed.share, start_step))
-    return feed.split(tfrecords.read(batches, feed.share, records, start_step))
+    return feed.split(export.read(batches, feed.share, records, start_step))
 
 
 def _generated(batches: TokenBatches, share: Share, start_step: Any) -> Any:
@@ -67,7 +69,14 @@ def _for_keras(batch: Batch) -> tuple[Any, ...]:
     targets = {key: value for key, value in batch.items() if key.startswith("next_token_id")}
     inputs = {key: value for key, value in batch.items() if key not in targets and not key.startswith("weights")}
     weights = {key: batch["weights"] for key in targets if "weights" in batch}
-    return tuple(part if len(part) > 1 else next(iter(part.values())) for part in (inputs, targets, weights) if part)
+    return tuple(_unwrap_single(part) for part in (inputs, targets, weights) if part)
+
+
+def _unwrap_single(arrays: Batch) -> Any:
+    if len(arrays) > 1:
+        return arrays
+    (array,) = arrays.values()
+    return array
 
 
 def _refuse_remote(field: str, value: str) -> NoReturn:

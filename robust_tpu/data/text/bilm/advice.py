@@ -33,10 +33,13 @@ def warn_if_unsplit(sample: Words, max_word_length: int | None) -> None:
     share_of_words = float(np.mean(sample.lengths > room))
     share_of_text = sample.lengths[sample.lengths > _LONG_WORD_BYTES].sum() / sample.lengths.sum()
     if share_of_words > 0.5 or share_of_text > 0.5:
+        effect = ", where their characters are cut off" if max_word_length else ""
         log.warning(
             "The text does not seem to be split into words: %.0f%% of them are longer than %d bytes%s. "
             "Put spaces between the words, or use a Tokenizer.",
-            *(100 * share_of_words, room, ", where their characters are cut off" if max_word_length else ""),
+            100 * share_of_words,
+            room,
+            effect,
         )
 
 
@@ -44,11 +47,15 @@ def warn_if_not_by_frequency(encoder: WordEncoder, sample: Words) -> None:
     entries = encoder.entries
     ids = entries.table.look_up(sample, -1)
     known, counts = np.unique(ids[ids >= 0], return_counts=True)
+    if not len(known):
+        return
     top = np.argsort(-counts)[:_FREQUENT_WORDS]
-    frequent = known[top[counts[top] >= _FREQUENT_FACTOR * counts.mean()]] if len(known) else known
+    frequent = known[top[counts[top] >= _FREQUENT_FACTOR * counts.mean()]]
     if len(frequent) and np.median(frequent) > max(entries.size / 20, 5 * _FREQUENT_WORDS):
         log.warning(
             "The vocabulary is not in order of frequency: the common word %r has id %d of %d. bilm's sampled softmax "
             "takes ids for ranks, so it will train badly. For a new model, use write_vocabulary.",
-            *(entries.word(int(frequent.max())), frequent.max(), entries.size),
+            entries.word(int(frequent.max())),
+            frequent.max(),
+            entries.size,
         )

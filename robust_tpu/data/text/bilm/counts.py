@@ -10,7 +10,7 @@ from ....datafiles import files
 from ....errors import CorpusError
 from .. import opening
 from ..documents import ReadOptions
-from ..index import Corpus
+from ..local_corpus import LocalCorpus
 from .entries import IGNORED, SPECIAL
 from .scanner import WordScanner
 
@@ -54,12 +54,12 @@ def write_vocabulary(
         6
     """
     scanner = WordScanner(ReadOptions.of(encoding, text_field, max_bad_documents))
-    corpus = Corpus(opening.find(filepattern), scanner, progress)
+    corpus = LocalCorpus(opening.find(filepattern), scanner, progress)
     corpus.inventory.require_text(skip_bad_shards, max_bad_documents)
     return write(corpus, filename, max_size, min_count, progress)
 
 
-def write(corpus: Corpus, filename: storage.PathLike, max_size: int | None, min_count: int, progress: str) -> int:
+def write(corpus: LocalCorpus, filename: storage.PathLike, max_size: int | None, min_count: int, progress: str) -> int:
     arguments.integer("min_count", min_count)
     if max_size is not None:
         arguments.integer("max_size", max_size, minimum=len(SPECIAL) + 1)

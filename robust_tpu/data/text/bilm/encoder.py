@@ -64,10 +64,12 @@ class WordEncoder(formats.Encoder):
             arguments.refuse("vocab", type(self._vocab).__name__, "encodes words unlike bilm's vocabularies", fix)
 
     def batches(self, tokens: Tokens, num_steps: int, reverse: bool) -> Iterator[dict[str, Any]]:
-        run, rows = _as_words(tokens), len(tokens.items)
+        run = _as_words(tokens)
+        rows = len(tokens.items)
         heads = run.heads(self.entries.table.width)
         inputs, targets = (ids.reshape(rows, -1) for ids in self._ids(run, heads, reverse))
-        starts, lengths = run.starts.reshape(rows, -1), run.lengths.reshape(rows, -1)
+        starts = run.starts.reshape(rows, -1)
+        lengths = run.lengths.reshape(rows, -1)
         heads = heads.reshape(*starts.shape, -1)
         for first in range(0, inputs.shape[1] - 1, num_steps):
             now = np.s_[:, first : first + num_steps]
@@ -110,7 +112,8 @@ class WordEncoder(formats.Encoder):
 
 
 def _as_words(tokens: Tokens) -> Words:
-    starts, ends = tokens.items[..., 0], tokens.items[..., 1]
+    starts = tokens.items[..., 0]
+    ends = tokens.items[..., 1]
     return Words(tokens.text, (starts + tokens.offsets).ravel(), np.subtract(ends, starts, dtype=np.intp).ravel())
 
 

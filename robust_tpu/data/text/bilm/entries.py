@@ -22,20 +22,23 @@ class Entries:
 
     def __init__(self, name: str, chunks: list[bytes]) -> None:
         self._name = name
-        chunks = [chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk for chunk in chunks]
+        chunks = [chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") for chunk in chunks]
         content = b"".join(chunks)
-        parts, offset = [np.zeros((3, 0), np.int32)], 0
+        parts = [np.zeros((3, 0), np.int32)]
+        offset = 0
         for chunk in filter(None, chunks):
             parts.append(_stripped_lines(chunk, offset))
             offset += len(chunk)
         starts, lengths, counts = np.concatenate(parts, axis=1)
         self.words = Words(words.as_text(content), starts, lengths)
-        self._ignored = self._lines_equal_to(IGNORED.encode()) if IGNORED.encode() in content else np.zeros(0, int)
-        if len(self._ignored):
+        self._ignored = np.zeros(0, int)
+        if IGNORED.encode() in content:
+            self._ignored = self._lines_equal_to(IGNORED.encode())
             kept = np.delete(np.arange(len(starts)), self._ignored)
             self.words, counts = self.words.select(kept), counts[kept]
         self.size = len(counts)
-        self._blank, self._phrases = np.flatnonzero(counts == 0), np.flatnonzero(counts > 1)
+        self._blank = np.flatnonzero(counts == 0)
+        self._phrases = np.flatnonzero(counts > 1)
         self.table = WordTable(self.words)
         special = words.split(words.as_text(" ".join(SPECIAL).encode()))
         self.bos, self.eos, self.unk = self.table.look_up(special, -1).tolist()
@@ -74,7 +77,9 @@ class Entries:
             if len(ids):
                 log.warning(
                     "%s %s (%d in all). Such lines take an id, as in bilm; remove them only for a new model.",
-                    *(self._about(ids), fault, len(ids)),
+                    self._about(ids),
+                    fault,
+                    len(ids),
                 )
 
     def _about(self, ids: Array) -> str:
@@ -90,7 +95,9 @@ class Entries:
 
 def _stripped_lines(chunk: bytes, offset: int) -> Array:
     """Three rows: each line's start in the text that has `chunk` at `offset`, its length and its number of words."""
-    text = words.as_text(chunk[:-1] if chunk.endswith(b"\n") else chunk)
+    if chunk.endswith(b"\n"):
+        chunk = chunk[:-1]
+    text = words.as_text(chunk)
     bounds = words.word_bounds(text)
     lines = words.line_bounds(text, bounds)
     counts = np.diff(lines)

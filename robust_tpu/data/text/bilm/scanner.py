@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator
 
 from ....datafiles.files import File, Source
 from ... import parallel
-from ...budget import Progress
+from ...budget import ScanProgress
 from ...cache import CacheEntry, Header
 from .. import documents, formats, text_file
 from ..shard import Indexer
@@ -30,7 +30,7 @@ class WordScanner(formats.Scanner):
     def cache_keys(self, path: str) -> list[list[Any]]:
         return [self.reading.cache_key(path)]
 
-    def __call__(self, file: File, entry: CacheEntry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
+    def __call__(self, file: File, entry: CacheEntry, report: Callable[[ScanProgress], None]) -> tuple[Header, bytes]:
         if documents.format_of(file.path) != documents.LINES:
             return self._scan_documents(file, entry, report)
         try:
@@ -41,10 +41,11 @@ class WordScanner(formats.Scanner):
         return self._scan_lines(file, entry, report, skips_lines=True)
 
     def _scan_lines(
-        self, file: File, entry: CacheEntry, report: Callable[[Progress], None], skips_lines: bool
+        self, file: File, entry: CacheEntry, report: Callable[[ScanProgress], None], skips_lines: bool
     ) -> tuple[Header, bytes]:
         """A file from which lines are left out cannot be read in place."""
-        bad = text_file.BadDocuments(file.path, self.reading.max_bad_documents if skips_lines else 0)
+        limit = self.reading.max_bad_documents if skips_lines else 0
+        bad = text_file.BadDocuments(file.path, limit)
         with Source(file.path) as source:
             lines = text_file.TextFile(source, self.reading.encoding, bad=bad)
             chunks = iter(lines)
@@ -57,7 +58,7 @@ class WordScanner(formats.Scanner):
         return indexer.result(copied=offset is None, looks_like_json=is_json, bad_documents=bad.faults)
 
     def _scan_documents(
-        self, file: File, entry: CacheEntry, report: Callable[[Progress], None]
+        self, file: File, entry: CacheEntry, report: Callable[[ScanProgress], None]
     ) -> tuple[Header, bytes]:
         with Source(file.path) as source:
             texts = documents.Documents(source, self.reading)
@@ -71,7 +72,7 @@ def _index(
     parts: Iterator[tuple[bytes, float]],
     offset: int | None,
     entry: CacheEntry,
-    report: Callable[[Progress], None],
+    report: Callable[[ScanProgress], None],
 ) -> Indexer:
     """Each part is a chunk of lines, with the share of the file that is done. Without an offset, they are copied."""
     with contextlib.ExitStack() as stack:
@@ -80,8 +81,10 @@ def _index(
         for chunk, done in parts:
             # `as_text` puts one byte before the chunk, so a line end's place is the next line's start.
             indexer.add(chunk, *words.measure_sentences(words.as_text(chunk)))
+            copied_bytes = 0
             if copy:
                 copy.write(chunk)
-            report(Progress(int(done * file.size), indexer.index_bytes, indexer.position if copy else 0))
+                copied_bytes = indexer.position
+            report(ScanProgress(int(done * file.size), indexer.index_bytes, copied_bytes))
         file.require_unchanged()
     return indexer

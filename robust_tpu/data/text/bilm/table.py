@@ -31,19 +31,23 @@ class WordTable:
         slices = np.split(np.arange(size, dtype=np.int32), range(_SLICE, size, _SLICE))
         others = np.sort(np.concatenate([self._enter(entries.select(ids), ids) for ids in slices]))
         self._other_ids = np.append(others, np.int32(-1))
-        self._others = WordTable(entries.select(others), 2 * width) if width < WIDEST else _Dict(entries.select(others))
+        left_over = entries.select(others)
+        self._others = WordTable(left_over, 2 * width) if width < WIDEST else _Dict(left_over)
         self.repeats += others[self._others.repeats].tolist()
 
     def look_up(self, words: Words, missing: int, heads: Array | None = None) -> Array:
         """The ids of `words`, with `missing` for those that are no entry. Pass their `heads(width)` if at hand."""
-        ids = self.find(words, None if heads is None else heads.copy())
+        if heads is not None:
+            heads = heads.copy()
+        ids = self.find(words, heads)
         ids[ids < 0] = missing
         return ids
 
     def find(self, words: Words, heads: Array | None = None) -> Array:
         """The ids of `words`, or -1. It overwrites their `heads`."""
         keys = self._keys_of(words, heads)
-        slots, is_long = self._home(keys), words.lengths >= self.width
+        slots = self._home(keys)
+        is_long = words.lengths >= self.width
         long = np.flatnonzero(is_long)
         slots[long] = 0  # They are not in this table, so avoid the cache misses.
         ids = self._slots.take(slots)
@@ -63,7 +67,8 @@ class WordTable:
         slots = self._home(keys)
         pending = np.flatnonzero(words.lengths < self.width)
         for probe in range(_PROBES):
-            wanted, mine = slots[pending] + probe, ids[pending]
+            wanted = slots[pending] + probe
+            mine = ids[pending]
             free = self._slots[wanted] < 0
             self._slots[wanted[free][::-1]] = mine[free][::-1]
             lost = np.flatnonzero(self._slots[wanted] != mine)
@@ -95,7 +100,8 @@ class WordTable:
 
 def _usual_width(entries: Words) -> int:
     """Wider in scripts with several bytes to a letter, so that most words need one look-up. It changes no result."""
-    return HEAD if np.count_nonzero(entries.lengths >= HEAD) <= len(entries.lengths) / 2 else 2 * HEAD
+    most_are_long = np.count_nonzero(entries.lengths >= HEAD) > len(entries.lengths) / 2
+    return 2 * HEAD if most_are_long else HEAD
 
 
 class _Dict:

@@ -118,7 +118,8 @@ class Vocabulary:
             The ids as int32, between those of `<S>` and `</S>`.
         """
         first, last = (self.eos, self.bos) if reverse else (self.bos, self.eos)
-        return np.array([first, *map(self.word_to_id, sentence.split() if split else sentence), last], np.int32)
+        tokens = sentence.split() if split else sentence
+        return np.array([first, *map(self.word_to_id, tokens), last], np.int32)
 
 
 class UnicodeCharsVocabulary(Vocabulary):
@@ -199,7 +200,8 @@ class UnicodeCharsVocabulary(Vocabulary):
             A row for each word, between those for `<S>` and `</S>`.
         """
         first, last = (self.eos_chars, self.bos_chars) if reverse else (self.bos_chars, self.eos_chars)
-        return np.vstack([first, self._spell(list(sentence.split() if split else sentence)), last])
+        tokens = sentence.split() if split else sentence
+        return np.vstack([first, self._spell(list(tokens)), last])
 
     def _spell(self, some: list[str]) -> Array:
         encoded = [word.encode("utf-8", "ignore") for word in some]
@@ -212,7 +214,8 @@ class UnicodeCharsVocabulary(Vocabulary):
 
 
 def _read(path: str, encoding: str | None) -> list[bytes]:
-    chunks, size = [], 0
+    chunks = []
+    size = 0
     try:
         with files.Source(path) as source:
             for chunk in text_file.TextFile(source, encoding):

@@ -48,7 +48,8 @@ class Backend(abc.ABC):
 class SentencePiece(Backend):
     def __init__(self, model: bytes) -> None:
         library = require("sentencepiece", extra="sentencepiece", feature="A SentencePiece model")
-        self._model, self._processor = model, library.SentencePieceProcessor()
+        self._model = model
+        self._processor = library.SentencePieceProcessor()
         self._processor.LoadFromSerializedProto(model)
         self.key, self.size = hashlib.sha256(model).hexdigest(), self._processor.get_piece_size()
 
@@ -76,7 +77,8 @@ class SentencePiece(Backend):
 class HuggingFace(Backend):
     def __init__(self, description: str | bytes, add_special_tokens: bool) -> None:
         library = require("tokenizers", extra="tokenizers", feature="A tokenizer.json")
-        self._description, self._add_special_tokens = description, add_special_tokens
+        self._description = description
+        self._add_special_tokens = add_special_tokens
         settings: dict[str, Any] = {**json.loads(description), "truncation": None, "padding": None}
         if settings["model"].get("dropout"):
             settings["model"]["dropout"] = None
@@ -111,9 +113,14 @@ def _digest_of_effect(description: str, add_special_tokens: bool) -> str:
         settings["post_processor"] = None
     model = settings["model"]
     vocab = model.pop("vocab", None)
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.pop("merges", ())]
+    merges = [_as_pair(merge) for merge in model.pop("merges", ())]
     effect = [vocab, merges, _without_defaults(settings)]
     return hashlib.sha256(json.dumps(effect, sort_keys=True).encode()).hexdigest()
+
+
+def _as_pair(merge: str | list[str]) -> list[str]:
+    """Earlier versions of the library write a merge as one string."""
+    return merge.split(" ") if isinstance(merge, str) else merge
 
 
 def _without_defaults(value: Any) -> Any:
@@ -142,7 +149,8 @@ class Function(Backend):
     is_library = False
 
     def __init__(self, function: Callable[[str], Any], name: str | None) -> None:
-        self._function, self.is_known = function, name is not None
+        self._function = function
+        self.is_known = name is not None
         # A restarted script numbers its functions alike, and so replaces its old files instead of adding to them.
         unnamed = f"{getattr(function, '__qualname__', type(function).__name__)} {next(_function_numbers)}"
         self.key = f"named {name}" if self.is_known else f"unnamed {unnamed}"

@@ -16,7 +16,7 @@ from ....base.arrays import Array
 from ....base.blocking import CallThread
 from ....datafiles.files import File, Source
 from ... import parallel
-from ...budget import Progress
+from ...budget import ScanProgress
 from ...cache import CacheEntry, Header
 from .. import documents, formats
 from ..formats import Located, Tokens
@@ -29,7 +29,9 @@ _PROCESS_BYTES = 32 << 20
 
 
 def _stored_type(backend: Backend) -> Any:
-    return np.dtype("<u2" if backend.size and backend.size < 2**16 else "<u4")
+    if backend.size and backend.size < 2**16:
+        return np.dtype("<u2")
+    return np.dtype("<u4")
 
 
 @dataclass
@@ -52,17 +54,19 @@ class SubwordScanner(formats.Scanner):
         tokenizers = filter(None, [self.backend.key, self.backend.former_key])
         return [[*self.reading.cache_key(path), tokenizer, *start] for tokenizer in tokenizers]
 
-    def __call__(self, file: File, entry: CacheEntry, report: Callable[[Progress], None]) -> tuple[Header, bytes]:
-        indexer, stored = Indexer(0), _stored_type(self.backend)
+    def __call__(self, file: File, entry: CacheEntry, report: Callable[[ScanProgress], None]) -> tuple[Header, bytes]:
+        indexer = Indexer(0)
+        stored = _stored_type(self.backend)
         with Source(file.path) as source, entry.writing_copy() as copy:
             texts = documents.Documents(source, self.reading)
-            for ids, done in self._encode_ahead(texts) if self.backend.is_library else self._encode(texts):
+            encode = self._encode_ahead if self.backend.is_library else self._encode
+            for ids, done in encode(texts):
                 ends = np.flatnonzero(ids == END) + 1
                 sizes = np.diff(ends, prepend=0)
                 chunk = ids.astype(stored).tobytes()
                 indexer.add(chunk, (ends - sizes) * stored.itemsize, sizes)
                 copy.write(chunk)
-                report(Progress(int(done * file.size), indexer.index_bytes, indexer.position))
+                report(ScanProgress(int(done * file.size), indexer.index_bytes, indexer.position))
             file.require_unchanged()
         return indexer.result(copied=True, looks_like_json=texts.looks_like_json, bad_documents=texts.bad.faults)
 
@@ -88,7 +92,8 @@ class SubwordEncoder(formats.Encoder):
     window_blocks = 32  # An id takes far less memory than a word.
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.backend, self._eos = tokenizer._backend, tokenizer.eos
+        self.backend = tokenizer._backend
+        self._eos = tokenizer.eos
         self.bos = tokenizer._added_bos
         self.id_type = _stored_type(self.backend)
         self._marker = np.iinfo(self.id_type).max
@@ -124,7 +129,8 @@ class SubwordEncoder(formats.Encoder):
         return {"token_ids": ids[:, :-1], "next_token_id": ids[:, 1:]}
 
     def sentences(self, tokens: Tokens, reverse: bool) -> Iterator[tuple[Array, Array | None]]:
-        ids, ends = self._ids(tokens)[0].astype(np.int32), (np.flatnonzero(self.markers(tokens)) + 1).tolist()
+        ids = self._ids(tokens)[0].astype(np.int32)
+        ends = (np.flatnonzero(self.markers(tokens)) + 1).tolist()
         return ((ids[first:last], None) for first, last in zip(ends, ends[1:]))
 
     def _ids(self, tokens: Tokens) -> Array:

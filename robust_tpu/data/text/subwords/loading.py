@@ -48,9 +48,15 @@ class Model(NamedTuple):
         return number
 
 
+def start_token_to_add(bos: int | None, eos: int | None) -> int | None:
+    """A start token that is the end token too is not added, since one already stands between any two documents."""
+    return None if bos == eos else bos
+
+
 def _only(field: str, value: object, found: list[int], role: str) -> int:
     if len(found) != 1:
-        rule = f"the tokenizer has {'more than one token' if found else 'no token'} that is known to {role} a text"
+        how_many = "more than one token" if found else "no token"
+        rule = f"the tokenizer has {how_many} that is known to {role} a text"
         arguments.refuse(field, value, rule, f"Pass the {role} token, or its id.")
     return found[0]
 

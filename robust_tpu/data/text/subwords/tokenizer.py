@@ -61,18 +61,20 @@ class Tokenizer:
             arguments.refuse("name", name, "only a function needs one", "Leave it out.")
         self._eos = model.end_id(eos)
         self._bos = model.start_id(bos)
-        self._added_bos = None if self._bos == self._eos else self._bos
+        self._added_bos = loading.start_token_to_add(self._bos, self._eos)
         self._warn_of_template(bool(add_special_tokens))
 
     def _warn_of_template(self, is_applied: bool) -> None:
         before, after = self._backend.template
         if is_applied and after[-1:] == [self._eos]:
+            also = " and pass bos=True" if before else ""
             log.warning(
                 "The tokenizer's template ends in the end token, so each document gets it twice. For a new run, drop "
                 "add_special_tokens%s.",
-                " and pass bos=True" if before else "",
+                also,
             )
-        if not is_applied and self._bos is None and not after and before[:1] not in ([], [self._eos]):
+        expects_start = bool(before) and before[0] != self._eos and not after
+        if expects_start and not is_applied and self._bos is None:
             log.warning("The tokenizer's model expects a start token, which no document gets. For it, pass bos=True.")
 
     @property

@@ -99,7 +99,8 @@ class Stream:
 
         def read_ahead(reader: Reader, group: int, first_row: int) -> Iterator[Array]:
             starts = positions[first_row : first_row + group_rows]
-            done, columns = 0, turns - group * turns // len(first_rows)
+            done = 0
+            columns = turns - group * turns // len(first_rows)
             while done < length:
                 size = min(columns * width, length - done)
                 text, items = self._window(*reader.covering(first_row, starts + done, size + 1), size + 1)
@@ -129,7 +130,8 @@ class Stream:
 
 
 def _join_sentences(items: Array, firsts: Array, sizes: Array, reverse: bool, padding: int) -> Array:
-    marker, step = items[-1:], -1 if reverse else 1
+    marker = items[-1:]
+    step = -1 if reverse else 1
     parts = []
     for first, size in zip(firsts.tolist(), sizes.tolist()):
         parts += [marker, items[first : first + size - 1][::step]]
@@ -138,7 +140,8 @@ def _join_sentences(items: Array, firsts: Array, sizes: Array, reverse: bool, pa
 
 def _join_tokens(items: Array, firsts: Array, sizes: Array, reverse: bool, padding: int) -> Array:
     """The items' numbers are a sum of steps to the neighbouring item, with a jump at each sentence's marker."""
-    marks, end = np.cumsum(sizes) - sizes, sizes.sum()
+    marks = np.cumsum(sizes) - sizes
+    end = sizes.sum()
     step, origins = (-1, firsts + sizes - 1 + marks) if reverse else (1, firsts - 1 - marks)
     numbers = np.full(end + padding, step, np.intp)
     numbers[marks] += np.diff(origins, prepend=step)

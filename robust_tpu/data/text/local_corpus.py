@@ -13,11 +13,11 @@ from ...datafiles import files
 from .. import indexing
 from ..cache import Cache
 from . import inventory
+from .epoch import Blocks, BlockStore, Reader
 from .formats import Scanner
 from .inventory import Inventory, Summary
 from .schedule import Order
-from .shard import Shard
-from .stream import Blocks, BlockStore, Reader
+from .shard import TextShard
 
 _BLOCKS_AT_ONCE = 64
 
@@ -38,12 +38,12 @@ def scan(found: Sequence[files.File], scanner: Scanner, cache: Cache, progress: 
     return indexed
 
 
-class Corpus(BlockStore):
+class LocalCorpus(BlockStore):
     def __init__(
         self, found: Sequence[files.File], scanner: Scanner, progress: str, cache: Cache | None = None
     ) -> None:
         indexes, faults, self.unsaved = scan(found, scanner, cache or cache_of(scanner, None), progress)
-        self.shards = [Shard.of(file.path, index) for file, index in indexes.items() if index.header["sentences"]]
+        self.shards = [TextShard.of(file.path, index) for file, index in indexes.items() if index.header["sentences"]]
         counts = [len(one.blocks) for one in self.shards]
         summaries = [Summary.of(file.path, index) for file, index in indexes.items()]
         self.inventory = Inventory(summaries, faults, inventory.digest(counts, (one.blocks for one in self.shards)))
@@ -80,7 +80,7 @@ class Corpus(BlockStore):
 
 
 class _Reader(Reader):
-    def __init__(self, corpus: Corpus, blocks: Array) -> None:
+    def __init__(self, corpus: LocalCorpus, blocks: Array) -> None:
         self._corpus = corpus
         self._blocks = blocks  # In the epoch's order.
         self._ends = np.cumsum(corpus.block_tokens[blocks], dtype=np.int64)
@@ -89,10 +89,14 @@ class _Reader(Reader):
         last = self._ends[-1] - 1
         lows = np.searchsorted(self._ends, np.minimum(positions, last), "right")
         highs = np.searchsorted(self._ends, np.minimum(positions + size - 1, last), "right")
-        places = np.array(sorted({p for low, high in zip(lows.tolist(), highs.tolist()) for p in range(low, high + 1)}))
+        needed: set[int] = set()
+        for low, high in zip(lows.tolist(), highs.tolist()):
+            needed.update(range(low, high + 1))
+        places = np.array(sorted(needed))
         blocks = self._corpus.read(self._blocks[places])
         local_ends = np.cumsum(blocks.tokens, dtype=np.int64)
-        return blocks, np.minimum(positions, last + 1) - self._ends[lows] + local_ends[np.searchsorted(places, lows)]
+        to_block_end = self._ends[lows] - np.minimum(positions, last + 1)
+        return blocks, local_ends[np.searchsorted(places, lows)] - to_block_end
 
     def everything(self, blocks_at_once: int) -> Iterator[Blocks]:
         for first in range(0, len(self._blocks), blocks_at_once):

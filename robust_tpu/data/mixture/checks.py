@@ -1,9 +1,11 @@
-"""Checking that some datasets can be mixed."""
+"""Checking a Mixture's arguments: that its datasets can be mixed, and that its weights are shares of a batch."""
 
 from __future__ import annotations
 
+import math
+import numbers
 import os
-from typing import Any, Iterable, Sequence, Union
+from typing import Any, Iterable, Mapping, Sequence, Union
 
 from ...base import arguments
 from ...base.failures import printable
@@ -12,12 +14,14 @@ from ..batches import Share
 from ..records.dataset import ShardedRecordDataset
 from ..text.dataset import ShardedLMDataset
 from ..text.subwords.encoder import SubwordEncoder
+from .schedule import Phase
 
 Dataset = Union[ShardedLMDataset, ShardedRecordDataset]
 _ALONE = (0, 1)  # The default host.
+_DIGITS = 12  # So that [3, 1] and [0.3, 0.1] are the same weights.
 
 
-def checked(given: Any) -> list[Any]:
+def mixable(given: Any) -> list[Any]:
     sources = list(given) if isinstance(given, Iterable) else []
     is_text = all(isinstance(source, ShardedLMDataset) for source in sources)
     is_records = all(isinstance(source, ShardedRecordDataset) for source in sources)
@@ -73,3 +77,31 @@ def name_of(source: Dataset) -> str:
     """What the paths of its files begin with."""
     paths = source.shards
     return printable(paths[0] if len(paths) == 1 else f"{os.path.commonprefix(paths)}*")  # noqa: RUF071 - not a folder
+
+
+def phases_of(weights: Any, sources: int) -> list[Phase]:
+    """From a weight for each source, or from a dict with such weights by their first step."""
+    if not isinstance(weights, Mapping):
+        return [Phase(0, _shares("weights", weights, sources))]
+    for step in weights:
+        if isinstance(step, bool) or not isinstance(step, numbers.Integral) or int(step) < 0:
+            fix = "For example, pass {0: [3, 1], 8000: [1, 1]}."
+            arguments.refuse("weights", weights, f"the key {step!r} is not a step", fix)
+    if 0 not in weights:
+        arguments.refuse("weights", weights, "has no weights for step 0", "Add the key 0.")
+    return [Phase(int(step), _shares(f"weights[{step}]", weights[step], sources)) for step in sorted(weights)]
+
+
+def _shares(field: str, given: Any, sources: int) -> dict[int, float]:
+    weights = list(given) if isinstance(given, Iterable) else []
+    if len(weights) != sources or not all(map(_is_weight, weights)):
+        rule = f"must be {sources} finite numbers of at least 0, one for each source"
+        arguments.refuse(field, given, rule, f"For equal shares, pass {[1] * sources}.")
+    total = math.fsum(weights)
+    if not total:
+        arguments.refuse(field, given, "every weight is 0", "Give at least one source a weight.")
+    return {number: float(f"{float(weight) / total:.{_DIGITS}g}") for number, weight in enumerate(weights) if weight}
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and 0 <= float(value) < math.inf

@@ -19,9 +19,9 @@ from ...base.arrays import Array
 from ...datafiles import files
 from ...errors import CorpusError
 from .catalog import SPAN_BLOCKS, Catalog
+from .epoch import Blocks, BlockStore, Reader
 from .schedule import Order
 from .shard import BLOCK
-from .stream import Blocks, BlockStore, Reader
 
 LEAST_ROW_BYTES = 128 << 10
 _SPAN_INDEX_BYTES = SPAN_BLOCKS * BLOCK.itemsize
@@ -29,14 +29,17 @@ _LARGEST_PIECE_BYTES = 4 << 20
 _FIRST_TOKENS = 40_000  # Of a row. They are fetched before all others, so that the first batch comes soon.
 _FEWEST_PIECES = 4  # For each row. One is in use, and the next may be the short end of a span.
 _REQUESTS = 32  # At once.
-_SAMPLED_SPANS, _SAMPLED_TOKENS = 16, 4096
+_SAMPLED_SPANS = 16
+_SAMPLED_TOKENS = 4096
 
 
 class StreamedCorpus(BlockStore):
     """`limit` bounds the bytes that one iterator has fetched and not yet used."""
 
     def __init__(self, catalog: Catalog, limit: int) -> None:
-        self.inventory, self.catalog, self._limit = catalog.inventory, catalog, limit
+        self.inventory = catalog.inventory
+        self.catalog = catalog
+        self._limit = limit
         blocks = np.array([one.blocks for one in self.inventory.shards], np.int64)
         self._shard_spans = -(-blocks // SPAN_BLOCKS)
         self._first_blocks = np.cumsum(blocks) - blocks
@@ -86,11 +89,14 @@ class Piece(NamedTuple):
 
 class Span:
     def __init__(self, catalog: Catalog, shard: int, first: int, blocks_before: int, number: int, start: int) -> None:
-        self._summary, self._stored = catalog.inventory.shards[shard], catalog.stored[shard]
+        self._summary = catalog.inventory.shards[shard]
+        self._stored = catalog.stored[shard]
         self._folder = catalog.folder
-        self._first, self._first_number = first, blocks_before + first
+        self._first = first
+        self._first_number = blocks_before + first
         tokens, self._checksum = catalog.spans.item(number)
-        self.start, self.end = start, start + tokens
+        self.start = start
+        self.end = start + tokens
         self.bytes_a_token = self._stored.size / self._summary.tokens
         self._blocks: Array | None = None
         self._lock = threading.Lock()
@@ -99,7 +105,10 @@ class Span:
         """The blocks that begin between these positions, and with `with_begun` the one that holds `start`."""
         blocks = self._load_blocks()
         positions = self.start + np.concatenate([[0], np.cumsum(blocks["tokens"], dtype=np.int64)])
-        low = int(positions.searchsorted(start, "right")) - 1 if with_begun else int(positions.searchsorted(start))
+        if with_begun:
+            low = int(positions.searchsorted(start, "right")) - 1
+        else:
+            low = int(positions.searchsorted(start))
         high = min(int(positions.searchsorted(end)), len(blocks))
         wanted = blocks[low:high]
         offsets = np.concatenate([[0], np.cumsum(wanted["size"])])
@@ -122,7 +131,8 @@ class Span:
         path = storage.join(self._folder, self._stored.copy) if self._stored.copy else self._summary.path
         first = int(blocks["offset"][0])
         content = self._read_range(path, first, int(offsets[-1]))
-        view, bounds = memoryview(content), offsets.tolist()
+        view = memoryview(content)
+        bounds = offsets.tolist()
         for start, end, checksum in zip(bounds, bounds[1:], blocks["checksum"].tolist()):
             if zlib.crc32(view[start:end]) != checksum:
                 raise self._changed(path, f"differs at bytes {first + start:,} to {first + end:,}")
@@ -163,7 +173,8 @@ class _Reader(Reader):
 
     def covering(self, first_row: int, positions: Array, size: int) -> tuple[Blocks, Array]:
         parts: list[Blocks] = []
-        firsts, before = [], 0
+        firsts = []
+        before = 0
         for row, position in zip(self._rows[first_row:], positions.tolist()):
             found = row.take(*self._within_stream(position, size))
             firsts.append(before + min(position, self._total) - found[0][1])
@@ -186,13 +197,17 @@ class _Reader(Reader):
         return min(start, self._total - 1), min(start + size, self._total)
 
     def _requests(self, start: int, end: int) -> Iterator[_Request]:
-        """Asking for the next begins a piece's transfer."""
-        position, first_end = start, start + _FIRST_TOKENS
+        """A row's requests in order. Taking one from the iterator begins its transfer."""
+        position = start
+        first_end = start + _FIRST_TOKENS
         for place in itertools.count(int(self._ends.searchsorted(start, "right"))):
-            span = self._corpus.span(int(self._spans[place]), int(self._ends[place - 1]) if place else 0)
+            span_start = int(self._ends[place - 1]) if place else 0
+            span = self._corpus.span(int(self._spans[place]), span_start)
             while position < min(span.end, end):
                 tokens = max(int(self._piece_bytes / span.bytes_a_token), 1)
-                stop = min(position + tokens, span.end, end, first_end if position < first_end else end)
+                stop = min(position + tokens, span.end, end)
+                if position < first_end:
+                    stop = min(stop, first_end)
                 result = self._pool.apply_async(span.fetch, (position, stop, position == start))
                 yield _Request(result, ends_first_tokens=stop >= first_end)
                 position = stop
@@ -204,7 +219,8 @@ class _Row:
     """One row's pieces in order, with `ahead` of them on their way."""
 
     def __init__(self, requests: Iterator[_Request], ahead: int) -> None:
-        self._requests, self._ahead = requests, ahead
+        self._requests = requests
+        self._ahead = ahead
         self._coming: collections.deque[_Request] = collections.deque()
         self._piece: Piece | None = None
         for request in itertools.islice(requests, ahead):

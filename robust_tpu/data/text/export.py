@@ -31,9 +31,10 @@ _GROUP_ROWS = 128
 _PART_TOKENS = 1 << 21
 
 
-def export(batches: TokenBatches, share: Share, folder: storage.PathLike, progress: str) -> None:
+def write(batches: TokenBatches, share: Share, folder: storage.PathLike, progress: str) -> None:
     """The manifest is written last, so an interrupted export is never read."""
-    count, current = batches.count(share), batches.fingerprint(share)
+    count = batches.count(share)
+    current = batches.fingerprint(share)
     earlier = _manifest(folder)
     if earlier is not None:
         fix = "Export to a new folder, as a job may be reading this one."
@@ -61,7 +62,8 @@ def read(batches: TokenBatches, share: Share, folder: storage.PathLike, start_st
         fingerprint.require_same(manifest["fingerprint"], current, source=f"the export in {folder}", fix=fix)
     if manifest is None or manifest["batches"] < count:
         raise CorpusError(f"{folder} holds no finished export of {count:,} batches. {fix}")
-    group_rows, part_steps = manifest["group_rows"], manifest["part_steps"]
+    group_rows = manifest["group_rows"]
+    part_steps = manifest["part_steps"]
     groups = range(share.rows.start // group_rows, -(-share.rows.stop // group_rows))
     first_row = share.rows.start - groups[0] * group_rows
     spec = batches.spec(share)
