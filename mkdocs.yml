@@ -28,10 +28,22 @@ plugins:
             show_source: false
             filters: ["!^_"]
 nav:
-  - index.md
+  - Home: index.md
   - tutorial.md
-  - Hangs and restarts: [run.md, recovery.md, frameworks.md, watch.md, pods.md, cloud-tpu.md, status.md]
-  - Data: [prepare.md, records.md, corpus.md, mixture.md, bilm.md, t5.md]
-  - Checks: [validate.md, codes.md]
-  - Reference: [api.md, troubleshooting.md, glossary.md, guarantees.md, benchmarks.md, examples/README.md]
-  - contributing.md
+  - Keep a job running: [run.md, frameworks.md, watch.md, t5.md]
+  - Spot TPUs and pods: [recovery.md, cloud-tpu.md, pods.md]
+  - Feed data: [prepare.md, records.md, corpus.md, large-corpora.md, mixture.md, feeding.md, bilm.md]
+  - Check before renting: [validate.md]
+  - Find out what went wrong: [status.md, troubleshooting.md, codes.md]
+  - Reference:
+      - api.md
+      - robust-tpu run: reference/run.md
+      - reference/hangs.md
+      - reference/checkpoints.md
+      - reference/pods.md
+      - robust-tpu prepare: reference/prepare.md
+      - reference/data.md
+      - reference/checks.md
+      - reference/formats.md
+      - examples/README.md
+  - About: [guarantees.md, benchmarks.md, contributing.md]

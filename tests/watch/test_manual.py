@@ -8,13 +8,6 @@ from tests.support import docs
 from . import jobs
 
 
-def run_blocks(page, namespace, keep):
-    blocks = [block for block in docs.code_blocks(page) if keep(block)]
-    assert blocks
-    for block in blocks:
-        exec(block, namespace)
-
-
 @pytest.mark.stacks("estimator", "legacy")
 def test_the_readme_and_the_manuals_estimator_code(tmp_path, monkeypatch):
     import robust_tpu
@@ -26,26 +19,25 @@ def test_the_readme_and_the_manuals_estimator_code(tmp_path, monkeypatch):
     robust_tpu.write_vocabulary("corpus/*.txt", "vocab.txt")
     estimator = jobs.make_estimator("TPUEstimator", tmp_path / "model")
     names = {"estimator": estimator, "input_fn": lambda params: jobs.ones(), "train_steps": 5}
-    run_blocks("README.md", names, keep=bool)
+    docs.run_page("README.md", names)
     assert estimator.get_variable_value("global_step") == 5
     assert (names["data"].num_tokens, names["records"].num_records) == (80, 30)
 
     names["estimator"] = jobs.make_estimator("TPUEstimator", tmp_path / "other")
     with pytest.raises(robust_tpu.ConfigError, match="no TPU"):
-        run_blocks("docs/watch.md", names, keep=lambda block: "RequireDeviceHook" in block)
-    run_blocks("docs/watch.md", names, keep=lambda block: "guard(" in block)
+        docs.run_page("docs/watch.md", names, keep=lambda block: "RequireDeviceHook" in block)
+    docs.run_page("docs/watch.md", names, keep=lambda block: "guard(" in block)
     assert names["estimator"].get_variable_value("global_step") == 5
 
 
 @pytest.mark.stacks("current")
 def test_the_manuals_loop_and_keras_code(tmp_path):
-    import robust_tpu
-
     from .test_keras import batches, make_model
 
-    trained, model = [], make_model()
-    names = {"robust_tpu": robust_tpu, "batches": iter(range(3)), "train_steps": 3, "train_step": trained.append}
+    trained = []
+    model = make_model()
+    names = {"batches": iter(range(3)), "train_steps": 3, "train_step": trained.append}
     names.update(save=trained.reverse, model=model, dataset=batches(3))
-    run_blocks("docs/watch.md", names, keep=lambda block: "estimator" not in block)
+    docs.run_page("docs/watch.md", names, keep=lambda block: "estimator" not in block)
     assert trained == [2, 1, 0]
     assert model.optimizer.iterations >= 3
