@@ -41,32 +41,41 @@ class Impatient(io.StringIO):
 def run_bilm(options, data, folder):
     """Train, and return whether that ended by itself, and the checkpoint."""
     folder.mkdir()
-    output, ended = Impatient(), False
+    output = Impatient()
+    ended = False
     with tf.Graph().as_default(), contextlib.redirect_stdout(output), contextlib.suppress(KeyboardInterrupt):
         train(options, data, 1, str(folder), str(folder))
         ended = True
     checkpoint = tf.train.latest_checkpoint(str(folder))
-    print(*(f"  {line}" for line in output.getvalue().splitlines() if line.startswith("Training for")))
-    print(f"  {'Ended' if ended else 'Interrupted after 50 loads of the same shard'}. Checkpoint: {checkpoint}")
+    for line in output.getvalue().splitlines():
+        if line.startswith("Training for"):
+            print(f"  {line}")
+    how = "Ended" if ended else "Interrupted after 50 loads of the same shard"
+    print(f"  {how}. Checkpoint: {checkpoint}")
     return ended, checkpoint
 
 
 def main(folder):
     (folder / "vocab.txt").write_text("<S>\n</S>\n<UNK>\nthe\ncat\nsat\non\nmat\n")
     (folder / "shard-0").write_text("the cat sat on the mat\n" * 30)
-    vocab, pattern = load_vocab(str(folder / "vocab.txt")), str(folder / "shard-*")
+    vocab = load_vocab(str(folder / "vocab.txt"))
+    pattern = str(folder / "shard-*")
 
     print("With bilm's dataset:")
     data = BidirectionalLMDataset(pattern, vocab, shuffle_on_load=True)
-    failed = run_bilm(OPTIONS, data, folder / "before") == (False, None)
+    ended, checkpoint = run_bilm(OPTIONS, data, folder / "before")
+    if ended or checkpoint:
+        sys.exit("bilm's dataset did not loop without saving")
 
     print("With ShardedLMDataset:")
     data = robust_tpu.ShardedLMDataset(pattern, vocab, shuffle_on_load=True, bidirectional=True, epochs=2)
     ended, checkpoint = run_bilm(data.fit_options(OPTIONS), data, folder / "after")
-    return 0 if failed and ended and checkpoint.endswith(f"-{data.num_batches(4, 5)}") else 1
+    last_step = data.num_batches(OPTIONS["batch_size"], OPTIONS["unroll_steps"])
+    if not ended or not checkpoint.endswith(f"-{last_step}"):
+        sys.exit("Training did not end with a checkpoint of its last step")
 
 
 if __name__ == "__main__":
     tf.compat.v1.logging.set_verbosity("ERROR")
     with tempfile.TemporaryDirectory() as name:
-        sys.exit(main(Path(name)))
+        main(Path(name))

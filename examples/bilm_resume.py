@@ -12,7 +12,8 @@ from bilm.training import train
 
 import robust_tpu
 
-EPOCHS, N_GPUS = 10, 1
+EPOCHS = 10
+N_GPUS = 1
 OPTIONS = {
     "bidirectional": True,
     "dropout": 0.0,
@@ -26,7 +27,9 @@ OPTIONS = {
 
 def main(pattern, vocab_file, model_dir):
     checkpoint = tf.train.latest_checkpoint(model_dir)
-    step = int(tf.train.load_variable(checkpoint, "global_step")) if checkpoint else 0
+    step = 0
+    if checkpoint:
+        step = int(tf.train.load_variable(checkpoint, "global_step"))
     vocab = robust_tpu.Vocabulary(vocab_file)
     data = robust_tpu.ShardedLMDataset(
         pattern, vocab, shuffle_on_load=True, bidirectional=True, epochs=EPOCHS, start_step=step

@@ -23,7 +23,10 @@ import tensorflow_datasets as tfds
 
 import robust_tpu
 
-EPOCHS, BATCH_SIZE, NUM_STEPS, WIDTH = 2, 32, 16, 64
+EPOCHS = 2
+BATCH_SIZE = 32
+NUM_STEPS = 16
+WIDTH = 64
 tpu = tf.estimator.tpu
 
 
@@ -112,7 +115,8 @@ def train(estimator, data):
     estimator.train(data.input_fn(NUM_STEPS), hooks=[robust_tpu.StallHook(step_timeout=60), log])
 
     ended_at = estimator.get_variable_value("global_step")
-    first, last = statistics.mean(log.losses[:10]), statistics.mean(log.losses[-10:])
+    first = statistics.mean(log.losses[:10])
+    last = statistics.mean(log.losses[-10:])
     print(f"It ended at step {ended_at}. The loss went from {first:.2f} to {last:.2f}.")
     require(ended_at == steps, "the run ends at the step announced")
     require(last < 0.8 * first, "the loss falls")
@@ -121,7 +125,8 @@ def train(estimator, data):
 def hang(estimator, data):
     def batches_until_the_disk_hangs():
         for step, batch in enumerate(data.iter_batches(BATCH_SIZE, NUM_STEPS)):
-            time.sleep(3600 if step == 5 else 0)
+            if step == 5:
+                time.sleep(3600)
             yield {key: batch[key] for key in ("token_ids", "next_token_id")}
 
     def input_fn(params):
@@ -151,7 +156,10 @@ def without_tracebacks(lines):
     """Part 4 has shown a report in full, so this leaves out the script's traceback and its report."""
     in_traceback = False
     for line in lines:
-        in_traceback = line.startswith("Traceback") or (in_traceback and "robust-tpu:" not in line)
+        if line.startswith("Traceback"):
+            in_traceback = True
+        elif "robust-tpu:" in line:
+            in_traceback = False
         if not in_traceback:
             yield line
 

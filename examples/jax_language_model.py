@@ -9,10 +9,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import robust_tpu
 
-GLOBAL_ROWS, LENGTH, WIDTH = 16, 32, 16
+GLOBAL_ROWS = 16
+LENGTH = 32
+WIDTH = 16
 
 
 def loss_of(weights, batch):
@@ -28,24 +31,33 @@ def train_step(weights, batch):
 
 
 def main(pattern, tokenizer_file, model_dir):
-    tokenizer, rows = robust_tpu.Tokenizer(tokenizer_file), GLOBAL_ROWS // jax.process_count()
-    host = {"host_index": jax.process_index(), "host_count": jax.process_count()}
-    data = robust_tpu.ShardedLMDataset(pattern, tokenizer, shuffle_on_load=True, epochs=2, segments=True, **host)
-
-    mesh = jax.sharding.Mesh(jax.devices(), ["data"])
-    by_row, replicated = (
-        jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes)) for axes in (["data"], [])
+    tokenizer = robust_tpu.Tokenizer(tokenizer_file)
+    data = robust_tpu.ShardedLMDataset(
+        pattern,
+        tokenizer,
+        shuffle_on_load=True,
+        epochs=2,
+        segments=True,
+        host_index=jax.process_index(),
+        host_count=jax.process_count(),
     )
+    rows = GLOBAL_ROWS // jax.process_count()  # This host's share of each batch.
+
+    mesh = Mesh(jax.devices(), ["data"])
+    by_row = NamedSharding(mesh, PartitionSpec("data"))
+    replicated = NamedSharding(mesh, PartitionSpec())
     tokens = 0.1 * jax.random.normal(jax.random.key(0), (tokenizer.size, WIDTH))
     weights = jax.device_put({"tokens": tokens, "positions": jnp.zeros((LENGTH, WIDTH))}, replicated)
 
-    fingerprint, last_step = data.fingerprint(rows, LENGTH), data.num_batches(rows, LENGTH)
+    fingerprint = data.fingerprint(rows, LENGTH)
+    last_step = data.num_batches(rows, LENGTH)
     with ocp.CheckpointManager(Path(model_dir).resolve()) as manager:
         start = manager.latest_step() or 0
         if start:
             wanted = ocp.args.Composite(weights=ocp.args.StandardRestore(weights), data=ocp.args.JsonRestore())
             saved = manager.restore(start, args=wanted)
-            weights, fingerprint = saved["weights"], saved["data"]["fingerprint"]
+            weights = saved["weights"]
+            fingerprint = saved["data"]["fingerprint"]  # iter_batches refuses data that differs from this.
 
         batches = data.iter_batches(rows, LENGTH, start_step=start, fingerprint=fingerprint)
         for step, batch in enumerate(batches, start + 1):

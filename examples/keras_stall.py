@@ -51,7 +51,9 @@ print("Stock Keras:")
 stock = threading.Thread(target=fit, args=([],), daemon=True)
 stock.start()
 stock.join(8)
-print("  still waiting after 8 s, without a word" if stock.is_alive() else sys.exit("It did not hang"))
+if not stock.is_alive():
+    sys.exit("It did not hang")
+print("  still waiting after 8 s, without a word")
 
 show_stall("With StallCallback:", lambda: fit([robust_tpu.StallCallback(step_timeout=2)]))
 show_stall("A JAX loop with Watchdog:", jax_loop)

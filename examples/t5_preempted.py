@@ -78,9 +78,17 @@ def finishes_under_the_supervisor(model_dir):
     return result.returncode == 0 and "preempted" in summary and Path(model_dir, "model.ckpt-30.index").exists()
 
 
-if __name__ == "__main__" and sys.argv[1:]:
-    train(sys.argv[1])
-elif __name__ == "__main__":
+def main():
     loopback.confine()
     with tempfile.TemporaryDirectory() as folder:
-        sys.exit(0 if freezes_in_a_loop(f"{folder}/loop") and finishes_under_the_supervisor(f"{folder}/run") else 1)
+        if not freezes_in_a_loop(f"{folder}/loop"):
+            sys.exit("T5 did not freeze")
+        if not finishes_under_the_supervisor(f"{folder}/run"):
+            sys.exit("T5 did not finish under the supervisor")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:  # main() starts this file again as the training script.
+        train(sys.argv[1])
+    else:
+        main()

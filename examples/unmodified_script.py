@@ -30,7 +30,9 @@ def model_fn(features, labels, mode):
 
 tf.logging.set_verbosity(tf.logging.ERROR)
 estimator = tf.estimator.Estimator(model_fn, str(MODEL_DIR), tf.estimator.RunConfig(save_checkpoints_steps=50))
-start = estimator.get_variable_value("global_step") if estimator.latest_checkpoint() else 0
+start = 0
+if estimator.latest_checkpoint():
+    start = estimator.get_variable_value("global_step")
 print("Starting at step", start, flush=True)
 estimator.train(lambda: tf.data.Dataset.from_generator(batches, (tf.float32, tf.float32)), max_steps=200)
 print("Finished at step", estimator.get_variable_value("global_step"))

@@ -55,15 +55,23 @@ def main():
         env = dict(bucket.tensorflow_env(), ROBUST_TPU_CACHE=cache, TF_CPP_MIN_LOG_LEVEL="3", PYTHONWARNINGS="ignore")
         # TensorFlow chooses its gs:// client at import, so the rest runs in a process that knows the emulator.
         subprocess.run([sys.executable, "-u", __file__, bucket.url(), *map(str, source)], env=env, check=True)
-    before, after = (sum(r.name.startswith(folder) for r in bucket.requests) for folder in ("stock", "cured"))
+    before = sum(request.name.startswith("stock") for request in bucket.requests)
+    after = sum(request.name.startswith("cured") for request in bucket.requests)
     print(f"\nRequests to the bucket: {before} by stock TFDS, {after} by prepare_tfds.")
-    return before > 5 * after
+    if before <= 5 * after:
+        sys.exit("prepare_tfds did not make far fewer requests")
 
 
 def in_child(bucket, *source):
     movies = prepare_movies.builder_class(*source)
-    return stock(movies, os.path.join(bucket, "stock")) and cured(movies, os.path.join(bucket, "cured"))
+    if not stock(movies, os.path.join(bucket, "stock")):
+        sys.exit("Mesh TensorFlow did not accept the wrong mesh")
+    if not cured(movies, os.path.join(bucket, "cured")):
+        sys.exit("The dataset was not built, or the wrong mesh was not refused")
 
 
 if __name__ == "__main__":
-    sys.exit(0 if (in_child(*sys.argv[1:]) if sys.argv[1:] else main()) else 1)
+    if len(sys.argv) > 1:
+        in_child(*sys.argv[1:])
+    else:
+        main()
