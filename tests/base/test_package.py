@@ -120,7 +120,7 @@ def test_the_command_lists_its_subcommands():
 def test_the_manuals_links_lead_somewhere():
     for page in [
         processes.ROOT / "README.md",
-        *processes.ROOT.glob("docs/*.md"),
+        *processes.ROOT.glob("docs/**/*.md"),
         processes.ROOT / "examples/README.md",
     ]:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
