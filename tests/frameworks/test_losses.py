@@ -10,7 +10,7 @@ pytestmark = pytest.mark.stacks("current", "estimator")
 # `case` runs a step as a new script would, and prints whether it was stopped and what was watched.
 CASES = """
 from robust_tpu.watch.implicit import watchdog
-from robust_tpu.adapters import requested
+from robust_tpu.watch import requested
 from robust_tpu.base import heartbeat
 import collections, dataclasses, functools, gc
 nan = float("nan")

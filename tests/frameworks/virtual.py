@@ -19,7 +19,7 @@ STEP, LONG, FOREVER = 10, 100, 400  # Seconds.
 _SILENCED = """
     watch.monitor.reporting.start watch.pace.log_later watch.monitor.interrupt.interrupt
     watch.observers.last_resort.send
-    adapters.implicit.watch.lookout.start adapters.evidence.Libraries.add_evidence watch.diagnosis.is_debugging
+    watch.skipping.lookout.start watch.libraries.Libraries.add_evidence watch.diagnosis.is_debugging
 """
 
 
