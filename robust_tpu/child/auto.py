@@ -19,10 +19,10 @@ from ..base.storage import PathLike
 from ..model_dir import reports
 from ..watch import requested
 from ..watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
-from . import uncaught
-from .threads import follow_deaths
+from . import excepthooks
 
-# By import name, the function that is called with that module and the options.
+# By the name of a library's module, the adapter's function that gets that module and the options once it has
+# been imported. Each is written as "module:function", relative to `robust_tpu.adapters`.
 _ADAPTERS = {
     "tensorflow_estimator.python.estimator.estimator": "estimator.guard:guard_estimators",
     "tensorflow_estimator.python.estimator.tpu.tpu_estimator": "estimator.guard:guard_estimators",
@@ -49,7 +49,7 @@ _ADAPTERS = {
     "seqio.utils": "t5.datasets:prepare_visibly",
 }
 
-# Likewise, those that change when a library saves or what it keeps. Only the supervisor's flags ask for that.
+# Likewise, the adapters that change when a library saves or what it keeps. Only the supervisor's flags ask for that.
 _SAVE_CONTROLS = {
     "orbax.checkpoint.checkpoint_manager": "orbax:control_manager",
     "orbax.checkpoint.experimental.v1._src.training.checkpointer": "orbax:control_checkpointer",
@@ -57,13 +57,18 @@ _SAVE_CONTROLS = {
     "tensorflow.python.training.basic_session_run_hooks": "estimator.saver_hook:control_saves",
 }
 
+# TensorFlow may import these adapters' libraries in the middle of its own import. The adapters need both complete.
+_ADAPTERS_NEEDING_TENSORFLOW = ("estimator.guard", "estimator.saver_hook")
+
 
 class _Default(float):
-    """A default, which can be told from the same number when a caller passes that."""
+    """Marks an argument's default, so that `guard_all` can tell it from the same number passed by the caller."""
 
 
-_STEP_TIMEOUT, _STARTUP_TIMEOUT = _Default(STEP_TIMEOUT), _Default(STARTUP_TIMEOUT)
-_GRACE, _REPORT_EVERY = _Default(GRACE), _Default(REPORT_EVERY)
+_STEP_TIMEOUT = _Default(STEP_TIMEOUT)
+_STARTUP_TIMEOUT = _Default(STARTUP_TIMEOUT)
+_GRACE = _Default(GRACE)
+_REPORT_EVERY = _Default(REPORT_EVERY)
 
 
 def guard_all(
@@ -105,55 +110,62 @@ def guard_all(
     Examples:
         >>> robust_tpu.guard_all(step_timeout=600, stop_on_nan=True)
     """
-    values = dict(locals())
-    defaulted = [name for name, value in values.items() if isinstance(value, _Default)]
-    install(Options.of(values), defaulted)
-    if model_dir is not None and not heartbeat.subscribers:
-        from .publisher import Publisher
-
-        publisher = Publisher(storage.absolute(model_dir))
-        heartbeat.subscribers.append(publisher)
-        uncaught.listeners.append(publisher.fail)
+    arguments = dict(locals())
+    defaulted = [name for name, value in arguments.items() if isinstance(value, _Default)]
+    install(Options.of(arguments), defaulted)
+    is_status_written = bool(heartbeat.subscribers)  # By a supervisor, or since an earlier call.
+    if model_dir is not None and not is_status_written:
+        _publish_status(storage.absolute(model_dir))
 
 
 def install(options: Options, defaulted: Iterable[str] = ()) -> None:
-    is_first = requested.options is None
+    """Guard this process. A later call only updates the options, except for those that are named in `defaulted`."""
+    is_first_call = requested.options is None
     requested.add(options, defaulted)
-    if is_first:
+    if is_first_call:
         repairs.install()
-        follow_deaths()
+        excepthooks.report_thread_deaths()
         if threads.REFUSED_AT_EXIT:
             threads.reserve()
         at_script_end(_warn_of_unmade_checks)
-        for name, adapter in _ADAPTERS.items():
-            _install_when_imported(name, adapter)
-    if not isinstance(sys.excepthook, uncaught.ExitOnKnownErrors):
-        sys.excepthook = uncaught.ExitOnKnownErrors()
+        for library, adapter in _ADAPTERS.items():
+            _install_when_imported(library, adapter)
+    if not isinstance(sys.excepthook, excepthooks.ExitOnKnownErrors):
+        sys.excepthook = excepthooks.ExitOnKnownErrors()
 
 
-def control_saves() -> None:
-    for name, adapter in _SAVE_CONTROLS.items():
-        _install_when_imported(name, adapter)
+def install_save_controls() -> None:
+    for library, adapter in _SAVE_CONTROLS.items():
+        _install_when_imported(library, adapter)
+
+
+def _publish_status(model_dir: str) -> None:
+    from .publisher import StatusPublisher
+
+    publisher = StatusPublisher(model_dir)
+    heartbeat.subscribers.append(publisher.on_heartbeat)
+    excepthooks.listeners.append(publisher.on_uncaught)
 
 
 def _install_when_imported(library: str, adapter: str) -> None:
-    # TensorFlow may import these libraries in the middle of its own import, and their adapters need both complete.
-    needs_tensorflow = adapter.startswith(("estimator.guard", "estimator.saver_hook"))
-    awaited = {library, "tensorflow"} if needs_tensorflow else {library}
+    awaited = {library}
+    if adapter.startswith(_ADAPTERS_NEEDING_TENSORFLOW):
+        awaited.add("tensorflow")
 
-    def arrive(name: str, _: ModuleType) -> None:
+    def on_imported(name: str, _module: ModuleType) -> None:
         awaited.remove(name)
         if not awaited:
             _install_adapter(library, adapter)
 
-    for name in tuple(awaited):
-        after_import(name, functools.partial(arrive, name))
+    for name in tuple(awaited):  # A copy, since the callback runs at once if the module has been imported already.
+        after_import(name, functools.partial(on_imported, name))
 
 
 def _install_adapter(library: str, adapter: str) -> None:
-    module, _, function = adapter.partition(":")
+    module_name, _, function_name = adapter.partition(":")
     try:
-        instrument = getattr(importlib.import_module(f"robust_tpu.adapters.{module}"), function)
+        module = importlib.import_module(f"robust_tpu.adapters.{module_name}")
+        instrument = getattr(module, function_name)
         instrument(sys.modules[library], requested.options)
     except Exception as error:
         requested.all_adapters_installed = False
@@ -164,11 +176,14 @@ def _install_adapter(library: str, adapter: str) -> None:
 
 
 def _warn_of_unmade_checks() -> None:
-    """A helper script that trains nothing is left to the supervisor, which knows if another Python did."""
-    is_trainer = heartbeat.current().liveness.activity or not reports.supervised_dir
-    if is_trainer and not requested.is_worker_process() and not hasattr(sys, "last_value"):
-        for warning in requested.new_warnings():
-            _warn(warning)
+    has_failed = hasattr(sys, "last_value")
+    if has_failed or requested.is_worker_process():
+        return
+    # A helper script that trains nothing is left to the supervisor, which knows if another Python made the checks.
+    if reports.supervised_dir and not heartbeat.current().liveness.activity:
+        return
+    for warning in requested.take_unchecked_warnings():
+        _warn(warning)
 
 
 def _warn(text: str) -> None:

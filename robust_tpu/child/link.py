@@ -9,8 +9,6 @@ import contextlib
 import json
 import os
 import stat
-import sys
-from types import TracebackType
 from typing import Any
 
 from ..base import heartbeat, stacks
@@ -18,11 +16,13 @@ from ..base.messages import Heartbeat
 from ..model_dir import reports
 from ..watch.options import Options
 from ..watch.save_plan import ORDERS_FILE
-from ..watch.skipping import lookout
+from ..watch.skipping import skip_detector
 from . import auto, preemption
 from .script_end import ScriptEnd
 
-PIPE_FILE, STACKS_FILE, BUSY_PEER_FILE = "pipe", "stacks", "busy-peer"
+PIPE_FILE = "pipe"
+STACKS_FILE = "stacks"
+BUSY_PEER_FILE = "busy-peer"
 # A child of the first release fails on a key that it doesn't know, so only the second file gains new ones.
 OPTIONS_FILES = {
     "options.json": ("step_timeout", "startup_timeout", "require_device", "tpu_type", "ignore"),
@@ -31,61 +31,72 @@ OPTIONS_FILES = {
 
 
 def connect(folder: str) -> None:
-    """Guard this process, and keep the supervisor informed."""
-    options: dict[str, Any] = {}
-    for name, keys in OPTIONS_FILES.items():
-        with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, name)) as file:
-            options.update((key, value) for key, value in json.load(file).items() if key in keys)
+    """Guard this process, and keep the supervisor informed. This runs before the script's first line."""
+    options = _read_options(folder)
     stacks.serve_dumps(stacks.PARENT_SIGNAL, os.path.join(folder, STACKS_FILE))
-    link = _Link(os.path.join(folder, PIPE_FILE), ScriptEnd(folder))
-    sys.excepthook = link.on_uncaught
-    reports.supervised_dir = options.pop("model_dir", None)  # Each estimator keeps a folder of its own.
+    ScriptEnd(folder).install_hooks()
+    # The supervisor's model folder is no option of the watchdogs, since each estimator keeps a folder of its own.
+    reports.supervised_dir = options.pop("model_dir", None)
     heartbeat.busy_peer_file = os.path.join(folder, BUSY_PEER_FILE)
-    auto.install(Options(grace=None, **options))  # The supervisor is the last resort.
+    auto.install(Options(grace=None, **options))  # No grace: the supervisor ends a process that cannot raise.
     heartbeat.report_lifecycle(pipe=output_pipe())
-    heartbeat.subscribers.append(link.send)
-    _follow_orders(os.path.join(folder, ORDERS_FILE), options.get("stop_on_nan", False))
-    lookout.start()
+    heartbeat.subscribers.append(_HeartbeatPipe(os.path.join(folder, PIPE_FILE)).send)
 
-
-def _follow_orders(file: str, checks_loss: bool) -> None:
-    """The file exists only if the supervisor asks for saves."""
-    hold_term = None
-    if os.path.exists(file):
-        from ..watch import extra_saves
-
-        extra_saves.follower = extra_saves.Follower(file)
-        if extra_saves.follower.orders.hold_term:
-            hold_term = extra_saves.follower.hold_term
-    if os.path.exists(file) or checks_loss:
-        auto.control_saves()
-    preemption.follow_term_handlers(hold_term)
+    orders_file = os.path.join(folder, ORDERS_FILE)
+    if os.path.exists(orders_file):  # The supervisor asks for saves.
+        _follow_orders(orders_file)
+    else:
+        if options.get("stop_on_nan"):
+            auto.install_save_controls()
+        preemption.wrap_term_handlers()
+    skip_detector.start()
 
 
 def output_pipe() -> int | None:
     """The inode of this process's standard output, if that is a pipe."""
     with contextlib.suppress(OSError):
         output = os.fstat(1)
-        return output.st_ino if stat.S_ISFIFO(output.st_mode) else None
+        if stat.S_ISFIFO(output.st_mode):
+            return output.st_ino
     return None
 
 
-class _Link:
-    def __init__(self, pipe: str, end: ScriptEnd) -> None:
-        self._end = end
-        self._pipe, self._excepthook, self._first_pid = pipe, sys.excepthook, os.getpid()
+def _read_options(folder: str) -> dict[str, Any]:
+    """An older supervisor may leave out a file, and a newer one may add keys."""
+    options = {}
+    for name, known_keys in OPTIONS_FILES.items():
+        with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, name)) as file:
+            for key, value in json.load(file).items():
+                if key in known_keys:
+                    options[key] = value
+    return options
 
-    def on_uncaught(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        self._excepthook(kind, error, traceback)
-        self._end.send_error()
+
+def _follow_orders(orders_file: str) -> None:
+    """Make the saves that the supervisor asks for. With `--save-on-notice`, hold back SIGTERM until one is made."""
+    from ..watch import extra_saves
+
+    follower = extra_saves.start_following(orders_file)
+    try_to_hold = follower.try_to_hold_term if follower.orders.hold_term else None
+    auto.install_save_controls()
+    preemption.wrap_term_handlers(try_to_hold)
+
+
+class _HeartbeatPipe:
+    """Writes heartbeats to the supervisor's named pipe. It never blocks, and never raises."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._original_pid = os.getpid()
 
     def send(self, beat: Heartbeat) -> None:
-        if beat.pid != self._first_pid and not beat.liveness.activity:  # A forked copy reports only if it trains.
+        is_forked = beat.pid != self._original_pid
+        if is_forked and not beat.liveness.activity:  # A forked copy reports only if it trains.
             return
-        # Opened each time, since a script may close descriptors that it doesn't know.
+        # The pipe is opened each time, since a script may close descriptors that it doesn't know.
         with contextlib.suppress(OSError):
-            pipe = os.open(self._pipe, os.O_WRONLY | os.O_NONBLOCK)
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_NONBLOCK)
             try:
-                os.write(pipe, beat.encode())
+                os.write(descriptor, beat.encode())
             finally:
-                os.close(pipe)
+                os.close(descriptor)

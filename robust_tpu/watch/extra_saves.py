@@ -1,4 +1,8 @@
-"""The one way in which a trainer is asked for a checkpoint. Adapters offer each step here, and save if told to."""
+"""How the supervisor asks a trainer for extra checkpoints, for `--save-every` and `--save-on-notice`.
+
+The supervisor writes its orders to a file. Adapters *offer* each step at which the trainer could save, and save if the
+answer is True. `save_plan.Pacer` works out the answers. This module connects it to the file and to the heartbeat.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +20,12 @@ from ..base.output import WarnOnce
 from . import saves
 from .save_plan import Orders, Pacer
 
-# Who offers steps. Once one has, those before it only repeat its answers, as they may number their steps differently.
-MANAGER, TRAINER, SCRIPT = range(3)
+# The sources of offers, from the lowest priority to the highest. They may number their steps differently, so once one
+# has made an offer, those of lower priority only get its answers repeated.
+MANAGER = 0  # A CheckpointManager of Orbax or TensorFlow.
+TRAINER = 1  # Keras's `fit`, or an Estimator.
+SCRIPT = 2  # `robust_tpu.should_save`.
+
 _POLL_SECONDS = 0.05
 _warn_once = WarnOnce()
 
@@ -26,74 +34,90 @@ class Follower:
     """Follows the supervisor's orders. A thread reads them, so that a process votes even while its step is blocked."""
 
     def __init__(self, orders_file: str) -> None:
-        self.limit: str | None = None  # Why it cannot save at every step, if so.
-        self.is_holding_term = False
-        self._file = Path(orders_file)
+        self.limit: str | None = None  # Why the trainer cannot save at every step, if it cannot.
+        self._orders_file = Path(orders_file)
         self._pacer = Pacer()
-        self._source = MANAGER
-        self._processes = 1
+        self._orders_read = threading.Condition()  # Its lock guards the pacer.
+        self._best_source = MANAGER
+        self._process_count = 1
+        self._is_holding_term = False
         self._is_last_save_complete = False
-        self._news = threading.Condition()
         self._poll()
-        _thread.start_new_thread(self._keep_polling, ())  # Not one that the script could join.
+        _thread.start_new_thread(self._keep_polling, ())  # Unlike a threading.Thread, the script cannot join it.
 
     @property
     def orders(self) -> Orders:
         return self._pacer.orders
 
     def offer(self, step: int, source: int, saves_anyway: bool) -> bool:
-        with self._news:
-            if source < self._source and step != self._pacer.step:
+        """Whether an extra save is due at this step. Blocks while the hosts have yet to agree on that."""
+        with self._orders_read:
+            if source < self._best_source and step != self._pacer.step:
                 return False
             if self._pacer.step is None:
-                self._processes = _process_count()
-            self._source = max(source, self._source)
+                self._process_count = _count_processes()
+            self._best_source = max(source, self._best_source)
             while self._pacer.must_wait(step):
-                self._news.wait(_POLL_SECONDS)
+                self._orders_read.wait(_POLL_SECONDS)
             return self._pacer.offer(step, time.monotonic(), saves_anyway)
 
-    def hold_term(self) -> bool:
-        """Whether a TERM must wait for a save. The supervisor then sends another."""
-        orders = self._read()
-        self.is_holding_term = orders is not None and orders.hold_term and self._pacer.step is not None
-        return self.is_holding_term
+    def try_to_hold_term(self) -> bool:
+        """Called at a SIGTERM. Returns whether the signal must wait for a save. The supervisor then sends another."""
+        orders = self._read_orders()
+        has_offered = self._pacer.step is not None
+        self._is_holding_term = orders is not None and orders.hold_term and has_offered
+        return self._is_holding_term
 
-    def _read(self) -> Orders | None:
+    def _read_orders(self) -> Orders | None:
         with contextlib.suppress(OSError):
-            return Orders.decode(self._file.read_bytes())
+            return Orders.decode(self._orders_file.read_bytes())
         return None
 
     def _keep_polling(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)  # They are for the script's own threads.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)  # Signals are for the script's own threads.
         while True:
             self._stand_by()
             self._poll()
 
     def _stand_by(self) -> None:
+        """A function of this name keeps the idle thread out of stall reports."""
         time.sleep(_POLL_SECONDS)
 
     def _poll(self) -> None:
-        orders = self._read()
-        with self._news:
+        """Pass the latest orders to the pacer, and the pacer's state to the supervisor."""
+        orders = self._read_orders()
+        with self._orders_read:
             self._pacer.follow(orders or self._pacer.orders)
-            self._news.notify_all()
+            self._orders_read.notify_all()
             state = self._pacer.state
+
+        # The supervisor may end the process once it hears of the last save, so that must have been written in full.
         if state.last_save is not None and not self._is_last_save_complete:
             self._is_last_save_complete = saves.are_complete()
-        last_save = state.last_save if self._is_last_save_complete else None
-        heartbeat.report_saving(
-            state._replace(
-                last_save=last_save, processes=self._processes, limit=self.limit, holds_term=self.is_holding_term
-            )
-        )
+        if not self._is_last_save_complete:
+            state = state._replace(last_save=None)
+        state = state._replace(processes=self._process_count, limit=self.limit, holds_term=self._is_holding_term)
+        heartbeat.report_saving(state)
 
 
 follower: Follower | None = None  # Set if the supervisor asks for saves.
 
 
+def start_following(orders_file: str) -> Follower:
+    """From now on, answer offers by the orders in this file."""
+    global follower
+    follower = Follower(orders_file)
+    return follower
+
+
 def offer(step: int, source: int, saves_anyway: bool = False, keeps_all: bool = False) -> bool:
-    """Whether the supervisor wants a checkpoint at this step. `saves_anyway` says that the script makes one itself."""
-    is_due = follower is not None and follower.offer(step, source, saves_anyway)
+    """Whether the supervisor wants a checkpoint at this step.
+
+    `saves_anyway` says that the script makes one itself. `keeps_all` says that it never deletes a checkpoint.
+    """
+    if follower is None:
+        return False
+    is_due = follower.offer(step, source, saves_anyway)
     if is_due and keeps_all:
         _warn_once("the CheckpointManager keeps every checkpoint, and so the extra ones too. Set max_to_keep.")
     return is_due
@@ -105,23 +129,25 @@ def note_limit(reason: str) -> None:
         follower.limit = reason
 
 
-def _process_count() -> int:
+def _count_processes() -> int:
     """How many processes train together, as far as their framework knows. Asking starts no backend."""
     counts = [1]
     with contextlib.suppress(KeyError, AttributeError):
-        counts.append(sys.modules["jax._src.distributed"].global_state.num_processes or 1)
-    with contextlib.suppress(KeyError, AttributeError, RuntimeError, ValueError):  # It has no process group.
+        jax_state = sys.modules["jax._src.distributed"].global_state
+        counts.append(jax_state.num_processes or 1)
+    with contextlib.suppress(KeyError, AttributeError, RuntimeError, ValueError):  # PyTorch may have no process group.
         counts.append(sys.modules["torch.distributed"].get_world_size())
     with contextlib.suppress(KeyError, AttributeError):
         context = sys.modules["tensorflow.python.eager.context"].context_safe()
-        counts.append(sum(len(job.tasks) for job in context._collective_ops_server_def.cluster.job))
+        cluster = context._collective_ops_server_def.cluster
+        counts.append(sum(len(job.tasks) for job in cluster.job))
     return max(counts)
 
 
-def _forget() -> None:
+def _stop_following() -> None:
     """A forked child has no thread to read the orders."""
     global follower
     follower = None
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_stop_following)

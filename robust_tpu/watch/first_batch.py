@@ -11,73 +11,99 @@ from typing import Any, Iterator
 from ..base import heartbeat
 from ..base.output import Outbox
 
-_ELEMENTS, _MOST_ARRAYS = 1024, 4
-_FEWEST_ELEMENTS, _MOST_ELEMENTS = 3, 1 << 24  # A smaller one may be a key or a counter.
+_MAX_ARRAYS = 4  # Only so many of a step's last arguments are read,
+_DIGESTED_ELEMENTS = 1024  # and only the beginning of each.
+_MIN_ARRAY_SIZE = 3  # A smaller array may be a random key or a counter.
+_MAX_ARRAY_SIZE = 1 << 24
+_UNREADABLE = 0  # The digest of an array that cannot be read.
 
 
 class FirstBatch:
-    """The batch is among a step's last arguments, and differs between its first two calls.
+    """Finds the batch among a training step's last arguments: it is what differs between the first two calls.
 
-    Weights differ too, but are not the same after a resume.
+    The weights differ too. That does no harm, because after a resume they are not what they were at the start.
     """
 
     def __init__(self) -> None:
-        self.calls_wanted = 2
-        self._first: list[int] | None = None
-        self._batch_at: list[int] = []  # Which of the arrays.
+        self.calls_wanted = 2  # How many more calls of the training step should be offered.
+        self._first_digests: list[int] | None = None
+        self._batch_positions: list[int] = []  # Which of the arrays make up the batch.
         self._has_recurred = False
-        self._reader = Outbox()  # An array on a device is read on its thread.
+        self._reader = Outbox()  # Arrays are read on its thread, so that no step waits for the device.
 
     def offer(self, arguments: Any, is_in_epoch_loop: bool) -> None:
+        """Take the arguments of one call of the training step."""
         self.calls_wanted -= 1
         with contextlib.suppress(Exception):  # Arguments of any kind must pass.
-            arrays = list(map(_detached, list(_arrays(arguments))[-_MOST_ARRAYS:]))
-            self._reader.put(self._read, arrays, is_in_epoch_loop)
+            last_arrays = list(_arrays_in(arguments))[-_MAX_ARRAYS:]
+            kept = [_safe_to_keep(array) for array in last_arrays]
+            self._reader.put(self._read, kept, is_in_epoch_loop)
 
     def note_save(self) -> None:
-        """A job that resumes from this save may rightly meet the first batch again, if that comes next."""
-        self.calls_wanted = max(self.calls_wanted, bool(self._batch_at))
+        """Ask for one more call. If the first batch comes next, a job that resumes from this save rightly meets it."""
+        wanted = 1 if self._batch_positions else 0
+        self.calls_wanted = max(self.calls_wanted, wanted)
 
     def _read(self, arrays: list[Any], is_in_epoch_loop: bool) -> None:
-        digests = list(map(_digest, arrays))
-        if self._first is None:
-            self._first = digests
-        elif not self._batch_at:
-            self._batch_at = [
-                at for at, pair in enumerate(zip(self._first, digests)) if pair[0] != pair[1] and all(pair)
-            ]
-            batch = [self._first[at] for at in self._batch_at]
-            heartbeat.report_lifecycle(first_batch=batch or None, batch_may_recur=is_in_epoch_loop or None)
+        digests = [_digest(array) for array in arrays]
+        if self._first_digests is None:
+            self._first_digests = digests
+        elif not self._batch_positions:
+            self._report_first_batch(self._first_digests, digests, is_in_epoch_loop)
         else:
-            self._has_recurred |= any(digests[at : at + 1] == [self._first[at]] for at in self._batch_at)
-            heartbeat.report_lifecycle(batch_may_recur=self._has_recurred)
+            self._report_recurrence(self._first_digests, digests)
+
+    def _report_first_batch(self, first_digests: list[int], second_digests: list[int], is_in_epoch_loop: bool) -> None:
+        positions = []
+        for position, (first, second) in enumerate(zip(first_digests, second_digests)):
+            if first != second and _UNREADABLE not in (first, second):
+                positions.append(position)
+        self._batch_positions = positions
+        batch = [first_digests[position] for position in positions]
+        heartbeat.report_lifecycle(first_batch=batch or None, batch_may_recur=is_in_epoch_loop or None)
+
+    def _report_recurrence(self, first_digests: list[int], digests: list[int]) -> None:
+        """Report whether the first batch has ever come right after a save."""
+        for position in self._batch_positions:
+            if position < len(digests) and digests[position] == first_digests[position]:
+                self._has_recurred = True
+        heartbeat.report_lifecycle(batch_may_recur=self._has_recurred)
+
+    def reset(self) -> None:
+        """Start afresh in a forked child, which does not have the reader's thread."""
+        vars(self).update(vars(FirstBatch()))
 
 
-def _arrays(value: Any) -> Iterator[Any]:
-    if isinstance(value, (dict, list, tuple)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _arrays(item)
-    elif hasattr(value, "__array__") and _FEWEST_ELEMENTS <= _size(value) <= _MOST_ELEMENTS:
-        yield value
+def _arrays_in(value: Any) -> Iterator[Any]:
+    """The arrays in a nested structure that have a size which a batch could have."""
+    if isinstance(value, dict):
+        for item in value.values():
+            yield from _arrays_in(item)
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _arrays_in(item)
+    elif hasattr(value, "__array__"):
+        size = sys.modules["numpy"].prod(tuple(value.shape))
+        if _MIN_ARRAY_SIZE <= size <= _MAX_ARRAY_SIZE:
+            yield value
 
 
-def _size(array: Any) -> int:
-    return sys.modules["numpy"].prod(tuple(array.shape))
-
-
-def _detached(array: Any) -> Any:
-    """A loader may reuse a NumPy array for its next batch."""
-    return array.flat[:_ELEMENTS] if isinstance(array, sys.modules["numpy"].ndarray) else array
+def _safe_to_keep(array: Any) -> Any:
+    """A loader may reuse a NumPy array for its next batch, so the part to be digested is copied."""
+    if isinstance(array, sys.modules["numpy"].ndarray):
+        return array.flat[:_DIGESTED_ELEMENTS]
+    return array
 
 
 def _digest(array: Any) -> int:
-    """0 if it cannot be read, as when it has been donated."""
-    with contextlib.suppress(Exception):
-        local = array.addressable_shards[0].data if hasattr(array, "addressable_shards") else array
-        values = sys.modules["numpy"].asarray(local).flat[:_ELEMENTS]
-        return 0 if values.dtype.hasobject else zlib.crc32(values.tobytes())
-    return 0
+    with contextlib.suppress(Exception):  # For example, the array has been donated.
+        if hasattr(array, "addressable_shards"):  # The other shards of a JAX array may be on other hosts.
+            array = array.addressable_shards[0].data
+        values = sys.modules["numpy"].asarray(array).flat[:_DIGESTED_ELEMENTS]
+        if not values.dtype.hasobject:
+            return zlib.crc32(values.tobytes())
+    return _UNREADABLE
 
 
 first_batch = FirstBatch()
-os.register_at_fork(after_in_child=lambda: vars(first_batch).update(vars(FirstBatch())))
+os.register_at_fork(after_in_child=first_batch.reset)

@@ -1,4 +1,4 @@
-"""A watchdog for any loop. It needs no TensorFlow."""
+"""The public interface for a training loop of any kind: `Watchdog`, `beat` and `should_save`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import threading
-from typing import Any, Callable, Iterator, SupportsInt, TypeVar
+from typing import Any, Callable, Iterator, NamedTuple, SupportsInt, TypeVar
 
 from ..base import arguments, scopes
 from ..base.failures import printable
@@ -20,8 +20,8 @@ from .monitor import OWN_STEPS, Adapter, Monitor, running
 from .options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
 
 T = TypeVar("T")
-_LOOP_SECONDS = 0.3  # An event loop that runs no callback for this long is blocked.
-_entered: list[Watchdog] = []
+_BLOCKED_LOOP_SECONDS = 0.3  # An event loop that runs no callback for this long is blocked.
+_entered_watchdogs: list[Watchdog] = []  # The latest comes last.
 
 
 def beat(step: SupportsInt | None = None, *, loss: Any = None) -> None:
@@ -41,14 +41,16 @@ def beat(step: SupportsInt | None = None, *, loss: Any = None) -> None:
     if requested.options is None and not running:
         return
     number = None if step is None else int(step)
-    if _entered:
-        _entered[-1].beat(number)
-    elif implicit.watchdog.armed is None and running:  # A hook or a callback counts the steps itself.
-        for monitor in list(running.values()):
-            monitor.touch()
-    else:
+    has_own_watchdog = _entered_watchdogs or (running and implicit.watchdog.armed is None)
+    if not has_own_watchdog:
         implicit.watchdog.stepped(number, implicit.BEAT, loss)
         return
+
+    if _entered_watchdogs:
+        _entered_watchdogs[-1].beat(number)
+    else:  # A StallHook or a StallCallback, which counts the steps itself.
+        for monitor in list(running.values()):
+            monitor.touch()
     if loss is not None:
         implicit.watchdog.saw_loss(loss, number)
 
@@ -74,7 +76,16 @@ def should_save(step: SupportsInt) -> bool:
         ...         print("saved at", step)
         saved at 3
     """
-    return extra_saves.follower is not None and extra_saves.offer(int(step), extra_saves.SCRIPT)
+    if extra_saves.follower is None:
+        return False
+    return extra_saves.offer(int(step), extra_saves.SCRIPT)
+
+
+class _CallStart(NamedTuple):
+    """How things stood when `Watchdog.call` began. A newer error on the monitor means that the call was abandoned."""
+
+    monitor: Monitor
+    error: StallError | None
 
 
 class Watchdog:
@@ -117,26 +128,30 @@ class Watchdog:
     ) -> None:
         self._options = Options.of(locals())
         self._monitor: Monitor | None = None
-        self._in_call = threading.local()
-        self._task: _Task | None = None
-        self._pid, self._beaten_at = os.getpid(), 0.0
+        self._this_thread = threading.local()  # On the thread that runs a `call`, its `call_start` is set.
+        self._asyncio_task: _AsyncioTask | None = None
+        self._pid = os.getpid()
+        self._last_beat_at = 0.0
 
     def __enter__(self) -> Watchdog:
         if self._monitor is not None and not self._monitor.stopped:
             raise RuntimeError("This Watchdog is already in use. Use watchdog.phase() inside it, or another Watchdog.")
         self._monitor = Monitor(self._options, Libraries(), work=OWN_STEPS)
-        self._task = _Task.of(self._monitor)
-        self._pid, self._beaten_at = os.getpid(), 0.0
-        _entered.append(self)
+        self._asyncio_task = _AsyncioTask.current(self._monitor)
+        if self._asyncio_task is not None:
+            self._monitor.attach(self._asyncio_task)
+        self._pid = os.getpid()
+        self._last_beat_at = 0.0
+        _entered_watchdogs.append(self)
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
-        if self in _entered:
-            _entered.remove(self)
+        if self in _entered_watchdogs:
+            _entered_watchdogs.remove(self)
         if self._monitor is not None:
             self._monitor.stop(finished=error_type is None)
-        if self._task is not None:
-            self._task.raise_if_cancelled(error_type)
+        if self._asyncio_task is not None:
+            self._asyncio_task.raise_stall_if_cancelled(error_type)
 
     def beat(self, step: SupportsInt | None = None) -> None:
         """Report a completed step.
@@ -148,11 +163,13 @@ class Watchdog:
             StallError: A deadline has passed.
             RuntimeError: The call is outside the `with` block.
         """
-        monitor = self._armed()
-        monitor.beat(None if step is None else int(step))
+        monitor = self._checked_monitor()
+        number = None if step is None else int(step)
+        monitor.beat(number)
+        # The share of waiting for input is out of all the time between beats. `phase("input")` adds the waits.
         now = monitor.clock()
-        monitor.pace.add_input_wait(0, out_of=now - self._beaten_at)
-        self._beaten_at = now
+        monitor.pace.add_input_wait(0, out_of=now - self._last_beat_at)
+        self._last_beat_at = now
 
     @contextlib.contextmanager
     def phase(self, name: str, timeout: float | None = None) -> Iterator[None]:
@@ -173,9 +190,11 @@ class Watchdog:
             StallError: A deadline has passed.
             RuntimeError: The call is outside the `with` block.
         """
-        monitor = self._armed()
+        monitor = self._checked_monitor()
         began = monitor.clock()
-        with monitor.phase(printable(str(name)), None if timeout is None else arguments.seconds("timeout", timeout)):
+        if timeout is not None:
+            timeout = arguments.seconds("timeout", timeout)
+        with monitor.phase(printable(str(name)), timeout):
             yield
         if name == "input":
             monitor.pace.add_input_wait(monitor.clock() - began, out_of=0)
@@ -198,61 +217,72 @@ class Watchdog:
             StallError: A deadline has passed.
             RuntimeError: The call is outside the `with` block.
         """
-        monitor = self._armed()
-        earlier_error = monitor.error
+        monitor = self._checked_monitor()
+        call_start = _CallStart(monitor, monitor.error)
 
         def run() -> T:
-            self._in_call.began_with = (monitor, earlier_error)
+            self._this_thread.call_start = call_start
             try:
                 return function(*args, **kwargs)
             finally:
-                self._in_call.began_with = None
+                self._this_thread.call_start = None
 
         return monitor.call(scopes.carry(run))
 
-    def _armed(self) -> Monitor:
-        began_with = getattr(self._in_call, "began_with", None)
-        if began_with is not None and began_with[0].error is not began_with[1]:
-            raise began_with[0].error
-        if self._monitor is None or (self._monitor.stopped and os.getpid() == self._pid):  # A fork is not watched.
+    def _checked_monitor(self) -> Monitor:
+        """The monitor. Raises instead if there is a stall, if this thread was abandoned, or outside the block."""
+        call_start = getattr(self._this_thread, "call_start", None)
+        if call_start is not None and call_start.monitor.error is not call_start.error:
+            raise call_start.monitor.error
+        # In a forked child the monitor counts as stopped too. The child is not watched, but may go on calling this.
+        if self._monitor is None or (self._monitor.stopped and os.getpid() == self._pid):
             raise RuntimeError("This Watchdog is not armed. Use it inside `with Watchdog(...) as watchdog:`.")
         self._monitor.check()
         return self._monitor
 
 
-class _Task(Adapter):
-    """Raises a stall by cancelling the asyncio task. A signal would raise it in the event loop, and end that."""
+class _AsyncioTask(Adapter):
+    """Delivers a stall by cancelling the asyncio task. A signal would raise it in the event loop, and end the loop."""
 
-    def __init__(self, task: Any, loop: Any, monitor: Monitor) -> None:
-        self._task, self._loop, self._monitor = task, loop, monitor
-        self._error: StallError | None = None
-        monitor.attach(self)
+    def __init__(self, task: Any, event_loop: Any, monitor: Monitor) -> None:
+        self._task = task
+        self._event_loop = event_loop
+        self._monitor = monitor
+        self._error: StallError | None = None  # The stall for which the task was cancelled.
 
     @classmethod
-    def of(cls, monitor: Monitor) -> _Task | None:
+    def current(cls, monitor: Monitor) -> _AsyncioTask | None:
+        """An adapter for the task that is running on this thread, if there is one."""
         with contextlib.suppress(KeyError, AttributeError, RuntimeError):  # Not imported, half imported, or no loop.
-            task = sys.modules["asyncio"].current_task()
-            return task and cls(task, sys.modules["asyncio"].get_running_loop(), monitor)
+            asyncio = sys.modules["asyncio"]
+            task = asyncio.current_task()
+            if task is not None:
+                return cls(task, asyncio.get_running_loop(), monitor)
         return None
 
     def add_evidence(self, evidence: Evidence) -> None:
+        """While the task waits, its thread's stack ends in the event loop. Add the task's own frames to that."""
         stack = next(iter(evidence.stacks.values()))
-        if stack[-1].file.endswith(("selectors.py", "runners.py")):  # The thread's own stack ends in the event loop.
-            stack += [Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in self._task.get_stack()]
+        if stack[-1].file.endswith(("selectors.py", "runners.py")):
+            for frame in self._task.get_stack():
+                stack.append(Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
 
     def deliver(self) -> bool:
-        done = threading.Event()
-        with contextlib.suppress(RuntimeError):  # The loop is closed.
-            self._loop.call_soon_threadsafe(self._cancel, done)
-        return done.wait(_LOOP_SECONDS)
+        has_run = threading.Event()
+        with contextlib.suppress(RuntimeError):  # The event loop is closed.
+            self._event_loop.call_soon_threadsafe(self._cancel_if_stalled, has_run)
+        return has_run.wait(_BLOCKED_LOOP_SECONDS)
 
-    def raise_if_cancelled(self, error_type: type | None) -> None:
-        if self._error is not None and error_type is sys.modules["asyncio"].CancelledError:
-            getattr(self._task, "uncancel", int)()  # From Python 3.11 on.
-            raise self._error from None
+    def raise_stall_if_cancelled(self, error_type: type | None) -> None:
+        """At the end of the `with` block, replace the CancelledError by the stall that caused it."""
+        if self._error is None or error_type is not sys.modules["asyncio"].CancelledError:
+            return
+        if hasattr(self._task, "uncancel"):  # From Python 3.11 on.
+            self._task.uncancel()
+        raise self._error from None
 
-    def _cancel(self, done: threading.Event) -> None:
-        done.set()
+    def _cancel_if_stalled(self, has_run: threading.Event) -> None:
+        has_run.set()
         try:
             self._monitor.check()
         except StallError as error:

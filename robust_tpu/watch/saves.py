@@ -1,4 +1,7 @@
-"""The checkpoints that this process is writing. None is cut off by the script's end, or fails in silence."""
+"""The checkpoints that this process is writing. None is cut off by the script's end, or fails in silence.
+
+Adapters report the saves of the libraries that they know. Any other save is recognized by its thread's stack.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import io
 import os
 import threading
 import time
+from types import FrameType
 from typing import Iterator
 
 from ..base import failures, heartbeat
@@ -17,35 +21,44 @@ from .first_batch import first_batch
 from .monitor import TICK_SECONDS, Monitor
 from .options import Options
 
-KEPT_FOR_ROLLBACK = 2  # The weights can be NaN a step before the loss is, so the newest may be spoilt.
-_OPEN_FOR_WRITING = (io.BufferedWriter, io.BufferedRandom)
-_under_way: dict[object, str] = {}  # The paths of the saves that libraries have begun.
-_unseen: list[str] = []  # Since the last of them began: the failures in the background,
-_caught: list[str] = []  # and those that were raised in the script.
+KEPT_FOR_ROLLBACK = 2  # The weights can be NaN a step before the loss is, so the newest checkpoint may be spoilt.
+_MAX_PATH_LENGTH = 100
+_WRITABLE_FILE_TYPES = (io.BufferedWriter, io.BufferedRandom)
+
+_unfinished_paths: dict[object, str] = {}  # Of the saves that have begun, by key.
+# The failures since the latest save began.
+_background_failures: list[str] = []  # The script may never hear of these.
+_raised_failures: list[str] = []  # These were raised in the script, which may have caught them.
 
 
 def begin(key: object, path: object) -> None:
+    """A save has begun. `key` is any hashable object, to be passed to `end` as well."""
     first_batch.note_save()
     with heartbeat.lock:
-        _under_way[key] = failures.shorten(failures.printable(str(path)), 100)
-        _unseen.clear()
-        _caught.clear()
-        _report()
+        _unfinished_paths[key] = failures.shorten(failures.printable(str(path)), _MAX_PATH_LENGTH)
+        _background_failures.clear()
+        _raised_failures.clear()
+        _report_unsaved()
 
 
 def end(key: object, error: BaseException | None, in_background: bool) -> None:
+    """A save has ended. It has succeeded if `error` is None."""
     with heartbeat.lock:
-        path = _under_way.pop(key, "a checkpoint")
+        path = _unfinished_paths.pop(key, "a checkpoint")
         if error is not None:
-            failed = _unseen if in_background else _caught
-            failed.append(f"the save of {path} failed: {failures.summary_line(error)}")
-        _report()
+            failure = f"the save of {path} failed: {failures.summary_line(error)}"
+            if in_background:
+                _background_failures.append(failure)
+            else:
+                _raised_failures.append(failure)
+        _report_unsaved()
 
 
 @contextlib.contextmanager
 def writing(path: object) -> Iterator[None]:
-    """For a save that is complete when the block ends."""
-    key, in_background = object(), threading.current_thread().daemon
+    """Calls `begin` and `end` around a save that is complete when the block ends."""
+    key = object()
+    in_background = threading.current_thread().daemon
     begin(key, path)
     try:
         yield
@@ -66,36 +79,42 @@ def wait(options: Options) -> None:
 
 
 def are_complete() -> bool:
-    """Whether every save that has begun has also succeeded."""
-    return not (_is_any_thread_saving() or _unseen or _caught)
+    """Whether no save is under way, and the latest has not failed."""
+    return not (_is_any_thread_saving() or _background_failures or _raised_failures)
 
 
 def warn_of_caught_failure() -> None:
-    for failure in _caught:
+    """At the script's end, warn if its last save raised an error that it caught."""
+    for failure in _raised_failures:
         log.warning("The script has ended without its last checkpoint: %s", failure)
 
 
-def _report() -> None:
-    """If the process exits now, the supervisor must know what it has left unsaved."""
-    unfinished = [f"the save of {path} never finished" for path in _under_way.values()]
-    heartbeat.report_lifecycle(unsaved=next(iter(_unseen + unfinished), None))
+def _report_unsaved() -> None:
+    """Tell the supervisor what the process would leave unsaved if it exited now."""
+    unfinished = [f"the save of {path} never finished" for path in _unfinished_paths.values()]
+    problems = _background_failures + unfinished
+    unsaved = problems[0] if problems else None
+    heartbeat.report_lifecycle(unsaved=unsaved)
 
 
 def _is_any_thread_saving() -> bool:
-    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    return bool(_under_way) or any(map(_is_saving, others))
+    other_threads = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    return bool(_unfinished_paths) or any(_is_saving(thread) for thread in other_threads)
 
 
 def _is_saving(thread: threading.Thread) -> bool:
-    """A daemon may sleep forever in a function that is named like a save, so it must also hold an open file."""
-    frames = next(iter(read_frames(thread.ident or -1).values()), [])
-    stack = [describe(*entry) for entry in reversed(frames)]
+    thread_id = thread.ident or -1
+    entries = read_frames(thread_id).get(thread_id, [])
+    stack = [describe(frame, line) for frame, line in reversed(entries)]
     if not thread.daemon:
         return diagnosis.is_library_saving(stack)
-    if not diagnosis.is_saving(stack):
-        return False
-    variables = [value for frame, _ in frames for value in list(frame.f_locals.values())]
-    return any(type(value) in _OPEN_FOR_WRITING and not value.closed for value in variables)
+    # A daemon may sleep forever in a function that is named like a save, so it must also hold an open file.
+    return diagnosis.is_saving(stack) and any(_holds_open_file(frame) for frame, _ in entries)
 
 
-os.register_at_fork(after_in_child=_under_way.clear)
+def _holds_open_file(frame: FrameType) -> bool:
+    values = list(frame.f_locals.values())
+    return any(type(value) in _WRITABLE_FILE_TYPES and not value.closed for value in values)
+
+
+os.register_at_fork(after_in_child=_unfinished_paths.clear)

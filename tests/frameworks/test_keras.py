@@ -88,7 +88,7 @@ def test_the_step_is_the_optimizers_count(tmp_path, stack, library, backend):
         from robust_tpu.base import heartbeat
         def compare(data, callbacks, optimizer=None, **options):
             steps = []
-            watchdog.forget()
+            watchdog.reset()
             heartbeat.report_liveness(step=None)
             heartbeat.subscribers[:] = [lambda beat: steps.append(beat.liveness.step or 0)]
             model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])

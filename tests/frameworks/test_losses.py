@@ -16,7 +16,7 @@ import collections, dataclasses, functools, gc
 nan = float("nan")
 def case(name, train):
     heartbeat.report_lifecycle(loss=None)
-    requested._losses.clear()
+    requested._announced_losses.clear()
     try:
         train()
         watchdog.losses.finish()

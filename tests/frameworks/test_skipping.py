@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from robust_tpu.watch.counting import Counters, numbers_in
+from robust_tpu.watch.skipping import CounterTracker, integers_in
 
 from . import scripts
 
@@ -32,11 +32,12 @@ class Enough(Exception):
 
 @pytest.mark.parametrize("shape", LOOPS)
 def test_only_a_loop_that_counts_towards_an_end_is_advancing(shape):
-    counters, verdicts = Counters(), []
+    tracker = CounterTracker()
+    verdicts = []
 
     def look():
         frames = [frame for frame in (sys._getframe(1), sys._getframe(2)) if frame.f_code.co_filename == "<string>"]
-        verdicts.append(counters.nearing_an_end(numbers_in(frames), len(verdicts), DUE_AT) is not None)
+        verdicts.append(tracker.update(integers_in(frames), len(verdicts), DUE_AT) is not None)
         if len(verdicts) == 20:
             raise Enough
 
@@ -51,7 +52,7 @@ def test_looking_keeps_no_array_alive():
     def train():
         weights = np.ones(1)
         old = weakref.ref(weights)
-        numbers_in([sys._getframe()])
+        integers_in([sys._getframe()])
         weights = None
         return old()
 

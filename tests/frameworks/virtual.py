@@ -19,7 +19,7 @@ STEP, LONG, FOREVER = 10, 100, 400  # Seconds.
 _SILENCED = """
     watch.monitor.reporting.start watch.pace.log_later watch.monitor.interrupt.interrupt
     watch.observers.last_resort.send
-    watch.skipping.lookout.start watch.libraries.Libraries.add_evidence watch.diagnosis.is_debugging
+    watch.skipping.skip_detector.start watch.libraries.Libraries.add_evidence watch.diagnosis.is_debugging
 """
 
 
@@ -34,7 +34,7 @@ class Script:
         monkeypatch.setattr(monitor, "threads", SimpleNamespace(Thread=lambda **_: no_thread, reserve=int))
         monkeypatch.setattr(monitor, "AwakeClock", lambda: AwakeClock(source=lambda: self._milliseconds / 1000))
         monkeypatch.setattr(monitor, "thread_stacks", lambda *_: {})
-        monkeypatch.setattr(implicit.watch, "read_frames", lambda thread: {thread: self._stack})
+        monkeypatch.setattr(implicit.inspector, "read_frames", lambda thread: {thread: self._stack})
         monkeypatch.setattr(escalation, "streak", Streak())
         monkeypatch.setattr(heartbeat, "_current", Heartbeat(0))
         monkeypatch.setattr(requested, "options", Options(STEP, LONG, grace=None))

@@ -1,4 +1,8 @@
-"""What a function's bytecode says about the place where a frame is."""
+"""What a function's bytecode says about the place where a frame is.
+
+A frame's place is `frame.f_lasti`, the offset of its current instruction. The instructions differ between the versions
+of Python, so each pattern here names all the variants.
+"""
 
 from __future__ import annotations
 
@@ -12,47 +16,52 @@ from typing import NamedTuple
 
 from ...base.stacks import PACKAGE_FOLDER
 
-_LOADS_A_VARIABLE = re.compile("LOAD_(FAST|GLOBAL|NAME|DEREF)")
+_LOADS_VARIABLE = re.compile("LOAD_(FAST|GLOBAL|NAME|DEREF)")
+_ENDS_STATEMENT = ("STORE_", "POP_", "JUMP_", "RETURN_")  # Prefixes.
 _RETURNS = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE")
-_NEVER_GOES_ON = re.compile("JUMP_(FORWARD|BACKWARD|ABSOLUTE)|RETURN_(VALUE|CONST)|RAISE_|RERAISE")
+_NEVER_FALLS_THROUGH = re.compile("JUMP_(FORWARD|BACKWARD|ABSOLUTE)|RETURN_(VALUE|CONST)|RAISE_|RERAISE")
 
 
 class Loop(NamedTuple):
-    code: int  # The code object's id. Hashing the object itself would hash all of its contents.
-    start: int  # Offsets in its bytecode.
-    end: int
+    """A `for` or `while` loop in a function's bytecode."""
+
+    code_id: int  # The code object's id. Hashing the object itself would hash all of its contents.
+    start: int  # The offset that each iteration jumps back to.
+    end: int  # The offset of the last such jump.
 
 
 def loops_in(code: CodeType) -> list[Loop]:
-    """A loop runs from the target of a backward jump to the last such jump. Inner loops come first."""
-    ends = {}
+    """The function's loops, found by their backward jumps. Inner loops come before the loops around them."""
+    end_by_start = {}
     for instruction in dis.get_instructions(code):
         if instruction.opname == "PUSH_EXC_INFO" and sys.version_info >= (3, 12):
             break  # Exception handlers come last, and jump back without looping.
         if _is_jump(instruction) and instruction.argval <= instruction.offset:
-            ends[instruction.argval] = instruction.offset
-    return [Loop(id(code), start, ends[start]) for start in sorted(ends, reverse=True)]
+            end_by_start[instruction.argval] = instruction.offset
+    return [Loop(id(code), start, end_by_start[start]) for start in sorted(end_by_start, reverse=True)]
 
 
 @functools.lru_cache(maxsize=1024)
 def is_unconditional(code: CodeType, offset: int, loop: Loop | None = None) -> bool:
-    """Whether every call of the function passes `offset`, or every full turn of its `loop` if one is given."""
+    """Whether every call of the function passes `offset`. Given a `loop`, whether every full iteration does."""
     instructions = list(dis.get_instructions(code))
-    current = [instruction for instruction in instructions if instruction.offset <= offset][-1]
-    copies = {one.offset for one in instructions if _origin(one) == _origin(current)}
-    return _can_finish(instructions, loop, avoiding=set()) and not _can_finish(instructions, loop, avoiding=copies)
+    if not _can_finish(instructions, loop, avoiding=set()):
+        return False
+    return not _can_finish(instructions, loop, avoiding=_offsets_of_copies(instructions, offset))
 
 
 def is_generator(frame: FrameType) -> bool:
-    """Whether this is a generator function's frame, and not one of ours around a call."""
+    """Whether the frame is a generator function's. Generator expressions and this package's wrappers don't count."""
     code = frame.f_code
-    is_ours = code.co_filename.startswith(PACKAGE_FOLDER)
-    return bool(code.co_flags & inspect.CO_GENERATOR) and code.co_name != "<genexpr>" and not is_ours
+    if not code.co_flags & inspect.CO_GENERATOR:
+        return False
+    return code.co_name != "<genexpr>" and not code.co_filename.startswith(PACKAGE_FOLDER)
 
 
 def awaits_next_item(frame: FrameType) -> bool:
     """Whether the frame is at the head of a `for` loop."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+    operation = frame.f_code.co_code[frame.f_lasti]
+    return dis.opname[operation] == "FOR_ITER"
 
 
 def named_in_statement(frame: FrameType) -> list[object]:
@@ -61,44 +70,76 @@ def named_in_statement(frame: FrameType) -> list[object]:
     for instruction in dis.get_instructions(frame.f_code):
         if instruction.offset >= frame.f_lasti:
             break
-        if instruction.opname.startswith(("STORE_", "POP_", "JUMP_", "RETURN_")):
+        if instruction.opname.startswith(_ENDS_STATEMENT):
             names = []
-        if _LOADS_A_VARIABLE.search(instruction.opname):
-            names += instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+        if not _LOADS_VARIABLE.search(instruction.opname):
+            continue
+        if isinstance(instruction.argval, tuple):  # Python 3.13 fuses pairs of instructions.
+            names.extend(instruction.argval)
+        else:
+            names.append(instruction.argval)
     variables = {**frame.f_globals, **frame.f_locals}
     return [variables[name] for name in names if isinstance(name, str) and name in variables]
 
 
 def _can_finish(instructions: list[dis.Instruction], loop: Loop | None, avoiding: set[int]) -> bool:
-    """Whether some way leads from the function's start to a return, or once round its loop."""
-    index_of = {instruction.offset: index for index, instruction in enumerate(instructions)}
-    start, end = (loop.start, loop.end) if loop else (0, instructions[-1].offset)
-    waiting, seen = [start], set(avoiding)
-    while waiting:
-        offset = waiting.pop()
-        if offset in seen or offset > end:
+    """Whether some path that passes none of the offsets in `avoiding` leads from the function's start to a return.
+
+    Given a `loop`, whether such a path leads once round the loop.
+    """
+    start = loop.start if loop else 0
+    end = loop.end if loop else instructions[-1].offset
+    index_by_offset = {instruction.offset: index for index, instruction in enumerate(instructions)}
+    pending = [start]
+    visited = set(avoiding)
+    while pending:
+        offset = pending.pop()
+        if offset in visited or offset > end:
             continue
-        seen.add(offset)
-        instruction, *following = instructions[index_of[offset] : index_of[offset] + 2]
-        if loop is None and instruction.opname in _RETURNS:
+        visited.add(offset)
+        index = index_by_offset[offset]
+        if _finishes(instructions[index], loop):
             return True
-        if _is_jump(instruction):
-            if loop is not None and instruction.argval <= start:
-                return True
-            waiting.append(instruction.argval)
-        if not _NEVER_GOES_ON.match(instruction.opname):
-            waiting += [one.offset for one in following]
+        pending.extend(_successors(instructions, index))
     return False
 
 
-def _origin(instruction: dis.Instruction) -> object:
-    """Equal for the copies of an instruction that Python makes, from 3.12 on, for each way to a function's end."""
-    if sys.version_info >= (3, 12):
-        return instruction.opname, instruction.positions
-    return instruction.offset
+def _finishes(instruction: dis.Instruction, loop: Loop | None) -> bool:
+    """Whether the instruction returns from the function. Given a `loop`, whether it ends an iteration."""
+    if loop is None:
+        return instruction.opname in _RETURNS
+    return _is_jump(instruction) and instruction.argval <= loop.start
+
+
+def _successors(instructions: list[dis.Instruction], index: int) -> list[int]:
+    """The offsets of the instructions that can run right after the one at `index`, if no error is raised."""
+    instruction = instructions[index]
+    offsets = []
+    if _is_jump(instruction):
+        offsets.append(instruction.argval)
+    is_last = index + 1 == len(instructions)
+    if not is_last and not _NEVER_FALLS_THROUGH.match(instruction.opname):
+        offsets.append(instructions[index + 1].offset)
+    return offsets
+
+
+def _offsets_of_copies(instructions: list[dis.Instruction], offset: int) -> set[int]:
+    """Where the instruction that covers `offset` begins, and where its copies do.
+
+    From 3.12 on, Python copies a function's last instructions into each branch that leads to them.
+    """
+    up_to_offset = [instruction for instruction in instructions if instruction.offset <= offset]
+    original = up_to_offset[-1]
+    if sys.version_info < (3, 12):
+        return {original.offset}
+    return {
+        instruction.offset
+        for instruction in instructions
+        if instruction.opname == original.opname and instruction.positions == original.positions
+    }
 
 
 def _is_jump(instruction: dis.Instruction) -> bool:
-    """The instructions that set up a `try` or a `with` have a target too, which only an error leads to."""
+    """Setting up a `try` or a `with` is no jump. Such an instruction has a target, but only an error leads there."""
     has_target = instruction.opcode in dis.hasjabs or instruction.opcode in dis.hasjrel
     return has_target and not instruction.opname.startswith("SETUP_")

@@ -1,4 +1,8 @@
-"""The calls that the adapters have counted. The program's threads write here, and the monitor's thread reads."""
+"""What the two sides of the implicit watchdog share.
+
+The script's threads write here, through the recorder. The inspector and the sampler read, on threads of their own.
+There is no lock, since every step would pay for it: a reader compares a counter with the value that it saw last.
+"""
 
 from __future__ import annotations
 
@@ -8,40 +12,57 @@ from types import CodeType
 from typing import Any, Hashable
 
 from .bytecode import Loop
-from .call_sites import StepLoops
-from .routine import Routine
+from .call_sites import RoutineWork, StepLoops
 
-CALLS_A_TICK = 200  # Between two ticks, the enclosing loop is looked up for this many calls,
-CALLS_IN_A_LOOP = 3  # or for this many in a step loop,
-TURNS_TO_LEARN = 12  # once so many of its turns have been seen. Other calls only increment a counter.
-ANY_STEP_LOOP = "any step loop"  # The work that a stall outside the step loops has interrupted.
-_IN_FLIGHT = 64  # More computations than JAX queues.
+# Searching the stack for the loop that made a call is slow, so only the first calls after each tick get a search.
+_SEARCHES_WHILE_LEARNING = 200
+_SEARCHES_IN_A_KNOWN_LOOP = 3
+_ITERATIONS_TO_LEARN = 12  # A step loop is known once so many of its iterations have had a search.
+
+_MAX_IN_FLIGHT = 64  # More computations than JAX queues.
 
 
 class CallCounters:
+    """The calls and steps that the script has made, and what has been learned about its loops."""
+
     def __init__(self) -> None:
-        self.owner = threading.main_thread().ident or 0  # Or the thread that last reported a step.
-        self.calls = self.calls_elsewhere = 0
-        self.calls_in_steps = 0  # Of the owner's, those that step loops have made.
-        self.stacks_left = self.steps_left = CALLS_A_TICK
+        self.armed: Any = None  # The Inspector, while the watchdog is armed.
+        self.owner = main_thread_id()  # The id of the training thread.
+
+        self.calls = 0  # The owner's.
+        self.calls_in_steps = 0  # How many of the owner's calls were made by step loops, while steps had no numbers.
+        self.non_owner_calls = 0
+        self.in_flight: collections.deque[Any] = collections.deque(maxlen=_MAX_IN_FLIGHT)  # Scalars that JAX returned.
+
         self.step: int | None = None
-        self.has_own_steps = False  # The numbers come from the training itself, and not from its saves.
-        self.repeats = 0  # How often `beat` has been given the same number as before.
+        self.has_training_steps = False  # The step numbers come from the training itself, and not from its saves.
+        self.repeated_beats = 0  # How often `beat` has been given the same number as before.
+
+        self.tracing = False  # TensorFlow has built a graph, and the call that may compile it has not returned.
+        self.endless: CodeType | None = None  # The code of a running evaluation that has no end, and so no progress.
+
         self.loops = StepLoops()
-        self.routine = Routine()
-        self.longest_turns: dict[Hashable, float] = {}  # What the timers have learned, by loop.
-        self.in_flight: collections.deque[Any] = collections.deque(maxlen=_IN_FLIGHT)  # Small results of JAX calls.
-        self.tracing = False  # A graph was built, and the call that may compile it has not returned.
-        self.endless: CodeType | None = None  # That of an evaluation whose batches are not progress.
-        self.armed: Any = None  # The Watch, while there is one.
+        self.routine = RoutineWork()
+        self.longest_iterations: dict[Hashable, float] = {}  # Seconds, by loop. Kept from one arming to the next.
 
-    def allow_lookups(self, step_loop: Hashable) -> None:
-        """Until the next tick."""
-        is_known = self.loops.turns_noted(step_loop) >= TURNS_TO_LEARN
-        self.stacks_left = self.steps_left = CALLS_IN_A_LOOP if is_known else CALLS_A_TICK
+        # How many more calls, and how many more steps, get a search of the stack before the next tick.
+        self.stacks_left = _SEARCHES_WHILE_LEARNING
+        self.step_searches_left = _SEARCHES_WHILE_LEARNING
 
-    def turn_of(self, loop: Loop) -> int:
-        """A number that grows by one with each of the loop's steps."""
-        if self.has_own_steps and self.step is not None:
+    def allow_searches(self, step_loop: Hashable) -> None:
+        """Renew the budget for searches of the stack. `step_loop` is None unless the owner is in an ordinary step."""
+        is_known = self.loops.iterations_noted(step_loop) >= _ITERATIONS_TO_LEARN
+        searches = _SEARCHES_IN_A_KNOWN_LOOP if is_known else _SEARCHES_WHILE_LEARNING
+        self.stacks_left = searches
+        self.step_searches_left = searches
+
+    def iteration_of(self, loop: Loop) -> int:
+        """A number that grows by one with each of the loop's iterations."""
+        if self.has_training_steps and self.step is not None:
             return self.step
-        return self.calls // self.loops.found.get(loop, 1)
+        calls_per_iteration = self.loops.found.get(loop, 1)
+        return self.calls // calls_per_iteration
+
+
+def main_thread_id() -> int:
+    return threading.main_thread().ident or 0

@@ -1,7 +1,9 @@
-"""The wait for input inside a tf.function that takes its own batches, as with `steps_per_execution`.
+"""Measuring the wait for input inside a tf.function that takes its own batches, as with `steps_per_execution`.
 
-tf.data's autotuner notes the gap from each batch to the next request. The rest of the time is spent waiting for it.
-Newer TensorFlows give those gaps for a plain iterator; not for one that a strategy has distributed.
+No Python stack shows that wait. But tf.data's autotuner notes each gap from handing over a batch to the request for the
+next. The step computes during the gaps, so it spends the rest of its time waiting for input.
+
+Newer TensorFlows give the gaps for a plain iterator, but not for one that a strategy has distributed.
 """
 
 from __future__ import annotations
@@ -12,61 +14,88 @@ import time
 from types import FrameType
 from typing import Any, NamedTuple, Sequence
 
-_READ_SECONDS = 0.5
-_LONGEST_GAP = 10.0  # The autotuner drops longer ones.
+_SECONDS_BETWEEN_READINGS = 0.5
+_MAX_GAP_SECONDS = 10.0  # The autotuner drops longer gaps.
+
+
+class InputWait(NamedTuple):
+    """Of `out_of` seconds, `waited` went into waiting for input."""
+
+    waited: float
+    out_of: float
 
 
 class _Reading(NamedTuple):
-    iterator: int
-    batches: int
-    at: float
+    iterator_id: int
+    batches: int  # How many the iterator has produced so far.
+    taken_at: float
+
+    def is_comparable_to(self, earlier: _Reading) -> bool:
+        return self.iterator_id == earlier.iterator_id and self.taken_at - earlier.taken_at < _MAX_GAP_SECONDS
 
 
 class IteratorGaps:
+    """Reads the autotuner's figures now and then, and compares each reading with the one before."""
+
     def __init__(self) -> None:
-        self.has_met_one = False  # Such a function has been called.
-        self._last: _Reading | None = None
-        self._tried_at = self._read_at = -_LONGEST_GAP
+        self.has_seen_iterator = False  # A tf.function has been called with an iterator.
+        self._last_reading: _Reading | None = None
+        self._tried_at = -_MAX_GAP_SECONDS
+        self._succeeded_at = -_MAX_GAP_SECONDS
 
     @property
     def is_measuring(self) -> bool:
-        return time.monotonic() - self._read_at < _LONGEST_GAP
+        """Whether the autotuner has given its figures of late."""
+        return time.monotonic() - self._succeeded_at < _MAX_GAP_SECONDS
 
-    def measure(self, frames: Sequence[FrameType]) -> tuple[float, float] | None:
-        """Now and then, the seconds that went into waiting, and the seconds that this is out of."""
+    def measure(self, frames: Sequence[FrameType]) -> InputWait | None:
+        """The wait since the last reading. None if it is too soon for another, or if the wait cannot be measured."""
         now = time.monotonic()
-        iterators = iterators_in(frames) if now - self._tried_at > _READ_SECONDS else []
+        if now - self._tried_at <= _SECONDS_BETWEEN_READINGS:
+            return None
+        iterators = iterators_in(frames)
         if not iterators:
             return None
-        self.has_met_one, self._tried_at = True, now
+        self.has_seen_iterator = True
+        self._tried_at = now
         with contextlib.suppress(AttributeError, ImportError, KeyError, statistics.StatisticsError):
-            return self._read(iterators[0], now)
+            return self._take_reading(iterators[0], now)
         return None
 
-    def _read(self, iterator: Any, now: float) -> tuple[float, float] | None:
-        model = _autotuners_model(iterator)
-        self._read_at = now
-        last, reading = self._last, _Reading(id(iterator), model.nodes[model.output].num_elements, now)
-        is_comparable = last is not None and last.iterator == reading.iterator and now - last.at < _LONGEST_GAP
-        if is_comparable and last is not None and reading.batches == last.batches:
+    def _take_reading(self, iterator: Any, now: float) -> InputWait | None:
+        model = _autotuner_model(iterator)
+        self._succeeded_at = now
+        reading = _Reading(id(iterator), model.nodes[model.output].num_elements, now)
+        previous = self._last_reading
+        if previous is None or not reading.is_comparable_to(previous):
+            self._last_reading = reading
             return None
-        self._last = reading
-        if last is None or not is_comparable or reading.batches < last.batches:
+
+        new_batches = reading.batches - previous.batches
+        if new_batches == 0:  # The previous reading stays, so that this time counts once a batch arrives.
             return None
-        batches, seconds = reading.batches - last.batches, now - last.at
-        busy = batches * statistics.mean(model.gap_times[-batches:]) / 1e6
-        return seconds - busy, seconds
+        self._last_reading = reading
+        if new_batches < 0:
+            return None
+        seconds = now - previous.taken_at
+        mean_gap_microseconds = statistics.mean(model.gap_times[-new_batches:])
+        computing = new_batches * mean_gap_microseconds / 1e6
+        return InputWait(waited=seconds - computing, out_of=seconds)
 
 
 def iterators_in(frames: Sequence[FrameType]) -> list[Any]:
     """The iterators among the arguments of the tf.functions that these frames are calling."""
-    calls = [frame for frame in frames if "polymorphic" in frame.f_code.co_filename]
-    arguments = [value for frame in calls if frame.f_code.co_name == "__call__" for value in frame.f_locals["args"]]
-    return [value for value in arguments if hasattr(value, "get_next_as_optional")]
+    arguments = []
+    for frame in frames:
+        code = frame.f_code
+        if "polymorphic" in code.co_filename and code.co_name == "__call__":
+            arguments.extend(frame.f_locals["args"])
+    return [argument for argument in arguments if hasattr(argument, "get_next_as_optional")]
 
 
-def _autotuners_model(iterator: Any) -> Any:
+def _autotuner_model(iterator: Any) -> Any:
     from tensorflow.core.framework.model_pb2 import ModelProto
     from tensorflow.python.ops.gen_experimental_dataset_ops import iterator_get_model_proto
 
-    return ModelProto.FromString(iterator_get_model_proto(iterator._iterator_resource).numpy())
+    serialized = iterator_get_model_proto(iterator._iterator_resource)
+    return ModelProto.FromString(serialized.numpy())

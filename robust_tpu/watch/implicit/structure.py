@@ -1,4 +1,4 @@
-"""The arrays in a compiled function's results, each with its name and a quick way to reach it again."""
+"""Listing the arrays in a compiled function's nested result, each with its names and a quick way to reach it again."""
 
 from __future__ import annotations
 
@@ -11,99 +11,118 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 
 class Key(NamedTuple):
-    """One level of the way from the results down to an array."""
+    """One level of the path from a result down to an array: an item or an attribute."""
 
     name: object  # An int for a position.
-    text: str  # As it would be written in Python.
-    get: Callable[[Any], Any]
+    text: str  # As it would be written in Python, such as `['loss']` or `.loss`.
+    get: Callable[[Any], Any]  # Given the container, returns the value.
 
 
 class Leaf(NamedTuple):
+    """An array in a function's result."""
+
     keys: tuple[Key, ...]
     value: Any
-    parent: Any
+    parent: Any  # The container that holds it.
     axes: int = 0
     variable: str = ""  # Its name in the function's `return` statement, if that is known.
 
     @property
     def names(self) -> list[str]:
-        """Its keys and fields, without the positions."""
+        """The dictionary keys and attribute names on its path, without the positions."""
         return [key.name for key in self.keys if isinstance(key.name, str)]
 
     def __str__(self) -> str:
         return "result" + "".join(key.text for key in self.keys)
 
 
-def leaves(result: Any, is_container: Callable[[Any], bool], axes: Callable[[Any], int | None]) -> Iterator[Leaf]:
-    """The values for which `axes` gives a number, the shallowest first."""
-    pending = collections.deque([Leaf((), result, None)])
-    seen = {}  # An object's attributes may lead back to it.
+def leaves(result: Any, is_container: Callable[[Any], bool], count_axes: Callable[[Any], int | None]) -> Iterator[Leaf]:
+    """The values in `result` for which `count_axes` gives a number, the shallowest first."""
+    pending = collections.deque([Leaf(keys=(), value=result, parent=None)])
+    visited = {}  # By id, since an object's attributes may lead back to it. Holding each one keeps its id unique.
     while pending:
-        leaf = pending.popleft()
-        count = axes(leaf.value)
-        if count is not None:
-            yield leaf._replace(axes=count)
-        elif id(leaf.value) not in seen and is_container(leaf.value):
-            seen[id(leaf.value)] = leaf.value
-            pending.extend(Leaf((*leaf.keys, key), key.get(leaf.value), leaf.value) for key in _keys(leaf.value))
+        node = pending.popleft()
+        axes = count_axes(node.value)
+        if axes is not None:
+            yield node._replace(axes=axes)
+        elif id(node.value) not in visited and is_container(node.value):
+            container = node.value
+            visited[id(container)] = container
+            for key in _keys_of(container):
+                pending.append(Leaf(keys=(*node.keys, key), value=key.get(container), parent=container))
 
 
-def with_variables(found: list[Leaf], function: Any) -> list[Leaf]:
-    """Name the leaves that the function returns as plain variables."""
+def with_variable_names(arrays: list[Leaf], function: Any) -> list[Leaf]:
+    """The same leaves, with `variable` set for those that the function returns as plain variables in a tuple."""
     variables = _returned_variables(function)
-    return [_with_variable(leaf, variables) for leaf in found]
+    named = []
+    for leaf in arrays:
+        if type(leaf.parent) is tuple and len(leaf.parent) == len(variables):
+            position = leaf.keys[-1]
+            named.append(leaf._replace(variable=position.get(variables)))
+        else:
+            named.append(leaf)
+    return named
 
 
-def _keys(container: Any) -> list[Key]:
+def _keys_of(container: Any) -> list[Key]:
     if isinstance(container, Mapping):
-        return [_item(name) for name in container]
-    if isinstance(container, (tuple, list)) and not hasattr(container, "_fields"):
-        return [_item(position) for position in range(len(container))]
-    return [Key(name, f".{name}", operator.attrgetter(name)) for name in _fields(container)]
+        return [_item_key(name) for name in container]
+    is_namedtuple = hasattr(container, "_fields")
+    if isinstance(container, (tuple, list)) and not is_namedtuple:
+        return [_item_key(position) for position in range(len(container))]
+    return [_attribute_key(name) for name in _attribute_names(container)]
 
 
-def _item(name: object) -> Key:
+def _item_key(name: object) -> Key:
     return Key(name, f"[{name!r}]", operator.itemgetter(name))
 
 
-def _fields(container: Any) -> list[str]:
-    """Those of a namedtuple, a dataclass or any other object."""
-    kind = type(container)
-    names = [*getattr(kind, "_fields", ()), *getattr(kind, "__slots__", ()), *getattr(container, "__dict__", ())]
+def _attribute_key(name: str) -> Key:
+    return Key(name, f".{name}", operator.attrgetter(name))
+
+
+def _attribute_names(container: Any) -> list[str]:
+    """The fields of a namedtuple, a dataclass or any other object."""
+    names = [
+        *getattr(type(container), "_fields", ()),
+        *getattr(type(container), "__slots__", ()),
+        *getattr(container, "__dict__", ()),
+    ]
     return [name for name in names if not name.startswith("__") and hasattr(container, name)]
 
 
-def _with_variable(leaf: Leaf, variables: list[str]) -> Leaf:
-    if type(leaf.parent) is tuple and len(leaf.parent) == len(variables):
-        return leaf._replace(variable=leaf.keys[-1].get(variables))
-    return leaf
-
-
 def _returned_variables(function: Any) -> list[str]:
-    """For a function that ends in `return update(state), norm, loss`, this is ["", "norm", "loss"]."""
+    """For a function that ends in `return update(state), norm, loss`, this is ["", "norm", "loss"].
+
+    In the bytecode, that is a run of loaded variables, then BUILD_TUPLE, then RETURN_VALUE.
+    """
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
         return []
-    variables: list[str] = []
-    built: list[str] = []
+    loaded: list[str] = []  # The variables on top of the interpreter's stack.
+    just_built: list[str] = []  # The items of the tuple, if the previous instruction built one.
     returned: list[str] = []
     for instruction in dis.get_instructions(code):
-        name, argument = instruction.opname, instruction.argval
-        if name == "RETURN_VALUE":
-            returned = built
-        built = []
-        if name == "BUILD_TUPLE" and argument:
-            built = ([""] * argument + variables)[-argument:]
-        variables = _follow_loads(variables, name, argument)
+        if instruction.opname == "RETURN_VALUE":
+            returned = just_built
+        just_built = []
+        if instruction.opname == "BUILD_TUPLE" and instruction.argval:
+            size = instruction.argval
+            padded = [""] * size + loaded
+            just_built = padded[-size:]
+        loaded = _loaded_after(instruction, loaded)
     return returned
 
 
-def _follow_loads(variables: list[str], operation: str, argument: Any) -> list[str]:
-    """The variables that are on top of the interpreter's stack after this operation."""
+def _loaded_after(instruction: dis.Instruction, loaded: list[str]) -> list[str]:
+    """The variables on top of the interpreter's stack after this instruction, given those before it."""
+    operation = instruction.opname
     if "LOAD_FAST" not in operation and operation != "LOAD_DEREF":
         return []
-    if operation.startswith("STORE_"):  # Python 3.13 fuses pairs of instructions.
-        return [argument[1]]
-    if isinstance(argument, tuple):
-        return [*variables, *argument]
-    return [*variables, argument]
+    # Python 3.13 fuses pairs of instructions, and gives both names.
+    if operation.startswith("STORE_"):  # STORE_FAST_LOAD_FAST
+        return [instruction.argval[1]]
+    if isinstance(instruction.argval, tuple):  # LOAD_FAST_LOAD_FAST
+        return [*loaded, *instruction.argval]
+    return [*loaded, instruction.argval]
