@@ -2,13 +2,17 @@
 
 import contextlib
 import itertools
+import queue
 import sys
 import textwrap
+import threading
 
 import pytest
 
+from robust_tpu.watch.implicit import places
 from robust_tpu.watch.implicit.bytecode import is_unconditional, loops_in
 from robust_tpu.watch.implicit.call_sites import StepLoops
+from robust_tpu.watch.implicit.counters import CallCounters
 
 SHAPES = {
     "for": "for i in range(5):\n call()\n look(i >= 2)\nlook(False)",
@@ -84,3 +88,38 @@ def test_the_code_shows_which_lines_every_turn_passes(head, body):
     exec(source + "\nf(0), f(1), f(2)" * is_function, {"look": look, "suppress": contextlib.suppress})
     assert seen
     assert [actual for _, actual in seen] == [expected for expected, _ in seen]
+
+
+def test_a_thread_may_leave_its_loop_while_it_is_being_located(monkeypatch):
+    counters = CallCounters()
+    stock_around = counters.loops.around
+    may_go_on = threading.Semaphore(0)
+    paused_frames = queue.Queue()
+
+    def pause():
+        paused_frames.put(sys._getframe(1))
+        may_go_on.acquire(timeout=30)
+
+    def train():
+        for number in range(1, 6):
+            counters.loops.note_call(sys._getframe(), number)
+            if number == 5:
+                pause()
+        pause()
+
+    def let_it_leave_once_seen(frames):
+        loops = stock_around(frames)
+        if loops:
+            may_go_on.release()
+            paused_frames.get(timeout=30)
+        return loops
+
+    thread = threading.Thread(target=train, daemon=True)
+    thread.start()
+    frame = paused_frames.get(timeout=30)
+    monkeypatch.setattr(counters.loops, "around", let_it_leave_once_seen)
+    try:
+        assert places.locate([frame], counters).is_step
+    finally:
+        may_go_on.release()
+        thread.join()

@@ -26,17 +26,33 @@ FIRST_STEPS = "first steps"  # The phase in a loop that has made calls, but too 
 _ARRAY_LIBRARIES = re.compile(r"-packages/(jax|jaxlib|numpy|tensorflow|torch)/")
 
 
+class _Snapshot:
+    """A thread's frames, and the loops that they were in.
+
+    The thread runs on while its frames are read, and may leave a loop. So the loops are looked up only once.
+    """
+
+    def __init__(self, frames: Sequence[FrameType], known_loops: StepLoops) -> None:
+        self.frames = frames
+        self.loops: list[Loop] = []  # The innermost comes first.
+        self.loop_depths: dict[Loop, int] = {}  # For each loop, the index of the innermost frame that runs it.
+        for depth in reversed(range(len(frames))):
+            for loop in known_loops.around([frames[depth]]):
+                self.loops.append(loop)
+                self.loop_depths.setdefault(loop, depth)
+
+
 def locate(frames: Sequence[FrameType], counters: CallCounters) -> Place:
     """Where the thread with these frames is. Each call also teaches `counters.routine` what steps usually do."""
     loops = counters.loops
-    enclosing = loops.around(reversed(frames))  # The innermost comes first.
-    step_loops = [loop for loop in enclosing if loop in loops.found]
+    snapshot = _Snapshot(frames, loops)
+    step_loops = [loop for loop in snapshot.loops if loop in loops.found]
     if step_loops:
-        return _place_in_step_loop(frames, enclosing, step_loops, counters)
-    for loop in enclosing:
+        return _place_in_step_loop(snapshot, step_loops, counters)
+    for loop in snapshot.loops:
         if loop in loops.calling and loop not in loops.outer:
-            return _place_in_first_steps(frames, enclosing, loop, counters)
-    return _place_outside_steps(frames, enclosing, counters)
+            return _place_in_first_steps(snapshot, loop, counters)
+    return _place_outside_steps(snapshot, counters)
 
 
 def awaits_batch(frames: Sequence[FrameType], loops: StepLoops) -> bool:
@@ -65,14 +81,12 @@ def describe_all(frames: Sequence[FrameType]) -> list[Frame]:
     return [describe(frame, frame.f_lineno) for frame in frames]
 
 
-def _place_in_step_loop(
-    frames: Sequence[FrameType], enclosing: list[Loop], step_loops: list[Loop], counters: CallCounters
-) -> Place:
+def _place_in_step_loop(snapshot: _Snapshot, step_loops: list[Loop], counters: CallCounters) -> Place:
     loops = counters.loops
     innermost = step_loops[0]
     training_loops = [loop for loop in step_loops if loop in loops.reporting]
     loop = training_loops[0] if training_loops else innermost
-    work = _WorkInLoop(frames, loop, counters)
+    work = _WorkInLoop(snapshot, loop, counters)
     work.record_sample()
 
     rare_phase = work.rare_phase()
@@ -82,7 +96,7 @@ def _place_in_step_loop(
         rare_phase = work.phase_of_callers()
 
     is_usual_work = rare_phase is None or work.may_become_routine()
-    timed_loops = enclosing if is_usual_work else ()
+    timed_loops = snapshot.loops if is_usual_work else ()
     return Place(
         phase=rare_phase or STEP,
         turning=timed_loops,
@@ -92,29 +106,27 @@ def _place_in_step_loop(
     )
 
 
-def _place_in_first_steps(
-    frames: Sequence[FrameType], enclosing: list[Loop], loop: Loop, counters: CallCounters
-) -> Place:
-    work = _WorkInLoop(frames, loop, counters)
+def _place_in_first_steps(snapshot: _Snapshot, loop: Loop, counters: CallCounters) -> Place:
+    work = _WorkInLoop(snapshot, loop, counters)
     work.record_sample()
     rare_phase = work.rare_phase() or work.phase_of_callers()
     if rare_phase is not None:
         return Place(rare_phase, is_rare=True)
-    return Place(FIRST_STEPS, turning=enclosing)
+    return Place(FIRST_STEPS, turning=snapshot.loops)
 
 
-def _place_outside_steps(frames: Sequence[FrameType], enclosing: list[Loop], counters: CallCounters) -> Place:
-    slow_phase = _slow_phase(frames, counters)
+def _place_outside_steps(snapshot: _Snapshot, counters: CallCounters) -> Place:
+    slow_phase = _slow_phase(snapshot.frames, counters)
     if slow_phase is not None:
         return Place(slow_phase, is_rare=True)
-    stack = describe_all(frames)
+    stack = describe_all(snapshot.frames)
     if any(frame.file.endswith("client/session.py") for frame in stack):
         requested.uses_sessions = True
     cause = diagnosis.cause_in(stack)
     if cause is None:
         return Place(OWN_WORK)
     if cause is causes.INPUT:
-        return Place("input", turning=enclosing)
+        return Place("input", turning=snapshot.loops)
     return Place("startup")
 
 
@@ -126,12 +138,12 @@ class _SlowFunction(NamedTuple):
 class _WorkInLoop:
     """What a thread is doing inside one of its loops, at one moment."""
 
-    def __init__(self, frames: Sequence[FrameType], loop: Loop, counters: CallCounters) -> None:
+    def __init__(self, snapshot: _Snapshot, loop: Loop, counters: CallCounters) -> None:
         self._loop = loop
         self._counters = counters
-        loop_depth = max(depth for depth, frame in enumerate(frames) if loop in counters.loops.around([frame]))
-        self._callers = frames[:loop_depth]
-        self._frames = frames[loop_depth:]  # From the frame that runs the loop inwards.
+        loop_depth = snapshot.loop_depths[loop]
+        self._callers = snapshot.frames[:loop_depth]
+        self._frames = snapshot.frames[loop_depth:]  # From the frame that runs the loop inwards.
         self._script_frames = _without_runtime(self._frames)
         self._slow_phase = _slow_phase(self._frames, counters)
 
