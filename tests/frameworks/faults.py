@@ -1,53 +1,68 @@
 """The faults that the jobs in `trainers.py` meet: one on each attempt, in the order of $FAULTS."""
 
+import itertools
 import os
 import signal
 import sys
 import time
 from pathlib import Path
 
-STEP_TIMEOUT, SLOW = 3, 4
+STEP_TIMEOUT = 3
+SLOW = 4  # Seconds. Work that takes this long must not get the step deadline.
+FOREVER = 3600
 FOLDER = Path(sys.argv[2])
-with open(FOLDER / "starts", "a") as starts:
-    starts.write("x")
-FAULT = [*os.environ.get("FAULTS", "").split(","), ""][(FOLDER / "starts").stat().st_size - 1]
-_counts = {"batches": 0, "saves": 0, "evaluations": 0}
 
 
-def _count(what):
-    _counts[what] += 1
-    return _counts[what]
+def _begin_attempt():
+    """Count this attempt in a file. Returns its fault, or "" for the attempt after the last fault."""
+    starts = FOLDER / "starts"
+    with open(starts, "a") as file:
+        file.write("x")
+    attempt = starts.stat().st_size
+    faults = [*os.environ.get("FAULTS", "").split(","), ""]
+    return faults[attempt - 1]
+
+
+FAULT = _begin_attempt()
+_batch_numbers = itertools.count(1)
+_write_numbers = itertools.count(1)
+_evaluation_numbers = itertools.count(1)
 
 
 def on_input():
-    number = _count("batches")
+    number = next(_batch_numbers)
     if FAULT == "slow" and 22 <= number < 30:
         time.sleep(SLOW / 8)
     if FAULT == "blocked input" and number >= 29:
-        time.sleep(3600)
+        time.sleep(FOREVER)
 
 
-def on_step(made):
-    """`made` counts this attempt's steps."""
-    if made == 25 and FAULT == "crash":
+def on_step(steps_made):
+    """`steps_made` counts this attempt's steps."""
+    if steps_made != 25:
+        return
+    if FAULT == "crash":
         raise ValueError("a crash")
-    if made == 25 and FAULT in ("SIGKILL", "SIGTERM"):
+    if FAULT in ("SIGKILL", "SIGTERM"):
         os.kill(os.getpid(), getattr(signal, FAULT))
-        time.sleep(3600)
+        time.sleep(FOREVER)
 
 
 def on_write():
-    if _count("saves") != 2:
+    if next(_write_numbers) != 2:
         return
     if FAULT == "blocked save":
         sys.modules["robust_tpu"].guard_all(step_timeout=STEP_TIMEOUT, startup_timeout=SLOW)  # Not to wait so long.
-        time.sleep(3600)
-    time.sleep(SLOW * (FAULT == "slow"))
+        time.sleep(FOREVER)
+    if FAULT == "slow":
+        time.sleep(SLOW)
 
 
 def evaluate():
-    time.sleep(SLOW * (FAULT == "slow" and _count("evaluations") == 2))
+    if FAULT == "slow" and next(_evaluation_numbers) == 2:
+        time.sleep(SLOW)
 
 
 def own_work():
-    time.sleep(SLOW * (FAULT == "slow"))
+    if FAULT == "slow":
+        time.sleep(SLOW)

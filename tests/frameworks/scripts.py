@@ -28,7 +28,10 @@ def hang(*_):
 
 
 def run(folder, code, options="step_timeout=1.5, startup_timeout=100", python=sys.executable, **env):
-    """The result also has `outcomes`: one for each call of `outcome`."""
+    """Run `code` after the prelude and `guard_all(<options>)`. With `options=None`, `guard_all` is not called.
+
+    The result also has `outcomes`: the JSON strings that the script printed, as each call of `outcome` does.
+    """
     script = folder / "script.py"
     guard = f"robust_tpu.guard_all({options})\n" if options is not None else ""
     script.write_text(_PRELUDE + guard + textwrap.dedent(code))

@@ -11,7 +11,7 @@ from . import scripts
 pytestmark = pytest.mark.stacks("legacy", "current")
 
 
-def test_it_does_nothing_when_nothing_watches(caplog):
+def test_beat_does_nothing_when_nothing_watches(caplog):
     robust_tpu.beat(object(), loss=float("nan"))
     assert (monitor.running, caplog.text) == ({}, "")
 
@@ -22,7 +22,7 @@ def test_the_manuals_loop(job):
     assert (result.returncode, job.logged("last_step")) == (0, [4])
 
 
-def test_it_reaches_a_watchdog():
+def test_beat_reaches_a_watchdog():
     with pytest.raises(robust_tpu.StallError, match="last step: 7"), robust_tpu.Watchdog(0.5):
         while True:
             robust_tpu.beat(7)
@@ -78,9 +78,9 @@ def test_a_thread_may_train_and_a_worker_process_may_idle(tmp_path):
         import multiprocessing
         from robust_tpu.watch.implicit import watchdog
         def load():
-            for _ in range(5):
+            for number in range(5):
                 watchdog.called()
-                time.sleep(2 * (_ == 4))
+                time.sleep(2 if number == 4 else 0)
         def train():
             for step in range(30):
                 beat(step)
@@ -88,7 +88,9 @@ def test_a_thread_may_train_and_a_worker_process_may_idle(tmp_path):
         worker = multiprocessing.get_context("fork").Process(target=load)
         worker.start()
         thread = threading.Thread(target=train)
-        thread.start(), thread.join(), worker.join()
+        thread.start()
+        thread.join()
+        worker.join()
         time.sleep(1.5)
         sys.exit(worker.exitcode)
     """
@@ -99,7 +101,8 @@ def test_a_thread_may_train_and_a_worker_process_may_idle(tmp_path):
 @pytest.mark.parametrize("loss", ["float('nan')", "np.array([1, np.nan], 'float16')"])
 def test_a_last_loss_of_nan_is_a_warning_or_on_request_an_error(tmp_path, loss):
     code = f"for step in range(4): beat(step, loss={loss} if step == 3 else np.float32(1))"
-    warned, stopped = scripts.run(tmp_path, code), scripts.run(tmp_path, code, "stop_on_nan=True")
+    warned = scripts.run(tmp_path, code)
+    stopped = scripts.run(tmp_path, code, "stop_on_nan=True")
     assert (warned.returncode, warned.stderr.count("the loss is NaN at step 3")) == (0, 1)
     assert (stopped.returncode, stopped.stderr.count("TrainingError: the loss is NaN at step 3")) == (65, 1)
 

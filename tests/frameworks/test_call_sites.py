@@ -14,31 +14,159 @@ from robust_tpu.watch.implicit.bytecode import is_unconditional, loops_in
 from robust_tpu.watch.implicit.call_sites import StepLoops
 from robust_tpu.watch.implicit.counters import CallCounters
 
+# `call()` stands for a compiled function, and `call(True)` for one that also reports a step.
+# `look(expected)` checks whether its caller is in a step loop.
 SHAPES = {
-    "for": "for i in range(5):\n call()\n look(i >= 2)\nlook(False)",
-    "while": "i = 0\nwhile i < 5:\n i += 1\n call()\n if i == 4: continue\n look(i >= 3)\nlook(False)",
-    "endless": "i = 0\nwhile True:\n call()\n i += 1\n if i == 5: break\n look(i >= 3)\nlook(False)",
-    "ends in if": "for i in range(5):\n call()\n if i > 2:\n  look(True)\nlook(False)",
-    "helper": "def step(): call()\nfor i in range(5):\n step()\nlook(False)\nfor i in range(5):\n look(False)",
-    "epochs": "for _ in range(4):\n for i in range(5):\n  call()\n look(False)",
-    "epochs that call": "for _ in range(5):\n call()\n for i in range(5):\n  call()\n call()\n look(False)",
-    "short epochs": "for _ in range(5):\n call()\n for i in range(2):\n  call(True)\n look(False)",
-    "skipped folds": "for n in range(6):\n call()\n if n < 4: continue\n for i in 0, 1: call(True)\n look(False)",
-    "hooks": "for n in range(9):\n call()\n for hook in [0]:\n  call(True)\n look(n >= 2)",
-    "micro-batches": "for n in range(5):\n for i in range(8):\n  call()\n call(True)\n look(n >= 2)",
-    "a few metrics": "for n in range(5):\n call()\n for i in range(3):\n  call()\n look(n >= 2)",
-    "evaluates": "for n in range(9):\n call()\n if n % 4 == 0:\n  for i in range(9): call()\n if n > 3: look(True)",
-    "with": "with suppress():\n for i in range(5):\n  call()\nlook(False)\ncall()\ncall()\ncall()\nlook(False)",
-    "try": "try: pass\nexcept OSError: pass\nfor i in range(5):\n try: call()\n except OSError: pass\nlook(False)",
-    "generator": "def data():\n while True:\n  call()\n  yield\nfor i, _ in zip(range(5), data()):\n look(i >= 2)",
-    "one long iteration": "def init():\n call(); call(); call()\n tuple(call() for _ in range(5))\n"
-    "for _ in range(2):\n init()\n look(False)",
+    "for": """
+        for i in range(5):
+            call()
+            look(i >= 2)
+        look(False)
+    """,
+    "while": """
+        i = 0
+        while i < 5:
+            i += 1
+            call()
+            if i == 4:
+                continue
+            look(i >= 3)
+        look(False)
+    """,
+    "endless": """
+        i = 0
+        while True:
+            call()
+            i += 1
+            if i == 5:
+                break
+            look(i >= 3)
+        look(False)
+    """,
+    "ends in if": """
+        for i in range(5):
+            call()
+            if i > 2:
+                look(True)
+        look(False)
+    """,
+    "helper": """
+        def step():
+            call()
+        for i in range(5):
+            step()
+        look(False)
+        for i in range(5):
+            look(False)
+    """,
+    "epochs": """
+        for _ in range(4):
+            for i in range(5):
+                call()
+            look(False)
+    """,
+    "epochs that call": """
+        for _ in range(5):
+            call()
+            for i in range(5):
+                call()
+            call()
+            look(False)
+    """,
+    "short epochs": """
+        for _ in range(5):
+            call()
+            for i in range(2):
+                call(True)
+            look(False)
+    """,
+    "skipped folds": """
+        for n in range(6):
+            call()
+            if n < 4:
+                continue
+            for i in 0, 1:
+                call(True)
+            look(False)
+    """,
+    "hooks": """
+        for n in range(9):
+            call()
+            for hook in [0]:
+                call(True)
+            look(n >= 2)
+    """,
+    "micro-batches": """
+        for n in range(5):
+            for i in range(8):
+                call()
+            call(True)
+            look(n >= 2)
+    """,
+    "a few metrics": """
+        for n in range(5):
+            call()
+            for i in range(3):
+                call()
+            look(n >= 2)
+    """,
+    "evaluates": """
+        for n in range(9):
+            call()
+            if n % 4 == 0:
+                for i in range(9):
+                    call()
+            if n > 3:
+                look(True)
+    """,
+    "with": """
+        with suppress():
+            for i in range(5):
+                call()
+        look(False)
+        call()
+        call()
+        call()
+        look(False)
+    """,
+    "try": """
+        try:
+            pass
+        except OSError:
+            pass
+        for i in range(5):
+            try:
+                call()
+            except OSError:
+                pass
+        look(False)
+    """,
+    "generator": """
+        def data():
+            while True:
+                call()
+                yield
+        for i, _ in zip(range(5), data()):
+            look(i >= 2)
+    """,
+    "one long iteration": """
+        def init():
+            call()
+            call()
+            call()
+            tuple(call() for _ in range(5))
+        for _ in range(2):
+            init()
+            look(False)
+    """,
 }
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_only_the_innermost_loop_that_has_repeated_a_call_is_a_step_loop(shape):
-    loops, seen, numbers = StepLoops(), [], itertools.count(1)
+    loops = StepLoops()
+    numbers = itertools.count(1)
+    seen = []
 
     def call(is_step=False):
         noted = loops.note_call(sys._getframe(1), next(numbers))
@@ -46,13 +174,15 @@ def test_only_the_innermost_loop_that_has_repeated_a_call_is_a_step_loop(shape):
             loops.note_report(noted, new_steps=1)
 
     def look(expected):
-        seen.append((expected, any(loop in loops.found for loop in loops.around([sys._getframe(1)]))))
+        is_in_step_loop = any(loop in loops.found for loop in loops.around([sys._getframe(1)]))
+        seen.append((expected, is_in_step_loop))
 
-    exec(SHAPES[shape], {"call": call, "look": look, "suppress": contextlib.suppress})
+    exec(textwrap.dedent(SHAPES[shape]), {"call": call, "look": look, "suppress": contextlib.suppress})
     assert seen
     assert [actual for _, actual in seen] == [expected for expected, _ in seen]
 
 
+# Each body runs with `i` from 0 to 2. `look(expected)` checks whether its call is unconditional.
 BODIES = {
     "plain": "look(True)",
     "if": "if i: look(False)\nlook(True)",
@@ -66,6 +196,7 @@ BODIES = {
     "after a check": "if i > 9: raise ValueError\nlook(True)",
     "inner loop": "for _ in range(i): look(False)\nlook(True)",
 }
+# What goes above a body, and the statement that replaces its LEAVE.
 HEADS = {
     "def f(i):": "return",
     "for i in range(3):": "continue",
@@ -76,16 +207,22 @@ HEADS = {
 
 @pytest.mark.parametrize("body", BODIES)
 @pytest.mark.parametrize("head", HEADS)
-def test_the_code_shows_which_lines_every_turn_passes(head, body):
-    seen, is_function = [], head.startswith("def")
+def test_the_code_shows_which_lines_every_iteration_passes(head, body):
+    is_function = head.startswith("def")
+    seen = []
 
     def look(expected):
         frame = sys._getframe(1)
-        loop = None if is_function else max(loops_in(frame.f_code), key=lambda loop: loop.end - loop.start)
-        seen.append((expected, is_unconditional(frame.f_code, frame.f_lasti, loop)))
+        outer_loop = None
+        if not is_function:
+            outer_loop = max(loops_in(frame.f_code), key=lambda loop: loop.end - loop.start)
+        seen.append((expected, is_unconditional(frame.f_code, frame.f_lasti, outer_loop)))
 
-    source = f"{head}\n{textwrap.indent(BODIES[body].replace('LEAVE', HEADS[head]), ' ')}"
-    exec(source + "\nf(0), f(1), f(2)" * is_function, {"look": look, "suppress": contextlib.suppress})
+    statements = BODIES[body].replace("LEAVE", HEADS[head])
+    source = head + "\n" + textwrap.indent(statements, " ")
+    if is_function:
+        source += "\nf(0), f(1), f(2)"
+    exec(source, {"look": look, "suppress": contextlib.suppress})
     assert seen
     assert [actual for _, actual in seen] == [expected for expected, _ in seen]
 

@@ -1,4 +1,9 @@
-"""Which deadline the automatic watch applies, on a virtual clock."""
+"""Which deadline the implicit watchdog applies, on a virtual clock.
+
+The watchdog reads these tests' own stacks and bytecode, so the names of their functions matter, and so do their
+branches. `work(FOREVER if step == 50 else 0)` is a call that every step makes, while `if step == 50: work(FOREVER)` is
+a rare branch.
+"""
 
 import functools
 from types import SimpleNamespace
@@ -26,13 +31,35 @@ def train(script, each_step, numbered=True, steps=60, seconds=0.03):
         each_step(step)
 
 
+def do_nothing(*_):
+    pass
+
+
+def under_a_condition(function):
+    """Calls `function` in every step, although the bytecode does not show that."""
+
+    def each_step(step):
+        if step >= 0:
+            function(step)
+
+    return each_step
+
+
+def only_at_step_50(function):
+    def each_step(step):
+        if step == 50:
+            function()
+
+    return each_step
+
+
 @numbered_or_not
 def test_a_helper_that_every_step_calls_is_part_of_the_step(script, numbered):
     def evaluate_schedule(step):
         script.work(FOREVER if step == 50 else 0.04)
 
     def maybe_save_checkpoint(step):
-        script.work(FOREVER * (step == 50))
+        script.work(FOREVER if step == 50 else 0)
 
     assert stall_of(train, script, evaluate_schedule, numbered) == ("step", STEP)
     assert stall_of(train, script, maybe_save_checkpoint, numbered) == ("step", STEP)
@@ -53,15 +80,15 @@ def test_work_under_a_condition_that_always_holds_becomes_part_of_the_step(scrip
     def evaluate_schedule(step):
         script.work(FOREVER if step == 20 else 0.3)
 
-    assert stall_of(train, script, lambda step: step >= 0 and evaluate_schedule(step), numbered) == ("step", STEP)
+    assert stall_of(train, script, under_a_condition(evaluate_schedule), numbered) == ("step", STEP)
 
 
 def test_a_brief_helper_under_a_condition_is_known_by_its_calls(script):
     def evaluate_rate(step):
         script.call()
-        script.work(FOREVER * (step == 20))
+        script.work(FOREVER if step == 20 else 0)
 
-    assert stall_of(train, script, lambda step: step >= 0 and evaluate_rate(step)) == ("step", STEP)
+    assert stall_of(train, script, under_a_condition(evaluate_rate)) == ("step", STEP)
 
 
 @pytest.mark.parametrize("condition", [True, False])
@@ -69,7 +96,7 @@ def test_slow_work_in_every_step_stretches_the_step_deadline_whatever_its_name(s
     def evaluate(step):
         script.work(2 * STEP)
 
-    each_step = (lambda step: step >= 0 and evaluate(step)) if condition else evaluate
+    each_step = under_a_condition(evaluate) if condition else evaluate
     assert stall_of(train, script, each_step, True, 9) is None
 
 
@@ -102,14 +129,14 @@ def test_a_rare_evaluation_keeps_its_name_and_its_deadline(script):
 def test_host_work_between_folds_is_the_scripts_own(script, numbered, steps):
     for fold in range(6):
         script.call()
-        train(script, int, numbered, steps, seconds=0.001)
+        train(script, do_nothing, numbered, steps, seconds=0.001)
         script.call()
         script.work(SLOW if fold == 5 else 0.01)
     assert heartbeat.current().liveness.phase == "script"
 
 
 def test_a_pytorch_trainer_is_left_to_evaluate_and_its_blocked_loader_is_named(script):
-    """It has the shape of Hugging Face's, whose training and evaluation fetch batches in the same inner loop."""
+    """As in Hugging Face's trainer, training and evaluation fetch their batches in the same inner loop."""
     names = {}
     hooks = "def step(*hooks):\n for hook in hooks: hook()"
     exec(compile(hooks, "/tests/torch/optim/optimizer.py", "exec"), names)
@@ -155,7 +182,8 @@ def test_the_same_step_many_times_is_a_stall_only_at_the_deadline(script):
 def test_calls_on_another_thread_hide_no_hang_in_a_step_loop(script, returns_a_scalar):
     def act():
         script.call()
-        script.watchdog.in_flight.extend([SimpleNamespace(is_deleted=lambda: True)] * returns_a_scalar)
+        if returns_a_scalar:
+            script.watchdog.in_flight.append(SimpleNamespace(is_deleted=lambda: True))
 
     def save_checkpoint():
         script.work(FOREVER)
@@ -163,10 +191,13 @@ def test_calls_on_another_thread_hide_no_hang_in_a_step_loop(script, returns_a_s
     def evaluate():
         script.work(FOREVER)
 
+    def hang_at_step_50(step):
+        script.work(FOREVER if step == 50 else 0)
+
     script.in_background = act
-    assert stall_of(train, script, lambda step: step == 50 and save_checkpoint()) == ("checkpoint", LONG)
-    assert stall_of(train, script, lambda step: step == 50 and evaluate()) == ("evaluation", LONG)
-    assert stall_of(train, script, lambda step: script.work(FOREVER * (step == 50))) == ("step", LONG)
+    assert stall_of(train, script, only_at_step_50(save_checkpoint)) == ("checkpoint", LONG)
+    assert stall_of(train, script, only_at_step_50(evaluate)) == ("evaluation", LONG)
+    assert stall_of(train, script, hang_at_step_50) == ("step", LONG)
 
 
 def test_an_evaluation_may_leave_its_calls_to_other_threads(script):
@@ -175,14 +206,14 @@ def test_an_evaluation_may_leave_its_calls_to_other_threads(script):
         script.work(2 * LONG)
         script.in_background = None
 
-    assert stall_of(train, script, lambda step: step == 50 and evaluate()) is None
+    assert stall_of(train, script, only_at_step_50(evaluate)) is None
 
 
 def test_without_step_numbers_the_step_loops_calls_are_reported(script):
     script.call()
     script.work(1)
     assert heartbeat.current().liveness.calls is None
-    train(script, int, numbered=False, steps=100, seconds=0.1)
+    train(script, do_nothing, numbered=False, steps=100, seconds=0.1)
     assert 95 <= heartbeat.current().liveness.calls <= 100
 
 
@@ -196,7 +227,7 @@ def test_beside_a_paused_watchdog_only_observed_work_is_a_sign_of_life(script):
 
     with Monitor(Options(grace=None)) as paused:
         paused.pause()
-        works = [int, script.call, lambda: script.beat(1, implicit.KERAS), paused.touch]
+        works = [do_nothing, script.call, lambda: script.beat(1, implicit.KERAS), paused.touch]
         assert [activity_during(work) for work in works] == [0, 1, 1, 1]
         assert not heartbeat.current().liveness.has_deadline
         paused.resume()

@@ -33,7 +33,8 @@ def test_training_that_falls_short_is_reported(tmp_path, caplog, kind):
     def said(count, **steps):
         caplog.clear()
         estimator.train(lambda params: batches(count)(), **steps)
-        return [r.getMessage() for r in caplog.records if r.name == "robust_tpu" and r.levelno >= logging.WARNING]
+        ours = [record for record in caplog.records if record.name == "robust_tpu"]
+        return [record.getMessage() for record in ours if record.levelno >= logging.WARNING]
 
     with pytest.raises(RobustTPUError, match="training made no step: the input ended at step 0 of 9"):
         said(0, max_steps=9)
@@ -77,9 +78,12 @@ def test_over_grpc_blocked_input_is_named_and_the_wait_is_measured(caplog):
         return batches(-1)().enumerate().filter(lambda number, _: tf.equal(number % 3000, 0)).map(lambda _, x: x)
 
     def in_a_loop():
-        """As a TPU host reads."""
+        """Reads inside a `tf.while_loop`, as a TPU host does."""
         iterator = tf.data.make_one_shot_iterator(tf.data.Dataset.range(2**62).filter(lambda number: number < 6))
-        add = lambda n, total: (n + 1, total + tf.cast(iterator.get_next(), tf.float32))  # noqa: E731
+
+        def add(n, total):
+            return n + 1, total + tf.cast(iterator.get_next(), tf.float32)
+
         return tf.while_loop(lambda n, _: n < 2, add, [0, 0.0])[1][None]
 
     with Worker() as worker:

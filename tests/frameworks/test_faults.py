@@ -11,8 +11,10 @@ import pytest
 from tests.support import processes
 
 TRAINERS = Path(__file__).with_name("trainers.py")
+# Trainers of the current stack. The SIMILAR ones add little to these, so they run only among the long tests.
 CURRENT = ("keras_3/jax", "jax_orbax")
 SIMILAR = ("keras_3/tensorflow", "tf_keras", "tf_function", "jax_alone")
+# By fault, the outcome and the cause of the attempt that meets it.
 ENDINGS = {
     "blocked input": ("stalled", "waiting for input, in phase 'step'"),
     "blocked save": ("stalled", "checkpoint not finishing, in phase 'checkpoint'"),
@@ -21,7 +23,7 @@ ENDINGS = {
     "SIGTERM": ("preempted", "killed by SIGTERM"),
     "slow": ("finished", ""),
 }
-# A signal ends any framework alike, and each start takes seconds.
+# The faults that a trainer skips. A signal ends any framework alike, and each start takes seconds.
 SPARED = dict.fromkeys(["keras_3/tensorflow", "keras_3/jax", "tf_keras", "tf_function"], ("SIGKILL", "SIGTERM"))
 
 

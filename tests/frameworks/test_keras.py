@@ -53,7 +53,8 @@ def test_progress_that_leads_nowhere_is_reported(tmp_path, stack, library, backe
         if hasattr(keras, "ops"):  # Keras 2 refuses this itself.
             watched(one, validation_data=one.repeat(), startup=3)
     """
-    result = run(tmp_path, library, backend, code, "" if watcher == "guard_all" else None)
+    guard_options = "" if watcher == "guard_all" else None
+    result = run(tmp_path, library, backend, code, guard_options)
     assert (result.returncode, result.outcomes[:5]) == (0, ["returned"] * 5), result.stderr[-3000:]
     healthy, stopped, short, done, nan, *endless = result.stderr.split("case\n")[1:]
     assert not re.search("input ended|no step|no end|NaN", healthy + stopped)
@@ -107,7 +108,9 @@ def test_the_step_is_the_optimizers_count(tmp_path, stack, library, backend):
     """
     result = run(tmp_path, library, backend, code, None)
     assert result.returncode == 0, result.stderr[-3000:]
-    cases = ["14 14 14", "14 14 14", "3 3 3"] if (library, stack) == ("keras", "current") else ["14 14 14"]
+    cases = ["14 14 14"]  # The last step reported, the highest, and the optimizer's count.
+    if (library, stack) == ("keras", "current"):
+        cases += ["14 14 14", "3 3 3"]
     assert result.outcomes == 2 * cases
     assert "input ended" not in result.stderr
 

@@ -1,4 +1,4 @@
-"""A caught stall of the automatic watch, or the death of the training thread, until training goes on."""
+"""A caught stall of the implicit watchdog, or the death of the training thread, until training goes on."""
 
 import pytest
 
@@ -53,12 +53,18 @@ def test_a_stall_of_the_scripts_own_watchdog_is_no_setback(script):
     assert heartbeat.current().setback is None
 
 
+# `on_thread` runs a kind of work on a new thread, which `then` lives or dies, and prints the setback that stands.
 THREADS = """
     from robust_tpu.watch.implicit import watchdog
     from robust_tpu.base import heartbeat
-    def on_thread(function, then=lambda: 1 / 0):
+    def die():
+        1 / 0
+    def live():
+        pass
+    def on_thread(function, then=die):
         thread = threading.Thread(target=lambda: function(then), name=function.__name__)
-        thread.start(), thread.join()
+        thread.start()
+        thread.join()
         setback = heartbeat.current().setback
         print(json.dumps(setback.error if setback else "none"))
     def log(then):
@@ -66,10 +72,12 @@ THREADS = """
     def compute(then):
         for number in range(5):
             watchdog.called()
-            number == 4 and then()
+            if number == 4:
+                then()
     def prefetch(then):
         watchdog.called()
-        has_fetched.set(), has_trained.wait()
+        has_fetched.set()
+        has_trained.wait()
         compute(then)
     def read(then):
         for _ in range(5):
@@ -83,7 +91,9 @@ THREADS = """
         with robust_tpu.Watchdog() as mine:
             mine.beat(next(steps))
             then()
-    steps, has_fetched, has_trained = itertools.count(), threading.Event(), threading.Event()
+    steps = itertools.count()
+    has_fetched = threading.Event()
+    has_trained = threading.Event()
 """
 DIED = "ZeroDivisionError: division by zero, in thread {!r}".format
 
@@ -91,12 +101,16 @@ DIED = "ZeroDivisionError: division by zero, in thread {!r}".format
 def test_the_death_of_the_training_thread_stands_until_another_trains(tmp_path):
     code = """
     threading.excepthook = lambda _: None
-    on_thread(log), on_thread(read)
-    on_thread(compute), on_thread(compute, int)
+    on_thread(log)
+    on_thread(read)
+    on_thread(compute)
+    on_thread(compute, live)
     on_thread(learn)
-    compute(int)
-    on_thread(log, int), on_thread(learn, sys.exit)
-    on_thread(own), on_thread(own, int)
+    compute(live)
+    on_thread(log, live)
+    on_thread(learn, sys.exit)
+    on_thread(own)
+    on_thread(own, live)
     """
     result = scripts.run(tmp_path, THREADS + code)
     expected = ["none", "none", DIED("compute"), "none", DIED("learn"), DIED("learn"), "none", DIED("own"), "none"]
@@ -106,10 +120,13 @@ def test_the_death_of_the_training_thread_stands_until_another_trains(tmp_path):
 def test_a_prefetch_thread_may_die_and_its_traceback_is_unchanged(tmp_path):
     code = """
     helper = threading.Thread(target=on_thread, args=[prefetch])
-    helper.start(), has_fetched.wait()
-    compute(has_trained.set), helper.join()
+    helper.start()
+    has_fetched.wait()
+    compute(has_trained.set)
+    helper.join()
     """
-    watched, stock = scripts.run(tmp_path, THREADS + code), scripts.run(tmp_path, "\n" + THREADS + code, None)
+    watched = scripts.run(tmp_path, THREADS + code)
+    stock = scripts.run(tmp_path, "\n" + THREADS + code, options=None)  # The blank line replaces `guard_all`.
     assert (watched.outcomes, watched.stderr) == (["none"], stock.stderr)
     assert "ZeroDivisionError" in stock.stderr
 

@@ -13,6 +13,7 @@ from robust_tpu.watch.skipping import CounterTracker, integers_in
 from . import scripts
 
 DUE_AT = 1000
+# Each loop's source, and whether it counts towards an end. `look()` reads the integers on its stack.
 LOOPS = {
     "continue": ("for step in count():\n if step < start: look()\n else: break", True),
     "constant": ("for step in range(40): look()", True),
@@ -37,7 +38,8 @@ def test_only_a_loop_that_counts_towards_an_end_is_advancing(shape):
 
     def look():
         frames = [frame for frame in (sys._getframe(1), sys._getframe(2)) if frame.f_code.co_filename == "<string>"]
-        verdicts.append(tracker.update(integers_in(frames), len(verdicts), DUE_AT) is not None)
+        counter = tracker.update(integers_in(frames), now=len(verdicts), due_at=DUE_AT)
+        verdicts.append(counter is not None)
         if len(verdicts) == 20:
             raise Enough
 
@@ -75,7 +77,7 @@ def resume(start, blocks_at=None):
 
 
 @pytest.mark.stacks("current")
-def test_the_automatic_watch_warns_once_and_still_sees_blocked_input(tmp_path):
+def test_the_implicit_watchdog_warns_once_and_still_sees_blocked_input(tmp_path):
     code = "from robust_tpu.watch.implicit import watchdog\nwatchdog.arm()\noutcome(resume, 150, blocks_at=110)"
     result = scripts.run(tmp_path, SKIP + code + "\n", "step_timeout=1, startup_timeout=5")
     assert result.stderr.count("skipping old batches") == 1, result.stderr

@@ -7,7 +7,8 @@ import sys
 import faults
 import numpy as np
 
-EPOCH, STEPS = 10, 170
+EPOCH = 10  # Steps.
+STEPS = 170
 MODEL_DIR = faults.FOLDER / "model"
 X = np.random.RandomState(0).normal(size=(EPOCH, 4, 3)).astype("float32")
 Y = X.sum(axis=2, keepdims=True)
@@ -39,8 +40,10 @@ def fit(keras, model, data, **options):
             faults.evaluate()
 
     model.compile(keras.optimizers.SGD(0.001, momentum=0.9), "mse")
-    safely = {"double_checkpoint": True} if keras.__name__ == "keras" else {}  # Or a save overwrites the only copy.
-    callbacks = [Faults(), keras.callbacks.BackupAndRestore(str(MODEL_DIR / "backup"), **safely)]
+    backup_options = {}
+    if keras.__name__ == "keras":
+        backup_options["double_checkpoint"] = True  # Otherwise a save overwrites the only copy.
+    callbacks = [Faults(), keras.callbacks.BackupAndRestore(str(MODEL_DIR / "backup"), **backup_options)]
     model.fit(data, epochs=STEPS // EPOCH, callbacks=callbacks, shuffle=False, verbose=0, **options)
     return model.get_weights()
 
@@ -89,7 +92,8 @@ def tf_keras():
 def tf_function():
     import tensorflow as tf
 
-    weights, step = tf.Variable(tf.zeros([3, 1])), tf.Variable(0)
+    weights = tf.Variable(tf.zeros([3, 1]))
+    step = tf.Variable(0)
     checkpoint = tf.train.Checkpoint(weights=weights, step=step, state=python_state(tf))
     manager = tf.train.CheckpointManager(checkpoint, MODEL_DIR, 2)
     manager.restore_or_initialize()
@@ -150,8 +154,10 @@ def jax_orbax():
         save_interval_steps=EPOCH, async_options=ocp.AsyncOptions(post_finalization_callback=faults.on_write)
     )
     with ocp.CheckpointManager(MODEL_DIR, options=options) as manager:
-        start, state = manager.latest_step() or 0, {"weights": np.zeros([3, 1], "float32")}
-        state = manager.restore(start, args=ocp.args.StandardRestore(state)) if start else state
+        start = manager.latest_step() or 0
+        state = {"weights": np.zeros([3, 1], "float32")}
+        if start:
+            state = manager.restore(start, args=ocp.args.StandardRestore(state))
         data = grain.MapDataset.range(start, STEPS).map(batch).to_iter_dataset(grain.ReadOptions(1, 1))
 
         def keep(step, weights):
@@ -175,16 +181,22 @@ def raw_session():
             faults.on_input()
             yield one
 
-    text, vocabulary = faults.FOLDER / "text", faults.FOLDER / "vocabulary"
+    text = faults.FOLDER / "text"
+    vocabulary = faults.FOLDER / "vocabulary"
     text.write_text("a b c\nb b\nc a a b\n" * 200)
     vocabulary.write_text("<S>\n</S>\n<UNK>\na\nb\nc\n")
     data = robust_tpu.ShardedLMDataset(text, robust_tpu.Vocabulary(vocabulary), epochs=1)
-    ids, step = tf.placeholder(tf.float32, [2, 3]), tf.train.get_or_create_global_step()
+    ids = tf.placeholder(tf.float32, [2, 3])
+    step = tf.train.get_or_create_global_step()
     weights = tf.Variable(tf.zeros([3]))
     train = tf.train.GradientDescentOptimizer(0.01).minimize(tf.reduce_mean((ids - weights) ** 2), step)
-    saver, session = Saver(), tf.Session()
+    saver = Saver()
+    session = tf.Session()
     latest = tf.train.latest_checkpoint(str(MODEL_DIR))
-    saver.restore(session, latest) if latest else session.run(tf.global_variables_initializer())
+    if latest:
+        saver.restore(session, latest)
+    else:
+        session.run(tf.global_variables_initializer())
     start = session.run(step)
     for made, one in zip(range(1, STEPS - start + 1), checked(data.iter_batches(2, 3, start_step=start))):
         session.run(train, {ids: one["token_ids"]})

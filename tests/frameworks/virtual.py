@@ -1,4 +1,4 @@
-"""The real automatic watch on a virtual clock. A test is the script: time passes only while it calls `work`."""
+"""The real implicit watchdog on a virtual clock. A test is the script: time passes only while it calls `work`."""
 
 import collections
 import sys
@@ -15,7 +15,12 @@ from robust_tpu.watch.options import Options
 from robust_tpu.watch.setbacks import setbacks
 from robust_tpu.watch.streak import Streak
 
-STEP, LONG, FOREVER = 10, 100, 400  # Seconds.
+# In seconds: the step deadline, the long deadline, and a hang that outlasts both.
+STEP = 10
+LONG = 100
+FOREVER = 400
+_TICK_MILLISECONDS = 100
+# These functions would log, start threads or send signals.
 _SILENCED = """
     watch.monitor.reporting.start watch.pace.log_later watch.monitor.interrupt.interrupt
     watch.observers.last_resort.send
@@ -24,12 +29,15 @@ _SILENCED = """
 
 
 class Script:
+    """What a script does, for the watchdog to see: `call`, `beat` and `work`. The monitor has no thread here."""
+
     def __init__(self, monkeypatch):
         self.watchdog = implicit.ImplicitWatchdog()
         self.call = self.watchdog.called
-        self.phases = collections.Counter()  # How many ticks reported each.
+        self.phases = collections.Counter()  # How many ticks reported each phase.
         self.in_background = None  # Called on another thread, once a second.
-        self._milliseconds, self._stack = 0, []
+        self._milliseconds = 0
+        self._stack = []  # What the watchdog finds when it reads the stack.
         no_thread = SimpleNamespace(start=int, is_alive=bool, ident=0)
         monkeypatch.setattr(monitor, "threads", SimpleNamespace(Thread=lambda **_: no_thread, reserve=int))
         monkeypatch.setattr(monitor, "AwakeClock", lambda: AwakeClock(source=lambda: self._milliseconds / 1000))
@@ -50,11 +58,14 @@ class Script:
         self.watchdog.stepped(step, source)
 
     def work(self, seconds):
+        """Let time pass in the caller's frame, and run the monitors' ticks. Raises StallError at a deadline."""
         frames = list(traceback.walk_stack(sys._getframe(1)))
         self._stack = [entry for entry in frames if "/tests/" in entry[0].f_code.co_filename]
         end = self._milliseconds + round(seconds * 1000)
-        for tick in range(self._milliseconds // 100 + 1, end // 100 + 1):
-            self._milliseconds = tick * 100
+        first_tick = self._milliseconds // _TICK_MILLISECONDS + 1
+        last_tick = end // _TICK_MILLISECONDS
+        for tick in range(first_tick, last_tick + 1):
+            self._milliseconds = tick * _TICK_MILLISECONDS
             self._tick(tick)
         self._milliseconds = end
 

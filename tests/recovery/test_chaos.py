@@ -13,6 +13,8 @@ from tests.support import processes
 TRAINERS = Path(__file__).with_name("trainers.py")
 FLAGS = "--step-timeout", "auto", "--save-every", 0.4, "--save-on-notice", "--rollback-on-nan"
 NO_TPU = "--ignore", "no-tpu"
+ROLLBACK_REASONS = {"nan": "nan", "corrupt": "unreadable"}  # By the fault that causes the rollback.
+# The faults of a run, by step.
 EVERY_FAULT = {20: "notice", 60: "nan", 100: "corrupt"}
 ONE_BACKUP = {20: "notice", 54: "nan", 96: "kill"}
 CASES = [
@@ -30,7 +32,8 @@ CASES = [
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("trainer", "faults"), CASES)
 def test_a_disturbed_run_redoes_few_steps_and_ends_with_the_weights_of_an_undisturbed_one(tmp_path, trainer, faults):
-    calm, job = tmp_path / "calm", Job(tmp_path)
+    job = Job(tmp_path)
+    calm = tmp_path / "calm"
     calm.mkdir()
     env = {**os.environ, "KERAS_BACKEND": "jax"}
     undisturbed = processes.python(TRAINERS, trainer, calm, env=env)
@@ -51,5 +54,5 @@ def test_a_disturbed_run_redoes_few_steps_and_ends_with_the_weights_of_an_undist
     resumed_at = [step for before, step in zip(steps, steps[1:]) if step != before + 1]
     assert saved >= 20
     assert all(step > saved for step in resumed_at), resumed_at
-    whys = [rollback["why"] for rollback in job.logged("rollback") if rollback]
-    assert whys == [{"nan": "nan", "corrupt": "unreadable"}[f] for f in faults.values() if f in ("nan", "corrupt")]
+    reasons = [rollback["why"] for rollback in job.logged("rollback") if rollback]
+    assert reasons == [ROLLBACK_REASONS[fault] for fault in faults.values() if fault in ROLLBACK_REASONS]

@@ -33,7 +33,7 @@ class Trainer(VirtualAttempt):
         return self.beat(phase=phase, step=self.step, first_step=self.first, learns=learns, **times)
 
     def stay(self, phase, seconds):
-        """Returns for how long it did, before any ending."""
+        """Stay in a phase without making a step. Returns for how long, which is less if the attempt is ended."""
         began = self.now
         while self.now - began < seconds and self.ending is None:
             self.report(phase, idle=self.now - began).at(self.now + min(seconds, 1))
@@ -182,7 +182,8 @@ def test_cleanup_that_writes_files_goes_on():
 
 
 BARRIER = {"main": [Frame("jax/experimental/multihost_utils.py", 1, "sync_global_devices")]}
-SAVING, SLEEPING = ({"main": [Frame("train.py", 1, name)]} for name in ("save_checkpoint", "main"))
+SAVING = {"main": [Frame("train.py", 1, "save_checkpoint")]}
+SLEEPING = {"main": [Frame("train.py", 1, "main")]}
 
 
 @pytest.mark.parametrize(

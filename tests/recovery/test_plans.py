@@ -15,15 +15,19 @@ HOUR = 3600
 
 def train(orders, steps, own_steps=None, save_seconds=5.0):
     """Steps take a second. Returns the pacer, and the steps of the extra saves."""
-    pacer, now, extra = Pacer(), 0.0, []
+    pacer = Pacer()
     pacer.follow(orders)
+    now = 0.0
+    extra = []
     for step in steps:
         now += 1
         saves_anyway = own_steps is not None and step % own_steps == 0
         is_due = pacer.offer(step, now, saves_anyway)
         assert pacer.offer(step, now) == is_due
-        extra += [step] * (is_due and not saves_anyway)
-        now += save_seconds * (is_due or saves_anyway)
+        if is_due and not saves_anyway:
+            extra.append(step)
+        if is_due or saves_anyway:
+            now += save_seconds
     return pacer, extra
 
 
@@ -64,13 +68,11 @@ def test_auto_saves_sooner_as_failures_come_and_later_as_saves_cost_more():
     def minutes(failures, cost):
         return round(between_saves("auto", History(100 * HOUR, failures, cost, None)) / 60)
 
-    assert [minutes(17, 40), minutes(71, 40), minutes(17, 160), minutes(17, 0.001), minutes(17, None)] == [
-        22,
-        11,
-        44,
-        1,
-        1,
-    ]
+    assert minutes(failures=17, cost=40) == 22
+    assert minutes(failures=71, cost=40) == 11
+    assert minutes(failures=17, cost=160) == 44
+    assert minutes(failures=17, cost=0.001) == 1
+    assert minutes(failures=17, cost=None) == 1
 
 
 @pytest.mark.parametrize(("cost", "extra_saves"), [(5, 7), (40, 2), (200, 0)])
@@ -90,25 +92,39 @@ def test_no_plan_is_proposed_unless_every_process_can_be_asked():
 
 
 class Host:
+    """A trainer and its supervisor. The script saves by itself at every 70th step."""
+
     def __init__(self):
-        self.pacer, self.step, self.saves, self.ballot = Pacer(), 0, [], Ballot()
+        self.pacer = Pacer()
+        self.step = 0
+        self.saves = []  # The steps at which a save was asked for.
+        self.ballot = Ballot()
 
     def publish(self, every, wants_last):
         number, accepts = self.pacer.state.vote or (0, True)
-        votes = {"accepted": number * accepts, "rejected": number * (not accepts)}
+        if accepts:
+            votes = {"accepted": number, "rejected": 0}
+        else:
+            votes = {"accepted": 0, "rejected": number}
         self.ballot = Ballot(1, 1, self.pacer.step, 0.5, every, wants_last, **votes)
 
     def try_step(self, stride):
-        if not self.pacer.must_wait(self.step + stride):
-            self.step += stride
-            self.saves += [self.step] * self.pacer.offer(self.step, self.step, saves_anyway=self.step % 70 == 0)
+        if self.pacer.must_wait(self.step + stride):
+            return
+        self.step += stride
+        if self.pacer.offer(self.step, self.step, saves_anyway=self.step % 70 == 0):
+            self.saves.append(self.step)
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_hosts_save_at_the_same_steps_and_never_deadlock_however_late_the_news_comes(seed):
     chance = random.Random(seed)
-    hosts, stride, lag = [Host() for _ in range(chance.randint(2, 5))], chance.choice([1, 7]), chance.choice([2, 6, 15])
-    agreement, coordinator, every = Agreement(), Coordinator(Timing(1, 1, 60)), 10
+    hosts = [Host() for _ in range(chance.randint(2, 5))]
+    stride = chance.choice([1, 7])  # Steps from one offer to the next.
+    lag = chance.choice([2, 6, 15])  # The mean time that news takes.
+    agreement = Agreement()
+    coordinator = Coordinator(Timing(1, 1, 60))
+    every = 10
     for now in range(1500):
         if chance.random() < 0.01:
             every = chance.randint(1, 60)

@@ -12,7 +12,7 @@ from tests.model_dir.folders import looked_at, newest
 from tests.support.bucket import Bucket
 
 pytestmark = pytest.mark.stacks("estimator")
-# It keeps its last two checkpoints.
+# A script that saves every ten steps, and keeps its last two checkpoints.
 TRAINER = """
     import json, pickle
     saved = sorted((here / "model").glob("step-*"), key=lambda path: int(path.stem[5:]))
@@ -63,14 +63,14 @@ def test_a_checkpoint_that_cannot_be_restored_is_set_aside(job, format, tries):
     assert aside(job) == ["step-20.ckpt.unreadable"]
 
 
-def test_it_is_put_back_if_the_one_before_fails_alike(job):
+def test_a_checkpoint_is_put_back_if_the_one_before_fails_alike(job):
     write(job, step_10=b"?", step_20=b"??")
     result = job.run(job.python(trainer("pickle")))
     assert (result.returncode, resumed(job), aside(job)) == (65, ["step-20", "step-10"], [])
     assert (job.model_dir / "step-20.ckpt").read_bytes() == b"??"
 
 
-def test_it_is_put_back_if_the_script_would_train_from_the_start_without_it(job):
+def test_a_checkpoint_is_put_back_if_the_script_would_train_from_the_start_without_it(job):
     write(job, step_10=b"", step_20=b"?")
     script = """
         import pickle
@@ -143,7 +143,10 @@ def test_in_a_bucket_a_folder_is_set_aside_and_put_back_whole(monkeypatch):
 
 
 def after_nan(suspicion, kept_seconds=0.0, done=None):
-    record = {"suspicion": suspicion._replace(is_nan=True)._asdict(), "rollback": done and done._asdict()}
+    """The journal's record of an attempt that ended in a NaN. `done` is the rollback that followed it."""
+    record = {"suspicion": suspicion._replace(is_nan=True)._asdict(), "rollback": None}
+    if done is not None:
+        record["rollback"] = done._asdict()
     return Attempt(1, "bad data", "", 65, True, None, None, 9, 0, 0, 0, kept_seconds, steps_made=9, **record)
 
 

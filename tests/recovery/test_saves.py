@@ -34,9 +34,11 @@ def saved_steps(job):
 
 
 def saves_by_host(folder, count):
-    return [
-        sorted(path.name.partition("-by-")[0] for path in folder.glob(f"saved-*-by-{host}")) for host in range(count)
-    ]
+    saves = []
+    for host in range(count):
+        markers = folder.glob(f"saved-*-by-{host}")
+        saves.append(sorted(path.name.partition("-by-")[0] for path in markers))
+    return saves
 
 
 def test_with_no_supervisor_or_no_flag_nothing_is_asked_for(job):
@@ -53,7 +55,10 @@ def test_term_to_the_supervisor_waits_for_a_save_and_then_reaches_the_script(job
         sys.exit()
     signal.signal(signal.SIGTERM, on_term)
 """
-    with job.started(job.python(handler * own_handler + LOOP.replace("STEPS", "10**6")), "--save-on-notice") as run:
+    script = LOOP.replace("STEPS", "10**6")
+    if own_handler:
+        script = handler + script
+    with job.started(job.python(script), "--save-on-notice") as run:
         job.wait_for("training")
         run.terminate()
         assert run.wait(25) == 143
@@ -118,7 +123,8 @@ def test_a_pod_does_not_wait_for_jax_which_ignores_term(pod):
         jax.distributed.initialize("127.0.0.1:{loopback.free_port()}", count, host)
         train(lambda: 1 / (host - 1))
     """
-    pod.count, pod.env = 2, loopback.server_env()
+    pod.count = 2
+    pod.env = loopback.server_env()
     pod.script(script, "--grace", 600, "--max-restarts", 0)
     pod.start()
     assert pod.wait(90) == [1, 1]
@@ -197,7 +203,10 @@ def test_keras_saves_within_an_epoch_only_where_the_script_can_resume_from_there
     """
     result = job.run(job.python(script), "--save-every", 0.2, env={**os.environ, "KERAS_BACKEND": "jax"})
     assert result.stdout.strip() == str(said is None), result.stderr
-    assert said in result.stderr if said else "honoured" not in result.stderr
+    if said is None:
+        assert "honoured" not in result.stderr
+    else:
+        assert said in result.stderr
 
 
 @pytest.mark.stacks("current")

@@ -12,19 +12,22 @@ from pathlib import Path
 
 import numpy as np
 
-STEPS, OWN_INTERVAL = 120, 1000
-TRAINER, FOLDER = sys.argv[1], Path(sys.argv[2])
+STEPS = 120
+OWN_INTERVAL = 1000  # Steps between the script's own saves.
+TRAINER = sys.argv[1]
+FOLDER = Path(sys.argv[2])
 MODEL_DIR = FOLDER / "model"
 
 
 def meet_fault(step):
-    """Returns the factor for the weights."""
+    """Log the step, and suffer its fault if it has one. Returns the factor for the weights: 1, or NaN."""
     with open(FOLDER / "steps", "a") as log:
         print(step, file=log)
     time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
     file = FOLDER / f"fault-{step}"
-    fault = file.read_text() if file.exists() else None
-    if fault is not None:
+    fault = None
+    if file.exists():
+        fault = file.read_text()
         file.unlink()
     if fault == "notice":
         os.kill(os.getpid(), signal.SIGTERM)
@@ -32,15 +35,17 @@ def meet_fault(step):
         corrupt_newest()
     if fault in ("kill", "corrupt"):
         os.kill(os.getpid(), signal.SIGKILL)
-    return np.float32("nan" if fault == "nan" else 1)
+    if fault == "nan":
+        return np.float32("nan")
+    return np.float32(1)
 
 
 def corrupt_newest():
-    """As a power loss does, this keeps the files' sizes."""
+    """Fill the newest checkpoint's data with zeros. As after a power loss, the files keep their sizes."""
     time.sleep(1)  # For a save in the background.
     if TRAINER == "orbax":
         newest = max((path for path in MODEL_DIR.iterdir() if path.name.isdigit()), key=lambda path: int(path.name))
-        files = [max((path for path in newest.rglob("d/*")), key=lambda path: path.stat().st_size)]
+        files = [max(newest.rglob("d/*"), key=lambda path: path.stat().st_size)]
     else:
         newest = sys.modules["tensorflow"].train.latest_checkpoint(str(MODEL_DIR))
         files = MODEL_DIR.glob(f"{Path(newest).name}.data-*")
@@ -63,7 +68,8 @@ def orbax():
 
     options = ocp.CheckpointManagerOptions(save_interval_steps=OWN_INTERVAL, max_to_keep=1)
     with ocp.CheckpointManager(MODEL_DIR, options=options) as manager:
-        state, last = {"weights": jax.numpy.zeros(2000)}, manager.latest_step()
+        state = {"weights": jax.numpy.zeros(2000)}
+        last = manager.latest_step()
         if last is not None:
             state = manager.restore(last, args=ocp.args.StandardRestore(state))
         for step in range((last or 0) + 1, STEPS + 1):
@@ -76,7 +82,8 @@ def orbax():
 def tensorflow():
     import tensorflow as tf
 
-    weights, step = tf.Variable(tf.zeros(2000)), tf.Variable(0)
+    weights = tf.Variable(tf.zeros(2000))
+    step = tf.Variable(0)
 
     @tf.function
     def train_step(target):
@@ -124,9 +131,9 @@ def tpu_estimator():
     from tests.support.fake_tpu import fake_tpu
 
     def input_fn(params):
-        first = (
-            tf.train.load_variable(str(MODEL_DIR), "global_step") if tf.train.latest_checkpoint(str(MODEL_DIR)) else 0
-        )
+        first = 0
+        if tf.train.latest_checkpoint(str(MODEL_DIR)):
+            first = tf.train.load_variable(str(MODEL_DIR), "global_step")
         batches = np.stack([batch(step) for step in range(first, STEPS + 10)])
         return tf.data.Dataset.from_tensor_slices(batches).batch(1, drop_remainder=True)
 
