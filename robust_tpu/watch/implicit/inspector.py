@@ -86,6 +86,7 @@ class Inspector(monitor.Adapter):
             counters.armed = None
 
     def is_running(self) -> bool:
+        """The monitor asks this on each tick, and has no other hook for that."""
         self.on_tick()
         return self._counters.armed is self
 
