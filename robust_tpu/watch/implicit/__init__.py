@@ -14,7 +14,7 @@ from the library calls that it makes and from its stack:
 4. Report (`inspector.py`, on the monitor's thread). On each tick, the monitor's `Timers` are told where the training
    thread is and whether the counters have moved. They alone choose the deadline and decide that it has passed.
 
-Two side jobs have no bearing on the deadlines. `sampler.py` and `iterator_gaps.py` measure how a step's time divides
+Two other jobs use the same reports and stacks. `sampler.py` and `iterator_gaps.py` measure how a step's time divides
 between input, the devices and the host. `results.py` and `structure.py` find the loss among the results of a compiled
 function, so that it can be checked for NaN.
 
