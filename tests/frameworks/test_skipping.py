@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from robust_tpu.watch.counting import Counters, numbers_in
+from robust_tpu.watch.skipping import CounterTracker, integers_in
 
 from . import scripts
 
 DUE_AT = 1000
+# Each loop's source, and whether it counts towards an end. `look()` reads the integers on its stack.
 LOOPS = {
     "continue": ("for step in count():\n if step < start: look()\n else: break", True),
     "constant": ("for step in range(40): look()", True),
@@ -32,11 +33,13 @@ class Enough(Exception):
 
 @pytest.mark.parametrize("shape", LOOPS)
 def test_only_a_loop_that_counts_towards_an_end_is_advancing(shape):
-    counters, verdicts = Counters(), []
+    tracker = CounterTracker()
+    verdicts = []
 
     def look():
         frames = [frame for frame in (sys._getframe(1), sys._getframe(2)) if frame.f_code.co_filename == "<string>"]
-        verdicts.append(counters.nearing_an_end(numbers_in(frames), len(verdicts), DUE_AT) is not None)
+        counter = tracker.update(integers_in(frames), now=len(verdicts), due_at=DUE_AT)
+        verdicts.append(counter is not None)
         if len(verdicts) == 20:
             raise Enough
 
@@ -51,7 +54,7 @@ def test_looking_keeps_no_array_alive():
     def train():
         weights = np.ones(1)
         old = weakref.ref(weights)
-        numbers_in([sys._getframe()])
+        integers_in([sys._getframe()])
         weights = None
         return old()
 
@@ -74,7 +77,7 @@ def resume(start, blocks_at=None):
 
 
 @pytest.mark.stacks("current")
-def test_the_automatic_watch_warns_once_and_still_sees_blocked_input(tmp_path):
+def test_the_implicit_watchdog_warns_once_and_still_sees_blocked_input(tmp_path):
     code = "from robust_tpu.watch.implicit import watchdog\nwatchdog.arm()\noutcome(resume, 150, blocks_at=110)"
     result = scripts.run(tmp_path, SKIP + code + "\n", "step_timeout=1, startup_timeout=5")
     assert result.stderr.count("skipping old batches") == 1, result.stderr
