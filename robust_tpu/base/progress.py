@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterable, TextIO
 from ..units import format_amount, format_seconds
 from . import arguments, heartbeat
 from .deadline import AwakeClock, Deadline
-from .meter import Message, Meter, Reading
+from .meter import Activity, Message, Meter, Reading
 from .output import Outbox, logs, wait_until_writable
 
 STYLES = ("auto", "bars", "lines", "json", "none")
@@ -23,6 +23,8 @@ FORMAT_VERSION = 1
 _TICK_SECONDS = 0.2
 _BRIEF_SECONDS = 1.0  # Bars and lines leave out a phase that is over sooner.
 _FLUSH_SECONDS = 2.0  # How long the end of the work waits for a stream or a callback.
+_BAR_IDLE_SECONDS = 2.0  # After this long without progress, a bar says so.
+_MODULES = "modules"  # The unit of imports. Their number shows that work advances, but means nothing to a person.
 
 # Each is called when any work advances, with the thread that started the work and the Unix time of its start.
 listeners: list[Callable[[int, float], None]] = []
@@ -72,29 +74,38 @@ class ProgressEvent:
         head = f"{self.task}: {self.phase}"
         if self.note:
             return f"{head}: {self.note}"
-        return f"{head}: {self._counts()}{f' ({self.split} split)' if self.split else ''}"
+        if self.split:
+            return f"{head}: {self._describe_counts()} ({self.split} split)"
+        return f"{head}: {self._describe_counts()}"
 
-    def _counts(self) -> str:
-        is_importing = self.unit == "modules"  # Their number shows that it advances, but means nothing to a person.
-        amount = "importing libraries" if is_importing else format_amount(self.done, self.unit)
-        if is_importing and self.advancing:
-            return f"imported libraries in {format_seconds(self.elapsed)}" if self.finished else amount
+    def _describe_counts(self) -> str:
+        if self.unit != _MODULES:
+            text = format_amount(self.done, self.unit)
+        elif self.advancing and self.finished:
+            text = "imported libraries"
+        else:
+            text = "importing libraries"
+
         if self.finished:
-            return f"{amount} in {format_seconds(self.elapsed)}"
+            return f"{text} in {format_seconds(self.elapsed)}"
+        if self.unit == _MODULES and self.advancing:
+            return text
         if self.total is not None:
-            amount += f" of {format_amount(self.total, self.unit)}"
+            text += f" of {format_amount(self.total, self.unit)}"
         if not self.advancing:
-            return f"{amount}, alive but not advancing for {format_seconds(self.idle)}"
-        rate = f", {format_amount(self.rate, self.unit)}/s" if self.rate else ""
-        eta = f", {format_seconds(self.eta)} left" if self.eta else ""
-        return f"{amount}{rate}{eta}"
+            return f"{text}, alive but not advancing for {format_seconds(self.idle)}"
+        if self.rate:
+            text += f", {format_amount(self.rate, self.unit)}/s"
+        if self.eta:
+            text += f", {format_seconds(self.eta)} left"
+        return text
 
 
 class Reporter:
     """Displays the phases of a task. Inside `with`, it is never silent for longer than `report_every`.
 
-    Work in this process is counted on `meter`, and another process's messages go to `receive`. `deadline` restarts
-    whenever either advances. No stream or callback can hold up the work or that deadline.
+    Work in this process is counted on `meter`. The messages of another process's meter go to `update`. `deadline`
+    restarts whenever either meter advances. No stream or callback can hold up the work or that deadline.
     """
 
     def __init__(
@@ -110,22 +121,30 @@ class Reporter:
     ) -> None:
         if style not in STYLES:
             arguments.refuse("progress", style, "not a progress style", f"Use one of {', '.join(STYLES)}.")
-        self._task, self._on_progress, self._stall_timeout = task, on_progress, stall_timeout
-        self._interval = arguments.seconds("report_every", report_every)
-        self._stream = stream or sys.stderr
-        self._style = style if style != "auto" else "bars" if _is_interactive(self._stream) else "lines"
-        self._origin = threading.get_ident(), time.time()
-        self._clock, self._lock, self._closed = AwakeClock(), threading.RLock(), threading.Event()
-        self._ticker = threading.Thread(target=self._tick, name="robust_tpu progress", daemon=True)
-        self._display, self._callbacks = Outbox(), Outbox()
-        self._bar: Any = None
-        self._activity = (0, 0)
-        self._started = self._reported = self._shown_at = 0.0
-        self._is_visible = False  # Whether the current phase has a bar or lines.
-        self._shown_splits = {""}
+        self._task = task
+        self._report_every = arguments.seconds("report_every", report_every)
+        self._on_progress = on_progress
+        self._stall_timeout = stall_timeout
+        self._owner_thread = threading.get_ident()
+        self._created_at = time.time()
+
+        self._clock = AwakeClock()
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._ticker = threading.Thread(target=self._tick_until_closed, name="robust_tpu progress", daemon=True)
+        self._display = _Display(style, stream or sys.stderr)
+        self._callbacks = Outbox()
+
         self.meter = meter or Meter()
         self.deadline = Deadline(stall_timeout, self._clock)
-        self.reading = self._first_reading = Reading(False, "", "", 0)
+        self.reading = Reading(phase="", unit="")
+        self._advances_seen = (0, 0)  # The pid and the advances of the last Activity.
+        self._phase_began_at = 0.0
+        self._done_at_phase_start = 0
+        self._is_phase_visible = False  # Whether the current phase has a bar or lines.
+        self._reported_at = 0.0  # When the last event was made, even if only the callback got it.
+        self._shown_at = 0.0
+        self._shown_splits: set[str] = set()
 
     def __enter__(self) -> Reporter:
         self._ticker.start()
@@ -134,128 +153,199 @@ class Reporter:
     def __exit__(self, error_type: type | None, *_: object) -> None:
         self._closed.set()
         self._ticker.join()
-        self.receive()
+        self.update()
         self._end_phase(finished=error_type is None)
-        for outbox in (self._display, self._callbacks, logs):
-            outbox.flush(_FLUSH_SECONDS)
+        self._display.flush()
+        self._callbacks.flush(_FLUSH_SECONDS)
+        logs.flush(_FLUSH_SECONDS)
 
-    def receive(self, messages: Iterable[Message] = ()) -> None:
-        """Take in what `meter` has counted, and then `messages`."""
+    def update(self, messages: Iterable[Message] = ()) -> None:
+        """Read `meter`, and then `messages`, which come from another process's meter."""
         with self._lock:
             for message in [*self.meter.drain(), *messages]:
-                if isinstance(message, str):
-                    self._report(note=message)
-                elif isinstance(message, Reading):
-                    self._read(message)
+                if isinstance(message, Reading):
+                    self._apply_reading(message)
+                elif isinstance(message, Activity):
+                    self._apply_activity(message)
                 else:
-                    self.deadline.timeout = self._stall_timeout + message.liveness.seconds_left
-                    if (message.pid, message.liveness.activity) != self._activity:
-                        self._activity = message.pid, message.liveness.activity
-                        self.touch()
+                    self._report(note=message)
 
-    def touch(self) -> None:
-        """Work advanced. That is progress to watchdogs and to the supervisor too."""
+    def restart_deadlines(self) -> None:
+        """Restart `deadline`, and tell the watchdogs and the supervisor that work has advanced."""
         self.deadline.restart()
         heartbeat.report_liveness(active=True)
         for listener in listeners:
-            listener(*self._origin)
+            listener(self._owner_thread, self._created_at)
 
-    def _read(self, reading: Reading) -> None:
-        if not reading.begins or self.reading[1:] == (reading.phase, reading.unit, 0, None, False, ""):
-            self.reading = reading  # A phase that was announced, with nothing done yet, simply goes on.
-            return
-        self._end_phase(finished=True)
-        self.reading = self._first_reading = reading
-        self._started, self._is_visible = self._clock(), self._style == "json"
-        self.touch()
+    def _apply_activity(self, activity: Activity) -> None:
+        self.deadline.timeout = self._stall_timeout + activity.extra_seconds
+        advances = (activity.pid, activity.advances)
+        if advances != self._advances_seen:
+            self._advances_seen = advances
+            self.restart_deadlines()
+
+    def _apply_reading(self, reading: Reading) -> None:
+        # A phase that was only announced, with nothing done yet, goes on instead of beginning again.
+        was_announced = self.reading._replace(begins=False) == Reading(reading.phase, reading.unit)
+        if reading.begins and not was_announced:
+            self._end_phase(finished=True)
+            self._begin_phase(reading)
+        else:
+            self.reading = reading
+
+    def _begin_phase(self, reading: Reading) -> None:
+        self.reading = reading
+        self._done_at_phase_start = reading.done
+        self._phase_began_at = self._clock()
+        self._is_phase_visible = self._display.style == "json"
+        self.restart_deadlines()
         self._report()
-
-    def _tick(self) -> None:
-        tick = min(_TICK_SECONDS, self._interval / 5)
-        while not self._closed.wait(tick):
-            with self._lock:
-                self.receive()
-                if self.reading.phase:
-                    self._report_if_due(self._interval - 2 * tick)
-
-    def _report_if_due(self, interval: float) -> None:
-        now = self._clock()
-        appears = now - self._started >= _BRIEF_SECONDS or now - self._shown_at >= interval
-        if now - self._reported >= interval or (appears and not self._is_visible):
-            self._is_visible = True
-            self._report()
-        elif self._is_visible and self._style == "bars":
-            self._display.put(self._show, self._event())
 
     def _end_phase(self, finished: bool) -> None:
         if self.reading.phase and finished:
             self._report(finished=True)
-        self._display.put(self._close_bar)
+        self._display.end_phase()
 
-    def _event(self, finished: bool = False, note: str = "") -> ProgressEvent:
-        _, phase, unit, done, total, _, split = self.reading
-        idle, now = self.deadline.idle, self._clock()
-        elapsed = now - self._started
-        rate = max(done - self._first_reading.done, 0) / elapsed if elapsed else 0.0
-        eta = max(total - done, 0) / rate if total is not None and rate else None
-        advancing = finished or now - idle >= self._reported
-        return ProgressEvent(
-            self._task, phase, done, total, unit, rate, eta, elapsed, idle, advancing, finished, note, split
-        )
+    def _tick_until_closed(self) -> None:
+        tick = min(_TICK_SECONDS, self._report_every / 5)
+        while not self._closed.wait(tick):
+            with self._lock:
+                self.update()
+                if self.reading.phase:
+                    self._report_if_due(self._report_every - 2 * tick)
+
+    def _report_if_due(self, interval: float) -> None:
+        now = self._clock()
+        has_lasted = now - self._phase_began_at >= _BRIEF_SECONDS
+        has_been_silent = now - self._shown_at >= interval
+        becomes_visible = not self._is_phase_visible and (has_lasted or has_been_silent)
+        if becomes_visible or now - self._reported_at >= interval:
+            self._is_phase_visible = True
+            self._report()
+        elif self._is_phase_visible and self._display.style == "bars":
+            self._display.show(self._make_event())
 
     def _report(self, finished: bool = False, note: str = "") -> None:
-        event = self._event(finished, note)
-        self._reported = self._clock()
+        """Send an event to the callback, and to the display if the phase is visible or there is a note."""
+        event = self._make_event(finished, note)
+        self._reported_at = self._clock()
         if self._on_progress is not None:
             self._callbacks.put(self._on_progress, event)
-        if finished and not self._is_visible and event.split not in self._shown_splits:
+
+        is_new_split = bool(event.split) and event.split not in self._shown_splits
+        if finished and is_new_split and not self._is_phase_visible:  # Even a brief split has its size shown.
             size = f"{format_amount(event.done, event.unit)} in the {event.split} split"
             event = dataclasses.replace(event, note=size)
-        if self._is_visible or event.note:
-            self._shown_at = self._reported
+        if self._is_phase_visible or event.note:
+            self._shown_at = self._reported_at
             self._shown_splits.add(event.split)
-            if self._style != "none":
-                self._display.put(self._show, event)
+            self._display.show(event)
 
-    def _show(self, event: ProgressEvent) -> None:
+    def _make_event(self, finished: bool = False, note: str = "") -> ProgressEvent:
+        reading = self.reading
+        idle = self.deadline.idle
+        now = self._clock()
+        elapsed = now - self._phase_began_at
+        rate = 0.0
+        if elapsed:
+            rate = max(reading.done - self._done_at_phase_start, 0) / elapsed
+        eta = None
+        if reading.total is not None and rate:
+            eta = max(reading.total - reading.done, 0) / rate
+        advanced_at = now - idle
+        return ProgressEvent(
+            task=self._task,
+            phase=reading.phase,
+            done=reading.done,
+            total=reading.total,
+            unit=reading.unit,
+            rate=rate,
+            eta=eta,
+            elapsed=elapsed,
+            idle=idle,
+            advancing=finished or advanced_at >= self._reported_at,
+            finished=finished,
+            note=note,
+            split=reading.split,
+        )
+
+
+class _Display:
+    """Writes events to a stream in one style. It writes on a thread of its own, since the stream may block."""
+
+    def __init__(self, style: str, stream: TextIO) -> None:
+        if style == "auto":
+            style = "bars" if _can_show_bars(stream) else "lines"
+        self.style = style
+        self._stream = stream
+        self._outbox = Outbox()
+        self._bar: Any = None
+
+    def show(self, event: ProgressEvent) -> None:
+        if self.style != "none":
+            self._outbox.put(self._write, event)
+
+    def end_phase(self) -> None:
+        self._outbox.put(self._close_bar)
+
+    def flush(self) -> None:
+        self._outbox.flush(_FLUSH_SECONDS)
+
+    def _write(self, event: ProgressEvent) -> None:
         wait_until_writable(self._stream)
-        if self._style == "bars":
-            self._draw(event)
-        else:
+        if self.style == "bars":
+            self._draw_bar(event)
+        elif self.style == "json":
             record = {"version": FORMAT_VERSION, "time": time.time(), **dataclasses.asdict(event)}
-            line = json.dumps(record) if self._style == "json" else str(event)
-            print(f"{line}\n", end="", file=self._stream, flush=True)  # One write, as other tasks share the stream.
+            print_line(json.dumps(record), self._stream)
+        else:
+            print_line(str(event), self._stream)
 
-    def _close_bar(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None
-
-    def _draw(self, event: ProgressEvent) -> None:
+    def _draw_bar(self, event: ProgressEvent) -> None:
         from tqdm.auto import tqdm
 
         if event.note:
             tqdm.write(str(event), file=self._stream)
             return
         if self._bar is None:
-            in_bytes = event.unit == "bytes"
-            self._bar = tqdm(
-                desc=f"{event.task}: {event.phase} {event.split}".rstrip(),
-                total=event.total,
-                initial=event.done,
-                unit="B" if in_bytes else f" {event.unit}",
-                unit_scale=in_bytes,
-                unit_divisor=1024,
-                bar_format="{desc}: importing libraries [{elapsed}{postfix}]" if event.unit == "modules" else None,
-                file=self._stream,
-            )
-        self._bar.n, self._bar.total = event.done, event.total
-        stuck = event.idle > 2 and not event.finished
-        self._bar.set_postfix_str(f"not advancing for {format_seconds(event.idle)}" if stuck else "")
+            self._bar = tqdm(file=self._stream, **_bar_options(event))
+        self._bar.n = event.done
+        self._bar.total = event.total
+        postfix = ""
+        if event.idle > _BAR_IDLE_SECONDS and not event.finished:
+            postfix = f"not advancing for {format_seconds(event.idle)}"
+        self._bar.set_postfix_str(postfix)
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
 
 
-def _is_interactive(stream: TextIO) -> bool:
-    """A terminal with no width, as `docker -t` gives in a script, would show no bar at all."""
+def print_line(text: str, stream: TextIO | None = None) -> None:
+    """Print the text and its newline in one write, so that tasks that share the stream do not mix their lines."""
+    print(f"{text}\n", end="", file=stream, flush=True)
+
+
+def _bar_options(event: ProgressEvent) -> dict[str, Any]:
+    options = {
+        "desc": f"{event.task}: {event.phase} {event.split}".rstrip(),
+        "total": event.total,
+        "initial": event.done,
+        "unit": f" {event.unit}",
+        "unit_scale": False,
+        "unit_divisor": 1024,
+        "bar_format": None,
+    }
+    if event.unit == "bytes":
+        options.update(unit="B", unit_scale=True)
+    elif event.unit == _MODULES:
+        options.update(bar_format="{desc}: importing libraries [{elapsed}{postfix}]")
+    return options
+
+
+def _can_show_bars(stream: TextIO) -> bool:
+    """Whether the stream is a notebook's, or a terminal with a width. `docker -t` in a script gives no width."""
     if "ipykernel" in type(stream).__module__:
         return True
     try:

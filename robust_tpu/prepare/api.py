@@ -150,4 +150,4 @@ def _build(plan: Plan, options: PrepareOptions, reporter: Reporter) -> None:
         raise
     if is_remote(plan.target.root) and plan.condition.state != "missing":
         outlast_stat_cache(inspected_at)
-        reporter.touch()
+        reporter.restart_deadlines()

@@ -147,7 +147,7 @@ class _Watch:
         ended = threading.Event()
         with self._count:
             # Local workers must start, and some clusters' runners report nothing until they end.
-            self._meter.excuse(float("inf") if self._count.remote else IMPORT_TIMEOUT)
+            self._meter.extend_deadline(float("inf") if self._count.remote else IMPORT_TIMEOUT)
             if self._count.remote:
                 self._meter.note("handing the pipeline to its runner; the stall deadline starts with its first metrics")
             threading.Thread(target=self._poll, args=(ended,), name="robust_tpu beam", daemon=True).start()

@@ -17,8 +17,7 @@ from typing import Iterator
 from ..base import arguments, stacks
 from ..base.deadline import Deadline
 from ..base.failures import transient
-from ..base.messages import Heartbeat, Liveness
-from ..base.meter import Reading
+from ..base.meter import Meter
 from ..base.process_tree import ProcessTree, python_command
 from ..base.progress import Reporter
 from ..base.storage import is_remote
@@ -46,8 +45,9 @@ def run_build(plan: Plan, options: PrepareOptions, reporter: Reporter) -> None:
         arguments.refuse("dataset", plan.target.name, "is prepared again by its own builder or module", fix)
     with contextlib.closing(Streams()) as streams:
         order = job.pack(plan, options, streams)
-        importing = Heartbeat(0, Liveness(seconds_left=stalls.IMPORT_TIMEOUT))
-        reporter.receive([Reading(True, "start", "modules", 0), importing])
+        stand_in = Meter()
+        with stand_in.count("start", "modules", extra_seconds=stalls.IMPORT_TIMEOUT):
+            reporter.update(stand_in.drain())
         worker = _idle_worker(options) or _Worker(options.offline, is_remote(plan.target.root))
         try:
             worker.build(str(plan.target.folder), order, reporter)
@@ -136,13 +136,13 @@ def _follow(tree: ProcessTree, connection: Connection, folder: Path, reporter: R
                     return
                 if isinstance(message, Exception):
                     raise message
-                reporter.receive(message)
+                reporter.update(message)
             elif code is not None:
                 raise EOFError
         except (EOFError, ConnectionError):
             raise _crash(tree.wait(_CANCEL_SECONDS), folder, reporter.reading.phase) from None
         if reads.have_grown() and not reporter.reading.remote:
-            reporter.touch()
+            reporter.restart_deadlines()
         stalls.check(reporter, lambda: _stacks(tree, folder))
 
 

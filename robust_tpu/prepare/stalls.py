@@ -38,7 +38,7 @@ def check(reporter: Reporter, read_stacks: Callable[[], Stacks]) -> None:
     """Raise a StallError if nothing has advanced for too long."""
     if interrupted.is_set():
         raise KeyboardInterrupt
-    reporter.receive()
+    reporter.update()
     reading, deadline = reporter.reading, reporter.deadline
     if deadline.expired:
         details = {"done in this phase": format_amount(reading.done, reading.unit)}
@@ -52,5 +52,5 @@ def call(reporter: Reporter, function: Callable[[Meter], T]) -> T:
     try:
         return thread.call(function, lambda: check(reporter, lambda: thread_stacks(thread.ident)), reporter.meter)
     finally:
-        reporter.receive()
+        reporter.update()
         thread.close()

@@ -40,7 +40,7 @@ def inspect(folder: Path, meter: Meter, verify: str = "sizes", max_examples: int
 
     A sample is ready only for a caller that asks for at most as many examples.
     """
-    with meter.otherwise("verify", "files"):
+    with meter.default_phase("verify", "files"):
         tfds_internals.forget_listings(folder)
         present = set(files.names(folder))
     if not present:
@@ -109,7 +109,7 @@ def _suspect_shards(shards: list[_Shard], recorded_bytes: int, folder: Path) -> 
 
 
 def _read_records(shard: _Shard, file_format: str, meter: Meter) -> None:
-    meter.excuse(IMPORT_TIMEOUT)  # The reader may have to be imported.
+    meter.extend_deadline(IMPORT_TIMEOUT)  # The reader may have to be imported.
     found = tfds_internals.count_records(shard.path, file_format, meter.touch)
     if found not in (None, shard.examples):
         raise Damage(f"{shard.path.name} holds {found:,} examples, not {shard.examples:,}")

@@ -161,7 +161,7 @@ class Downloads:
     def _pause(self, url: str, fault: TransientFault, failures: int) -> None:
         pause = max(min(_FIRST_PAUSE * 2 ** min(failures - 1, 16), _LONGEST_PAUSE), fault.pause)
         with self._bytes:
-            self._meter.excuse(pause)
+            self._meter.extend_deadline(pause)
             self._meter.note(f"{url}: {fault}; retry {failures} of {self._options.retries} in {format_seconds(pause)}")
             time.sleep(pause)
 

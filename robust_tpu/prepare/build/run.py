@@ -104,7 +104,7 @@ class _Build:
             builder, (options.download_config, options.file_format), site.kept_splits(self._destination), meter
         )
         try:
-            with Patches() as patches, meter.otherwise("generate", "examples"):
+            with Patches() as patches, meter.default_phase("generate", "examples"):
                 watch_beam = functools.lru_cache(maxsize=None)(lambda: beam.watch(patches, options, meter))
                 tfds_internals.fetch_through(patches, self._downloads, extractions, meanwhile=import_tensorflow)
                 tfds_internals.build_in_place(patches, builder, plan.published.copy, self._copy)

@@ -92,8 +92,8 @@ def _run(file: Path, meter: Meter) -> RobustTPUError | None:
     plan: Any = None
     try:
         with tfds_internals.as_in_caller():
-            with meter.otherwise("start", "modules"):
-                meter.excuse(stalls.IMPORT_TIMEOUT)
+            with meter.default_phase("start", "modules"):
+                meter.extend_deadline(stalls.IMPORT_TIMEOUT)
                 plan, options = job.unpack(file.read_bytes())
             meter.touch()
             build(plan, options, meter)
@@ -113,7 +113,7 @@ class _Parent:
     def keep_informed(self) -> None:
         while True:
             self._send_news()
-            self.meter.news.wait(_SEND_SECONDS)
+            self.meter.has_news.wait(_SEND_SECONDS)
 
     def finish(self, error: RobustTPUError | None) -> None:
         with self._lock:
