@@ -1,4 +1,4 @@
-"""Naming, by its first bytes, a file in a format that a dataset does not read."""
+"""Recognizes, by a file's first bytes, the formats that a dataset does not read, so that an error can name them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ _UNPACK = "Unpack it, and pass the files in it."
 
 
 class Format(NamedTuple):
-    signature: bytes  # A regular expression.
+    """A file format, and what to tell a user who passes a file in it."""
+
+    signature: bytes  # A regular expression for the file's first bytes.
     name: str
     fix: str = _CONVERT
 
@@ -42,4 +44,7 @@ _FORMATS = (
 
 def format_of(head: bytes) -> Format | None:
     """The format of a file that begins with `head`, if it is a known one."""
-    return next((known for known in _FORMATS if re.match(known.signature, head)), None)
+    for known in _FORMATS:
+        if re.match(known.signature, head):
+            return known
+    return None
