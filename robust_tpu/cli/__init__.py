@@ -21,8 +21,11 @@ EXIT_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    args = _parser(chosen=words[0] if words else None).parse_args(words)
+    if argv is None:
+        argv = sys.argv[1:]
+    words = list(argv)
+    subcommand = words[0] if words else None
+    args = _make_parser(subcommand).parse_args(words)
     try:
         return args.run(args)
     except RobustTPUError as error:
@@ -32,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_INTERRUPTED
 
 
-def _parser(chosen: str | None) -> argparse.ArgumentParser:
+def _make_parser(subcommand: str | None) -> argparse.ArgumentParser:
+    """A parser that lists all subcommands. To start quickly, it imports only `subcommand`, and knows only its flags."""
     parser = argparse.ArgumentParser(
         prog="robust-tpu", description="Detect and recover from hangs in TPU training jobs."
     )
@@ -40,7 +44,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name == chosen:  # Import only this one, to start quickly.
+        if name == subcommand:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)

@@ -17,7 +17,8 @@ def duration(text: str) -> float:
     [45.0, 90.0, 600.0, 5400.0, 5400.0, inf]
     """
     parts = re.findall(r"(\d+\.?\d*|\.\d+) ?([smhd])", text)
-    if parts and "".join(map("".join, parts)) == text.replace(" ", ""):
+    matched = "".join(number + unit for number, unit in parts)
+    if parts and matched == text.replace(" ", ""):
         return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
     try:
         return float(text)
@@ -26,4 +27,6 @@ def duration(text: str) -> float:
 
 
 def duration_or_auto(text: str) -> float | str:
-    return AUTO if text == AUTO else duration(text)
+    if text == AUTO:
+        return AUTO
+    return duration(text)

@@ -1,4 +1,4 @@
-"""`robust-tpu prepare`."""
+"""`robust-tpu prepare`: build or plan TFDS datasets, or list and clear their scratch space."""
 
 from __future__ import annotations
 
@@ -9,20 +9,19 @@ import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Optional, TextIO, Tuple
+from typing import Any, NamedTuple
 
 from ..adapters.t5 import mixtures
 from ..adapters.t5.mixtures import Sources
 from ..base import arguments
 from ..base.extras import import_user_module, require
-from ..base.progress import STYLES
+from ..base.progress import STYLES, print_line
 from ..base.storage import is_remote
 from ..datafiles.tfrecord import TFRECORD, tfds_format
 from ..errors import EXIT_BAD_DATA, RobustTPUError
-from ..prepare import options as defaults, process, scratch, stalls
+from ..prepare import folders, process, stalls
 from ..prepare.api import prepare, reporting
-from ..prepare.options import PrepareOptions
-from ..prepare.places import scratch_root
+from ..prepare.options import LOOKUP_TIMEOUT, RETRIES, STALL_TIMEOUT, VERIFY, PrepareOptions
 from ..prepare.plan import Plan, make_plan
 from ..prepare.resources import format_size
 from ..prepare.target import all_configs
@@ -30,7 +29,13 @@ from .durations import duration
 
 EXIT_NOT_READY = 1
 FORMAT_VERSION = 1
-Request = Tuple[str, Optional[str]]  # A dataset's name, and the data_dir that its task names.
+
+
+class _Request(NamedTuple):
+    """One dataset to prepare."""
+
+    name: str
+    data_dir: str | None = None  # The data_dir that the dataset's seqio task names.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,16 +63,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--stall-timeout",
         type=duration,
-        default=defaults.STALL_TIMEOUT,
+        default=STALL_TIMEOUT,
         metavar="S",
         help="seconds without progress before the build is ended (default: %(default)g)",
     )
-    add("--retries", type=int, default=defaults.RETRIES, metavar="N", help="per download (default: %(default)s)")
+    add("--retries", type=int, default=RETRIES, metavar="N", help="per download (default: %(default)s)")
     add("--offline", action="store_true", help="make no network call")
     add(
         "--lookup-timeout",
         type=duration,
-        default=defaults.LOOKUP_TIMEOUT,
+        default=LOOKUP_TIMEOUT,
         metavar="S",
         help="seconds to wait for TFDS's public bucket; 0 skips it",
     )
@@ -77,80 +82,127 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--manual-dir", metavar="DIR", help="files downloaded by hand (default: DATA_DIR/downloads/manual)")
     add("--direct", action="store_true", default=None, help="write shards straight to the bucket")
     add("--no-check-space", action="store_false", dest="check_space", help="start even if a disk seems too small")
-    add("--verify", choices=defaults.VERIFY, default="sizes", help="records reads every record (default: sizes)")
+    add("--verify", choices=VERIFY, default="sizes", help="records reads every record (default: sizes)")
     add("--file-format", help="tfrecord (the default), array_record or parquet")
     add("--beam-runner", metavar="NAME", help="such as DataflowRunner")
     add("--beam-option", action="append", metavar="KEY=VALUE", help="a Beam pipeline option; may be repeated")
 
 
 def run(args: argparse.Namespace) -> int:
-    """Work through every dataset, whatever becomes of the others. The exit code is that of the first failure."""
-    beam_options = args.beam_option and [f"--{option.lstrip('-')}" for option in args.beam_option]
-    options = arguments.collect(PrepareOptions, {**vars(args), "beam_options": beam_options})
+    """Work through every dataset, whatever becomes of the others."""
+    options = _collect_options(args)
     jobs = arguments.integer("--jobs", args.jobs)
     if args.show_scratch or args.clear_scratch:
-        return _scratch(options, args)
+        return _show_or_clear_scratch(options, args)
     if not args.datasets and not args.mixture:
         arguments.refuse("NAME", None, "no dataset is named", "Give a TFDS name, or --mixture.")
-    workers = 0 if args.plan else min(jobs, len(set(map(_dataset_of, args.datasets))) or 1)
-    is_slow_to_plan = bool(args.mixture) or is_remote(options.data_dir or "")  # Then this process imports TensorFlow.
-    with process.reusing_workers(workers, options.offline, preload_tensorflow=is_slow_to_plan):
-        found = _mixtures(args)
-        codes = _handle_all(_datasets(found, args), jobs, options, args)
-    codes += [_check_files(name, sources, options, args) for name, sources in found.items()]
-    return next((code for code in codes if code > EXIT_NOT_READY), max(codes, default=0))
+
+    # For a mixture or a bucket, planning imports TensorFlow. The build processes can import it at the same time.
+    is_slow_to_plan = bool(args.mixture) or is_remote(options.data_dir or "")
+    with process.reusing_workers(_worker_count(jobs, args), options.offline, preload_tensorflow=is_slow_to_plan):
+        sources_by_mixture = _load_modules_and_mixtures(args)
+        requests = _list_requests(sources_by_mixture, args)
+        if jobs == 1:
+            exit_codes = [_handle(request, options, args) for request in requests]
+        else:
+            exit_codes = _handle_in_parallel(requests, jobs, options, args)
+
+    for name, sources in sources_by_mixture.items():
+        if args.plan and sources.files:
+            exit_codes.append(_check_mixture_files(name, sources, options, args))
+    return _overall_exit_code(exit_codes)
 
 
-def _mixtures(args: argparse.Namespace) -> dict[str, Sources]:
+def _collect_options(args: argparse.Namespace) -> PrepareOptions:
+    beam_options = None
+    if args.beam_option:
+        beam_options = [f"--{option.lstrip('-')}" for option in args.beam_option]
+    return arguments.collect(PrepareOptions, {**vars(args), "beam_options": beam_options})
+
+
+def _worker_count(jobs: int, args: argparse.Namespace) -> int:
+    """How many build processes to start ahead of need."""
+    if args.plan:
+        return 0
+    datasets = {_bare_name(name) for name in args.datasets}
+    return min(jobs, max(len(datasets), 1))
+
+
+def _overall_exit_code(exit_codes: list[int]) -> int:
+    """The code of the first failure. Without a failure, whether any dataset is not ready."""
+    for code in exit_codes:
+        if code > EXIT_NOT_READY:
+            return code
+    return max(exit_codes, default=0)
+
+
+# Finding the datasets
+
+
+def _load_modules_and_mixtures(args: argparse.Namespace) -> dict[str, Sources]:
     """Import the user's modules, and find what each mixture reads."""
     if args.module_import and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # As `python -m` does.
-    found = {name: mixtures.mixture_sources(name, args.module_import) for name in args.mixture}
-    for name, sources in found.items():
+    sources_by_mixture = {name: mixtures.mixture_sources(name, args.module_import) for name in args.mixture}
+    for name, sources in sources_by_mixture.items():
         for source in sources.uninspectable:
             print(f"{name}: cannot inspect {source}, so its data is neither checked nor prepared", file=sys.stderr)
     for module in args.module_import:
         import_user_module(module)
-    return found
+    return sources_by_mixture
 
 
-def _datasets(found: dict[str, Sources], args: argparse.Namespace) -> list[Request]:
-    names = [config for name in args.datasets for config in (all_configs(name) if args.all_configs else [name])]
-    of_tasks = [request for sources in found.values() for request in sources.datasets]
-    return list(dict.fromkeys([*((name, None) for name in names), *of_tasks]))
+def _list_requests(sources_by_mixture: dict[str, Sources], args: argparse.Namespace) -> list[_Request]:
+    """The named datasets and then those of the mixtures, each once."""
+    requests = []
+    for name in args.datasets:
+        names = all_configs(name) if args.all_configs else [name]
+        requests += [_Request(name) for name in names]
+    for sources in sources_by_mixture.values():
+        requests += [_Request(name, data_dir) for name, data_dir in sources.datasets]
+    return list(dict.fromkeys(requests))
 
 
-def _dataset_of(name: str) -> str:
+def _bare_name(name: str) -> str:
+    """A dataset's name without its config and version."""
     return re.split("[/:]", name.strip())[0]
 
 
-def _handle_all(requests: list[Request], jobs: int, options: PrepareOptions, args: argparse.Namespace) -> list[int]:
-    """Each request's exit code. The configs of one dataset share its downloads, so they go one after another."""
-    if jobs == 1:
-        return [_handle(request, options, args) for request in requests]
-    codes: dict[Request, int] = {}
+# Preparing and planning. Each function returns an exit code.
 
-    def handle_dataset(dataset: str) -> None:
-        codes.update((one, _handle(one, options, args)) for one in requests if _dataset_of(one[0]) == dataset)
+
+def _handle_in_parallel(
+    requests: list[_Request], jobs: int, options: PrepareOptions, args: argparse.Namespace
+) -> list[int]:
+    """Each request's exit code. The configs of one dataset share its downloads, so they go one after another."""
+    requests_by_dataset: dict[str, list[_Request]] = {}
+    for request in requests:
+        requests_by_dataset.setdefault(_bare_name(request.name), []).append(request)
+    exit_codes: dict[_Request, int] = {}
+
+    def handle_in_turn(requests_of_dataset: list[_Request]) -> None:
+        for request in requests_of_dataset:
+            exit_codes[request] = _handle(request, options, args)
 
     try:
         with ThreadPoolExecutor(jobs) as pool:
             try:
-                list(pool.map(handle_dataset, dict.fromkeys(_dataset_of(name) for name, _ in requests)))
+                list(pool.map(handle_in_turn, requests_by_dataset.values()))
             finally:
-                stalls.interrupted.set()
+                stalls.interrupted.set()  # After Ctrl-C, the threads must stop, since the pool waits for them.
     finally:
         stalls.interrupted.clear()
-    return [codes[request] for request in requests]
+    return [exit_codes[request] for request in requests]
 
 
-def _handle(request: Request, options: PrepareOptions, args: argparse.Namespace) -> int:
-    name, data_dir = request
-    options = dataclasses.replace(options, data_dir=options.data_dir or data_dir)
+def _handle(request: _Request, options: PrepareOptions, args: argparse.Namespace) -> int:
+    options = dataclasses.replace(options, data_dir=options.data_dir or request.data_dir)
     try:
-        return (_plan if args.plan else _prepare)(name, options, args)
+        if args.plan:
+            return _show_plan(request.name, options, args)
+        return _prepare(request.name, options, args)
     except RobustTPUError as error:
-        _print(f"{type(error).__name__}: {error}", sys.stderr)
+        print_line(f"{type(error).__name__}: {error}", sys.stderr)
         return error.exit_code
 
 
@@ -158,80 +210,117 @@ def _prepare(name: str, options: PrepareOptions, args: argparse.Namespace) -> in
     with reporting(name, options, args.progress, args.report_every) as reporter:
         builder = prepare(name, options, reporter)
     if args.progress != "json":
-        _print(f"{builder.info.full_name}: ready in {builder.data_dir}{_unless_tfrecord(tfds_format(builder))}")
+        print_line(f"{builder.info.full_name}: ready in {builder.data_dir}{_format_remark(tfds_format(builder))}")
     return 0
 
 
-def _plan(name: str, options: PrepareOptions, args: argparse.Namespace) -> int:
+def _show_plan(name: str, options: PrepareOptions, args: argparse.Namespace) -> int:
     with reporting(name, options, args.progress, args.report_every) as reporter:
-        plan = stalls.call(reporter, lambda meter: make_plan(name, options, meter))
-    _print(json.dumps(_record(plan)) if args.progress == "json" else _describe(plan))
-    return EXIT_BAD_DATA if plan.obstacles else 0 if plan.condition.ready else EXIT_NOT_READY
-
-
-def _check_files(name: str, sources: Sources, options: PrepareOptions, args: argparse.Namespace) -> int:
-    """With --plan, look for the data files and vocabularies that a mixture's tasks name."""
-    if not args.plan or not sources.files:
-        return 0
-    with reporting(name, options, args.progress, args.report_every) as reporter:
-        obstacles = stalls.call(reporter, lambda meter: mixtures.missing_files(sources.files, options.offline, meter))
+        plan = stalls.call_watched(reporter, lambda meter: make_plan(name, options, meter))
     if args.progress == "json":
-        _print(json.dumps({"version": FORMAT_VERSION, "mixture": name, "obstacles": obstacles}))
+        _print_json(_plan_as_json(plan))
     else:
-        state = "files are missing" if obstacles else "no file is missing"
-        _print("\n".join([f"{name}: {state}", *(f"  blocked: {obstacle}" for obstacle in obstacles)]))
+        print_line(_plan_as_text(plan))
+
+    if plan.obstacles:
+        return EXIT_BAD_DATA
+    if not plan.condition.ready:
+        return EXIT_NOT_READY
+    return 0
+
+
+def _check_mixture_files(name: str, sources: Sources, options: PrepareOptions, args: argparse.Namespace) -> int:
+    """Look for the data files and vocabularies that a mixture's tasks name."""
+    with reporting(name, options, args.progress, args.report_every) as reporter:
+        obstacles = stalls.call_watched(
+            reporter, lambda meter: mixtures.missing_files(sources.files, options.offline, meter)
+        )
+    if args.progress == "json":
+        _print_json({"mixture": name, "obstacles": obstacles})
+    elif obstacles:
+        lines = [f"{name}: files are missing"]
+        lines += [f"  blocked: {obstacle}" for obstacle in obstacles]
+        print_line("\n".join(lines))
+    else:
+        print_line(f"{name}: no file is missing")
     return EXIT_BAD_DATA if obstacles else 0
 
 
-def _scratch(options: PrepareOptions, args: argparse.Namespace) -> int:
-    """List or clear scratch. The exit code is 1 if some could not be cleared because a prepare is using it."""
+def _show_or_clear_scratch(options: PrepareOptions, args: argparse.Namespace) -> int:
+    """The exit code is 1 if some scratch could not be cleared because a prepare is using it."""
     if args.mixture or args.plan:
         flag = "--clear-scratch" if args.clear_scratch else "--show-scratch"
         arguments.refuse(flag, True, "cannot be combined with --mixture or --plan", "Name datasets, or none for all.")
     require("etils.epath", extra="tfds", feature="prepare")
-    entries = scratch.entries(options, set(map(_dataset_of, args.datasets)))
+
+    entries = folders.list_scratch(options, {_bare_name(name) for name in args.datasets})
     for entry in entries:
-        state = "in use" if entry.in_use else "cleared" if args.clear_scratch else "unused"
-        if state == "cleared":
-            scratch.clear(entry)
-        record = {"scratch": str(entry.folder), "size": entry.size, "state": state}
-        text = f"{entry.dataset}: {format_size(entry.size)} in {entry.folder} ({state})"
-        _print(json.dumps({"version": FORMAT_VERSION, **record}) if args.progress == "json" else text)
+        if entry.in_use:
+            state = "in use"
+        elif args.clear_scratch:
+            folders.clear_scratch(entry)
+            state = "cleared"
+        else:
+            state = "unused"
+        if args.progress == "json":
+            _print_json({"scratch": str(entry.folder), "size": entry.size, "state": state})
+        else:
+            print_line(f"{entry.dataset}: {format_size(entry.size)} in {entry.folder} ({state})")
     if not entries:
-        _print(f"No scratch to show in {scratch_root(options)}", sys.stderr)
-    return EXIT_NOT_READY if args.clear_scratch and any(entry.in_use for entry in entries) else 0
+        print_line(f"No scratch to show in {folders.scratch_root(options)}", sys.stderr)
+
+    if args.clear_scratch and any(entry.in_use for entry in entries):
+        return EXIT_NOT_READY
+    return 0
 
 
-def _print(text: str, stream: TextIO | None = None) -> None:
-    print(f"{text}\n", end="", file=stream, flush=True)  # One write, as other jobs share the stream.
+# Output
 
 
-def _record(plan: Plan) -> dict[str, Any]:
+def _print_json(fields: dict[str, Any]) -> None:
+    print_line(json.dumps({"version": FORMAT_VERSION, **fields}))
+
+
+def _plan_as_json(plan: Plan) -> dict[str, Any]:
     return {
-        "version": FORMAT_VERSION,
         "dataset": plan.target.name,
-        **plan.condition._asdict(),
+        "state": plan.condition.state,
+        "reason": plan.condition.reason,
+        "file_format": plan.condition.file_format,
         "destination": str(plan.target.folder),
         "substitution": plan.target.substitution,
-        **{key: getattr(plan, key) for key in ("download_size", "dataset_size", "uses_beam", "needs", "obstacles")},
+        "download_size": plan.download_size,
+        "dataset_size": plan.dataset_size,
+        "uses_beam": plan.uses_beam,
+        "needs": plan.needs,
+        "obstacles": plan.obstacles,
     }
 
 
-def _describe(plan: Plan) -> str:
-    reason = f" ({plan.condition.reason})" if plan.condition.reason else ""
-    state = f"{plan.condition.state}{reason}{_unless_tfrecord(plan.condition.file_format)}"
-    rows = [("destination", str(plan.target.folder))]
+def _plan_as_text(plan: Plan) -> str:
+    lines = [
+        f"{plan.target.name}: {plan.condition.describe()}{_format_remark(plan.condition.file_format)}",
+        f"  destination: {plan.target.folder}",
+    ]
     if plan.target.substitution:
-        rows.append(("substitution", plan.target.substitution))
+        lines.append(f"  substitution: {plan.target.substitution}")
     if plan.builder_class is not None:
-        download = format_size(plan.download_size)
-        if plan.download_size is None and plan.all_downloads_size:
-            download = f"at most {format_size(plan.all_downloads_size)} (all configs together)"
-        rows += [("download", download), ("output", format_size(plan.dataset_size))]
-    rows += [("disk", str(volume)) for volume in plan.volumes]
-    rows += [("needs", need) for need in plan.needs] + [("blocked", obstacle) for obstacle in plan.obstacles]
-    return "\n".join([f"{plan.target.name}: {state}", *(f"  {k}: {v}" for k, v in rows)])
+        lines.append(f"  download: {_describe_download_size(plan)}")
+        lines.append(f"  output: {format_size(plan.dataset_size)}")
+    lines += [f"  disk: {volume}" for volume in plan.volumes]
+    lines += [f"  needs: {need}" for need in plan.needs]
+    lines += [f"  blocked: {obstacle}" for obstacle in plan.obstacles]
+    return "\n".join(lines)
 
 
-def _unless_tfrecord(file_format: str | None) -> str:
-    return "" if file_format in (None, TFRECORD) else f", stored as {file_format}"
+def _describe_download_size(plan: Plan) -> str:
+    if plan.download_size is None and plan.all_downloads_size:
+        return f"at most {format_size(plan.all_downloads_size)} (all configs together)"
+    return format_size(plan.download_size)
+
+
+def _format_remark(file_format: str | None) -> str:
+    """The end of a line about a dataset, which names its file format unless that is the usual TFRecord."""
+    if file_format in (None, TFRECORD):
+        return ""
+    return f", stored as {file_format}"

@@ -1,4 +1,4 @@
-"""`prepare_tfds`."""
+"""`prepare_tfds`: plan a dataset, build it in a child process if need be, and load its builder."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from ..base.storage import PathLike, is_remote
 from ..datafiles.tfrecord import TFRECORD, tfds_format
 from ..errors import PrepareError, RobustTPUError
 from . import process, stalls
-from .files import outlast_stat_cache
+from .files import wait_for_stat_cache
 from .options import LOOKUP_TIMEOUT, RETRIES, STALL_TIMEOUT, PrepareOptions
-from .plan import Plan, make_plan, sweep
+from .plan import Plan, make_plan, remove_leftovers
 from .target import load
 
 
@@ -100,54 +100,70 @@ def reporting(
     report_every: float,
     on_progress: Callable[[ProgressEvent], None] | None = None,
 ) -> Iterator[Reporter]:
-    """Show the progress of work on one dataset, and turn the errors of disks and buckets into ours."""
+    """Show the progress of work on one dataset, and turn the errors of disks and buckets into PrepareErrors."""
     task = str(getattr(dataset, "name", dataset))
-    stream = sys.stdout if style == "json" else None
-    showing: Any = {"style": style, "report_every": report_every, "on_progress": on_progress, "stream": stream}
-    with Reporter(task, meter=Meter(stalls.PHASES), stall_timeout=options.stall_timeout, **showing) as reporter:
+    stream = sys.stdout if style == "json" else sys.stderr
+    reporter = Reporter(
+        task,
+        style=style,
+        report_every=report_every,
+        on_progress=on_progress,
+        stream=stream,
+        meter=Meter(stalls.PHASES),
+        stall_timeout=options.stall_timeout,
+    )
+    with reporter:
         try:
             yield reporter
         except RobustTPUError:
             raise
         except Exception as error:
-            failure = f"{task} failed in phase '{reporter.reading.phase}': {type(error).__name__}: {error}"
-            raise transient(PrepareError(failure), because=error) from error
+            message = f"{task} failed in phase '{reporter.reading.phase}': {type(error).__name__}: {error}"
+            raise transient(PrepareError(message), because=error) from error
 
 
 def prepare(dataset: Any, options: PrepareOptions, reporter: Reporter) -> Any:
-    plan = stalls.call(reporter, lambda meter: make_plan(dataset, options, meter, tidy=True))
+    """Build the dataset unless it is ready, and return its builder."""
+    plan = stalls.call_watched(reporter, lambda meter: make_plan(dataset, options, meter, tidy=True))
     if plan.obstacles:
-        state = f" ({plan.condition.reason})" if plan.condition.reason else ""
-        raise PrepareError(f"{plan.target.folder} is {plan.condition.state}{state}, and {'; '.join(plan.obstacles)}.")
+        raise PrepareError(f"{plan.target.folder} is {plan.condition.describe()}, and {'; '.join(plan.obstacles)}.")
     if options.rebuild or not plan.condition.ready:
+        _announce_build(plan, reporter.meter)
         _build(plan, options, reporter)
-    builder = stalls.call(reporter, lambda _: load(dataset, plan.target))
-    _warn_of_format(builder, options)
+    builder = stalls.call_watched(reporter, lambda _: load(dataset, plan.target))
+    _warn_of_unexpected_format(builder, options)
     return builder
 
 
-def _warn_of_format(builder: Any, options: PrepareOptions) -> None:
-    is_chosen = options.file_format or "file_format" in (options.builder_kwargs or {})
-    if tfds_format(builder) != TFRECORD and not is_chosen:
-        log.warning(
-            "%s is stored as %s, which not every reader takes. If that is meant, pass it as file_format. For "
-            "tfds.load and from_tfds, prepare it in another data_dir with file_format='tfrecord'.",
-            *(builder.data_dir, tfds_format(builder)),
-        )
+def _announce_build(plan: Plan, meter: Meter) -> None:
+    condition = plan.condition
+    if condition.reason:
+        state = "only a sample" if condition.state == "sample" else condition.state
+        meter.note(f"{plan.target.folder} is {state} and will be rebuilt: {condition.reason}")
+    for need in plan.needs:
+        meter.note(f"needs {need}")
 
 
 def _build(plan: Plan, options: PrepareOptions, reporter: Reporter) -> None:
-    if plan.condition.reason:
-        state = "only a sample" if plan.condition.state == "sample" else plan.condition.state
-        reporter.meter.note(f"{plan.target.folder} is {state} and will be rebuilt: {plan.condition.reason}")
-    for need in plan.needs:
-        reporter.meter.note(f"needs {need}")
     inspected_at = time.monotonic()
     try:
         process.run_build(plan, options, reporter)
     except (RobustTPUError, KeyboardInterrupt):
-        sweep(plan, local_only=True)
+        remove_leftovers(plan, local_only=True)
         raise
-    if is_remote(plan.target.root) and plan.condition.state != "missing":
-        outlast_stat_cache(inspected_at)
+    has_seen_old_files = is_remote(plan.target.root) and plan.condition.state != "missing"
+    if has_seen_old_files:
+        wait_for_stat_cache(since=inspected_at)
         reporter.restart_deadlines()
+
+
+def _warn_of_unexpected_format(builder: Any, options: PrepareOptions) -> None:
+    file_format = tfds_format(builder)
+    was_chosen = options.file_format or "file_format" in (options.builder_kwargs or {})
+    if file_format != TFRECORD and not was_chosen:
+        log.warning(
+            "%s is stored as %s, which not every reader takes. If that is meant, pass it as file_format. For "
+            "tfds.load and from_tfds, prepare it in another data_dir with file_format='tfrecord'.",
+            builder.data_dir,
+            file_format,
+        )

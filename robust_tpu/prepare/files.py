@@ -1,8 +1,14 @@
-"""File operations on TFDS's own path type, which reaches both disks and buckets."""
+"""Storage as TFDS sees it, through its own path type, `etils.epath.Path`.
+
+TFDS hands out such paths and takes them back. Behind them is TensorFlow or fsspec, whichever TFDS has chosen. So a
+prepare sees the files that the builder sees, with the same credentials, and needs no "gcs" extra.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import json
 import os
 import shutil
 import time
@@ -10,12 +16,13 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 from ..base.meter import Count
-from ..base.storage import is_remote
+from ..base.storage import is_remote, local_signature
 
 T = TypeVar("T")
 R = TypeVar("R")
 Path = Any  # An etils.epath.Path
-CHUNK = 2**20
+CHUNK_BYTES = 2**20
+STAMP_VERSION = 1
 _THREADS = 16
 _STAT_CACHE_SECONDS = 6.0  # TensorFlow keeps an entry for 5 full seconds.
 
@@ -26,37 +33,72 @@ def path(*parts: Any) -> Path:
     return epath.Path(*parts)
 
 
+def hashed_name(key: object, length: int = 32) -> str:
+    """A file name that stands for a URL, a path or another key."""
+    return hashlib.sha256(os.fsencode(str(key))).hexdigest()[:length]
+
+
 @contextlib.contextmanager
-def if_present() -> Iterator[None]:
-    """Skip the rest of the block if a file is missing, whichever library says so."""
+def ignore_missing() -> Iterator[None]:
+    """Skip the rest of the block if a file is missing, whether Python or TensorFlow says so."""
     try:
         yield
     except Exception as error:
-        if not isinstance(error, FileNotFoundError) and type(error).__name__ != "NotFoundError":
+        is_missing = isinstance(error, FileNotFoundError) or type(error).__name__ == "NotFoundError"
+        if not is_missing:
             raise
 
 
-def names(folder: Path) -> list[str]:
-    """What a folder holds: nothing, if it is missing."""
-    with if_present():
+def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map` on daemon threads, so that a call that hangs cannot keep the process from ending."""
+    if len(items) < 2:
+        return [function(item) for item in items]
+    with ThreadPool(min(_THREADS, len(items))) as pool:
+        return list(pool.imap(function, items))
+
+
+# Looking at files
+
+
+def list_names(folder: Path) -> list[str]:
+    """The sorted names in a folder. A missing folder has none."""
+    with ignore_missing():
         return sorted(entry.name for entry in folder.iterdir() if entry != folder)
     return []
 
 
-def tree(folder: Path) -> list[str]:
-    """The relative paths of all files below a folder."""
+def list_files_below(folder: Path) -> list[str]:
+    """The relative paths of all files in a folder and its subfolders."""
     found = []
-    for name in names(folder):
-        is_shard = "-of-" in name  # Asking a bucket about each of these would take long.
+    for name in list_names(folder):
+        is_shard = "-of-" in name  # Asking a bucket whether each shard is a folder would take long.
         if not is_shard and (folder / name).is_dir():
-            found += [f"{name}/{inner}" for inner in tree(folder / name)]
+            found += [f"{name}/{inner}" for inner in list_files_below(folder / name)]
         else:
             found.append(name)
     return found
 
 
-def sizes(paths: Sequence[Path]) -> list[int]:
-    return in_parallel(lambda file: file.stat().length, paths)
+def total_size(folder: Path, names: Sequence[str]) -> int:
+    return sum(in_parallel(lambda name: (folder / name).stat().length, names))
+
+
+def signature(file: Path) -> str | None:
+    """A text that changes when the file is rewritten or replaced. None if the file is missing."""
+    with ignore_missing():
+        if not is_remote(file):
+            return local_signature(os.stat(file))
+        info = file.stat()
+        return f"{info.length} {info.mtime}"
+    return None
+
+
+def wait_for_stat_cache(since: float) -> None:
+    """Wait until TensorFlow has forgotten what it saw in a bucket at `since`, a time.monotonic()."""
+    time.sleep(max(since + _STAT_CACHE_SECONDS - time.monotonic(), 0))
+
+
+# Changing files
 
 
 def make_folder(folder: Path) -> None:
@@ -65,8 +107,12 @@ def make_folder(folder: Path) -> None:
         os.makedirs(folder, exist_ok=True)
 
 
-def pump(source: Any, write: Callable[[bytes], object], count: Count) -> None:
-    for chunk in iter(lambda: source.read(CHUNK), b""):
+def chunks_of(reader: Any) -> Iterator[bytes]:
+    return iter(lambda: reader.read(CHUNK_BYTES), b"")
+
+
+def copy_stream(reader: Any, write: Callable[[bytes], object], count: Count) -> None:
+    for chunk in chunks_of(reader):
         write(chunk)
         count.add(len(chunk))
 
@@ -75,11 +121,11 @@ def copy(source: Path, target: Path, count: Count) -> None:
     make_folder(target.parent)
     with source.open("rb") as reader, target.open("wb") as writer:
         writer.write(b"")  # TensorFlow makes a file only on the first write.
-        pump(reader, writer.write, count)
+        copy_stream(reader, writer.write, count)
 
 
-def send(source: Path, target: Path, count: Count) -> None:
-    """Replace `target` by a file: moved within disks or within buckets, and copied from one to the other."""
+def move_or_copy(source: Path, target: Path, count: Count) -> None:
+    """Replace the file `target`. `source` is moved within disks or within buckets, and copied between the two."""
     if is_remote(source) != is_remote(target):
         copy(source, target, count)
         return
@@ -93,7 +139,7 @@ def send(source: Path, target: Path, count: Count) -> None:
 
 
 def remove_file(file: Path) -> None:
-    with if_present():
+    with ignore_missing():
         file.unlink()
 
 
@@ -101,18 +147,22 @@ def remove_folder(folder: Path) -> None:
     if not is_remote(folder):
         shutil.rmtree(folder, ignore_errors=True)
         return
-    with if_present():
+    with ignore_missing():
         folder.rmtree()
 
 
-def outlast_stat_cache(since: float) -> None:
-    """Wait until TensorFlow has forgotten what it saw in a bucket at `since`, a time.monotonic()."""
-    time.sleep(max(since + _STAT_CACHE_SECONDS - time.monotonic(), 0))
+# Stamps: small JSON files that record where cached data came from, so that stale data is not reused
 
 
-def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`map` on daemon threads, so that a call that hangs cannot keep the process from ending."""
-    if len(items) < 2:
-        return [function(item) for item in items]
-    with ThreadPool(min(_THREADS, len(items))) as pool:
-        return list(pool.imap(function, items))
+def read_stamp(stamp: Path) -> dict[str, Any]:
+    """A stamp's fields. A stamp that is missing, truncated or of another version has none."""
+    with ignore_missing(), contextlib.suppress(ValueError):
+        fields = json.loads(stamp.read_bytes())
+        if isinstance(fields, dict) and fields.pop("version", None) == STAMP_VERSION:
+            return fields
+    return {}
+
+
+def write_stamp(stamp: Path, **fields: Any) -> None:
+    make_folder(stamp.parent)
+    stamp.write_text(json.dumps({"version": STAMP_VERSION, **fields}))

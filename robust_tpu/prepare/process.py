@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shutil
 import signal
 import socket
@@ -15,47 +14,43 @@ from pathlib import Path
 from typing import Iterator
 
 from ..base import arguments, stacks
-from ..base.deadline import Deadline
-from ..base.failures import transient
-from ..base.meter import Meter
+from ..base.meter import Message, Meter
 from ..base.process_tree import ProcessTree, python_command
 from ..base.progress import Reporter
 from ..base.storage import is_remote
-from ..errors import PrepareError
-from . import claims, job, resources, stalls
-from .job import JOB, OUTPUT, STACKS
-from .options import BUILDING, PrepareOptions
+from . import claims, job, stalls
+from .error_reports import crash_error
+from .options import PrepareOptions
 from .plan import Plan
-from .streams import Streams
+from .streams import StreamServer
 
 _FOLDER_PREFIX = "robust_tpu-prepare-"
 _POLL_SECONDS = 0.1
-_SAMPLE_SECONDS, _SAMPLE_BYTES = 0.5, 2**15  # Reading this much in this time is work, though no phase counts it.
-_CANCEL_SECONDS = 10.0
-_PLUMBING = re.compile(r"(threading|queue|selectors|futures/thread|multiprocessing/\w+|build/worker)\.py$")
-_WAITING_LIBRARY = re.compile(r"\b(promise|apache_beam|grpc)/")
-_spawning = threading.Lock()  # A process would inherit the socket that another thread is handing to its own.
-_pools: list[list[_Worker]] = []  # The idle workers of each `reusing_workers`.
+_EXIT_SECONDS = 10.0  # How long a process that is ending is waited for.
+_spawn_lock = threading.Lock()  # Or a new process would inherit the socket that another thread is handing on.
+_idle_pools: list[list[_Worker]] = []  # The idle workers of each `reusing_workers` block, the innermost last.
 
 
 def run_build(plan: Plan, options: PrepareOptions, reporter: Reporter) -> None:
-    """Build in another process. Nothing of it is left afterwards, unless it succeeded within `reusing_workers`."""
-    if os.environ.get(BUILDING) == str(plan.target.folder):
+    """Build in another process. That process is ended afterwards, unless it succeeded within `reusing_workers`."""
+    destination = str(plan.target.folder)
+    if os.environ.get(job.BUILDING_VARIABLE) == destination:
         fix = "Put the call under `if __name__ == '__main__':`."
         arguments.refuse("dataset", plan.target.name, "is prepared again by its own builder or module", fix)
-    with contextlib.closing(Streams()) as streams:
-        order = job.pack(plan, options, streams)
-        stand_in = Meter()
-        with stand_in.count("start", "modules", extra_seconds=stalls.IMPORT_TIMEOUT):
-            reporter.update(stand_in.drain())
-        worker = _idle_worker(options) or _Worker(options.offline, is_remote(plan.target.root))
+
+    with contextlib.closing(StreamServer()) as streams:
+        packed_job = job.pack(plan, options, streams)
+        _announce_start(reporter)
+        worker = _take_idle_worker(options) or _Worker(options.offline, preload_tensorflow=is_remote(plan.target.root))
         try:
-            worker.build(str(plan.target.folder), order, reporter)
+            worker.build(destination, packed_job, reporter)
         except BaseException:
-            worker.close(reporter)
+            with contextlib.closing(worker):
+                worker.cancel_remote_job(reporter)
             raise
-    if _pools and worker.is_reusable():
-        _pools[-1].append(worker)
+
+    if _idle_pools and worker.is_reusable():
+        _idle_pools[-1].append(worker)
     else:
         worker.close()
 
@@ -63,124 +58,105 @@ def run_build(plan: Plan, options: PrepareOptions, reporter: Reporter) -> None:
 @contextlib.contextmanager
 def reusing_workers(count: int, offline: bool, preload_tensorflow: bool) -> Iterator[None]:
     """Start `count` build processes now, and let each take one build after another until the end of the block."""
-    _pools.append([_Worker(offline, preload_tensorflow) for _ in range(count)])
+    _idle_pools.append([_Worker(offline, preload_tensorflow) for _ in range(count)])
     try:
         yield
     finally:
-        for worker in _pools.pop():
+        for worker in _idle_pools.pop():
             worker.close()
 
 
-def _idle_worker(options: PrepareOptions) -> _Worker | None:
-    with contextlib.suppress(IndexError):
-        worker = _pools[-1].pop()
-        if worker.offline == options.offline and worker.is_reusable():
-            return worker
-        worker.close()
+def _announce_start(reporter: Reporter) -> None:
+    """Begin the phase "start" on behalf of the build process, which cannot count until Python has started."""
+    meter = Meter()
+    with meter.count("start", "modules", extra_seconds=stalls.IMPORT_TIMEOUT):
+        reporter.update(meter.drain())
+
+
+def _take_idle_worker(options: PrepareOptions) -> _Worker | None:
+    try:
+        worker = _idle_pools[-1].pop()  # In one step, since other threads take workers too.
+    except IndexError:
+        return None
+    if worker.offline == options.offline and worker.is_reusable():
+        return worker
+    worker.close()
     return None
 
 
 class _Worker:
-    """A build process."""
+    """The caller's handle on a build process, which runs `build.worker`."""
 
     def __init__(self, offline: bool, preload_tensorflow: bool) -> None:
-        self.offline, self._folder = offline, _new_folder()
-        ours, theirs = socket.socketpair()
-        self._connection = Connection(ours.detach())
-        with _spawning, theirs:
-            theirs.set_inheritable(True)
-            settings = theirs.fileno(), str(self._folder), offline, preload_tensorflow
-            command = python_command(f"{__package__}.build.worker", *settings)
-            self._tree = ProcessTree(command, {"TMPDIR": str(self._folder)}, str(self._folder))
+        self.offline = offline
+        _remove_abandoned_folders()
+        self._folder = Path(tempfile.gettempdir(), _FOLDER_PREFIX + claims.new_owner())
+        self._folder.mkdir(mode=0o700)
+        folder = str(self._folder)
 
-    def build(self, destination: str, order: bytes, reporter: Reporter) -> None:
-        (self._folder / JOB).write_bytes(order)
-        with contextlib.suppress(ConnectionError):  # `_follow` reports how it ended.
+        our_end, their_end = socket.socketpair()
+        self._connection = Connection(our_end.detach())
+        with _spawn_lock, their_end:
+            their_end.set_inheritable(True)
+            module = f"{__package__}.build.worker"
+            command = python_command(module, their_end.fileno(), folder, offline, preload_tensorflow)
+            self._tree = ProcessTree(command, {"TMPDIR": folder}, folder)
+
+    def build(self, destination: str, packed_job: bytes, reporter: Reporter) -> None:
+        """Hand over a job, and report its progress until it ends, fails or stalls."""
+        (self._folder / job.JOB_FILE).write_bytes(packed_job)
+        with contextlib.suppress(ConnectionError):  # `_receive` will report how the process ended.
             self._connection.send(destination)
-        _follow(self._tree, self._connection, self._folder, reporter)
+
+        reads = stalls.ReadSampler(self._tree)
+        while True:
+            received = self._receive(reporter)
+            if received is None:
+                return
+            if isinstance(received, Exception):
+                raise received
+            reporter.update(received)
+            has_read_much = reads.sample()
+            if has_read_much and not reporter.reading.remote:
+                reporter.restart_deadlines()
+            stalls.raise_if_stalled(reporter, self._read_stacks)
 
     def is_reusable(self) -> bool:
-        """Whether it is alive, and has no process left of an earlier build."""
-        return self._tree.wait(0) is None and len(self._tree.members()) == 1
+        """Whether the process is alive, and has no child left of an earlier build."""
+        return self._is_alive() and len(self._tree.members()) == 1
 
-    def close(self, failed: Reporter | None = None) -> None:
-        """End it. After a `failed` build, it is first given time to cancel a job on other machines."""
-        try:
-            if failed and failed.reading.remote and self._tree.wait(0) is None:
-                failed.meter.note("cancelling the Beam job; check with its runner that it has ended")
-                self._tree.signal_group(signal.SIGTERM)
-                self._tree.wait(_CANCEL_SECONDS)
-        finally:
-            self._tree.close()
-            self._connection.close()
+    def cancel_remote_job(self, reporter: Reporter) -> None:
+        """If the build has a Beam job on other machines, give the process time to cancel the job."""
+        if reporter.reading.remote and self._is_alive():
+            reporter.meter.note("cancelling the Beam job; check with its runner that it has ended")
+            self._tree.signal_group(signal.SIGTERM)
+            self._tree.wait(_EXIT_SECONDS)
 
+    def close(self) -> None:
+        self._tree.close()
+        self._connection.close()
 
-def _new_folder() -> Path:
-    """A temporary folder for the build process, after removing any that outlived one."""
-    for old in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*"):
-        if claims.has_ended(old.name[len(_FOLDER_PREFIX) :]):
-            shutil.rmtree(old, ignore_errors=True)
-    folder = Path(tempfile.gettempdir(), _FOLDER_PREFIX + claims.new_owner())
-    folder.mkdir(mode=0o700)
-    return folder
+    def _receive(self, reporter: Reporter) -> list[Message] | Exception | None:
+        """Wait briefly for the meter's messages, the build's error, or None for success. Raises if the process died."""
+        was_alive = self._is_alive()  # Before the poll, so that a dead process's last message is still read.
+        with contextlib.suppress(EOFError, ConnectionError):
+            if self._connection.poll(_POLL_SECONDS):
+                return self._connection.recv()
+            if was_alive:
+                return []
+        exit_code = self._tree.wait(_EXIT_SECONDS)
+        raise crash_error(exit_code, reporter.reading.phase, self._folder / job.OUTPUT_FILE) from None
 
+    def _is_alive(self) -> bool:
+        return self._tree.wait(0) is None
 
-def _follow(tree: ProcessTree, connection: Connection, folder: Path, reporter: Reporter) -> None:
-    reads = _Reads(tree)
-    while True:
-        code = tree.wait(0)
-        try:
-            if connection.poll(_POLL_SECONDS):
-                message = connection.recv()
-                if message is None:
-                    return
-                if isinstance(message, Exception):
-                    raise message
-                reporter.update(message)
-            elif code is not None:
-                raise EOFError
-        except (EOFError, ConnectionError):
-            raise _crash(tree.wait(_CANCEL_SECONDS), folder, reporter.reading.phase) from None
-        if reads.have_grown() and not reporter.reading.remote:
-            reporter.restart_deadlines()
-        stalls.check(reporter, lambda: _stacks(tree, folder))
+    def _read_stacks(self) -> stacks.Stacks:
+        return stalls.build_process_stacks(self._tree.pid, str(self._folder / job.STACKS_FILE))
 
 
-class _Reads:
-    """Notices a builder that works through large files for long before it yields an example."""
-
-    def __init__(self, tree: ProcessTree) -> None:
-        self._tree = tree
-        self._read = 0
-        self._next_sample = Deadline(_SAMPLE_SECONDS)
-
-    def have_grown(self) -> bool:
-        if not self._next_sample.expired:
-            return False
-        self._next_sample.restart()
-        before, self._read = self._read, sum(map(resources.bytes_read, self._tree.members()))
-        return self._read - before >= _SAMPLE_BYTES
-
-
-def _stacks(tree: ProcessTree, folder: Path) -> stacks.Stacks:
-    """The build's stacks, the busiest thread first."""
-    dump = stacks.request_dump(tree.pid, stacks.PARENT_SIGNAL, str(folder / STACKS))
-    return {f"build {thread}": dump[thread] for thread in sorted(dump, key=lambda thread: _is_idle(dump[thread]))}
-
-
-def _is_idle(stack: list[stacks.Frame]) -> bool:
-    """Whether a thread only waits for others. One that waits in the builder's code is not idle."""
-    last = next((frame for frame in reversed(stack) if not _PLUMBING.search(frame.file)), None)
-    return not last or last.function in ("in_parallel", "_renew", "_poll") or bool(_WAITING_LIBRARY.search(last.file))
-
-
-def _crash(code: int | None, folder: Path, phase: str) -> PrepareError:
-    how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
-    hint = " Most often the machine has run out of memory." if code == -signal.SIGKILL else ""
-    output = ""
-    with contextlib.suppress(OSError), open(folder / OUTPUT, "rb") as file:
-        file.seek(max(os.path.getsize(file.name) - 4000, 0))
-        output = file.read().decode(errors="replace").strip()
-    tail = f" Its last output:\n{output}" if output else ""
-    crash = PrepareError(f"The build process {how} in phase '{phase}'.{hint}{tail}")
-    return transient(crash) if code and code < 0 else crash
+def _remove_abandoned_folders() -> None:
+    """Remove the temporary folders of build processes whose callers have ended."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*"):
+        owner = folder.name[len(_FOLDER_PREFIX) :]
+        if claims.has_ended(owner):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -7,62 +7,80 @@ import inspect
 import os
 import threading
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 from ..base.failures import transient
 from ..errors import PrepareError
-from .tracebacks import describe
+from .error_reports import describe_error
 
 
-class Streams:
+class _Stream(NamedTuple):
+    """How the build process reaches one of the caller's sources."""
+
+    address: Any
+    authkey: bytes
+    source_id: int
+
+
+class StreamServer:
     """The caller's end. It iterates each source on a thread, for as long as the build process reads."""
 
     def __init__(self) -> None:
         self._sources: dict[int, Any] = {}
         self._listener: Listener | None = None
-        self._key = os.urandom(32)
+        self._authkey = os.urandom(32)
 
     def reduce(self, value: Any) -> Any:
-        """How to pickle `value` as a stream, or None if it is no source."""
-        is_dataset = any(cls.__name__ == "DatasetV2" for cls in type(value).__mro__)
-        if not is_dataset and not inspect.isgenerator(value):
-            return None
-        if self._listener is None:
-            self._listener = Listener(authkey=self._key)
-            threading.Thread(
-                target=self._accept, args=(self._listener,), name="robust_tpu streams", daemon=True
-            ).start()
-        self._sources[id(value)] = value
-        stream = self._listener.address, self._key, id(value)
-        return (_dataset, (stream, value.element_spec)) if is_dataset else (_items, stream)
+        """If `value` is a generator or a dataset, start to serve it, and return how to pickle it. Otherwise None."""
+        if any(cls.__name__ == "DatasetV2" for cls in type(value).__mro__):
+            return _receive_dataset, (self._add_source(value), value.element_spec)
+        if inspect.isgenerator(value):
+            return _receive_items, (self._add_source(value),)
+        return None
 
     def close(self) -> None:
-        listener, self._listener = self._listener, None
-        if listener is not None:
-            with contextlib.suppress(OSError), Client(listener.address, authkey=self._key) as connection:
-                connection.send(None)
+        listener = self._listener
+        if listener is None:
+            return
+        self._listener = None
+        # One more connection wakes the thread that waits in `accept`.
+        with contextlib.suppress(OSError), Client(listener.address, authkey=self._authkey) as connection:
+            connection.send(None)
+
+    def _add_source(self, source: Any) -> _Stream:
+        if self._listener is None:
+            self._listener = Listener(authkey=self._authkey)
+            name = "robust_tpu streams"
+            threading.Thread(target=self._accept, args=(self._listener,), name=name, daemon=True).start()
+        self._sources[id(source)] = source
+        return _Stream(self._listener.address, self._authkey, id(source))
 
     def _accept(self, listener: Listener) -> None:
         with listener:
             while self._listener is listener:
                 with contextlib.suppress(OSError, EOFError):
-                    threading.Thread(target=self._serve, args=(listener.accept(),), daemon=True).start()
+                    connection = listener.accept()
+                    threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def _serve(self, connection: Connection) -> None:
-        """Send each item in a list, and then an empty list or an error."""
+        """Send each item in a list of its own, then any error, and last an empty list."""
         with connection, contextlib.suppress(OSError, EOFError):
             source = self._sources.get(connection.recv(), ())
             try:
                 for item in source:
                     connection.send([item])
             except Exception as error:
-                connection.send(transient(PrepareError(f"The builder's data failed: {describe(error)}"), because=error))
+                failure = PrepareError(f"The builder's data failed: {describe_error(error)}")
+                connection.send(transient(failure, because=error))
             connection.send([])
 
 
-def _items(address: str, key: bytes, source: int) -> Iterator[Any]:
-    with Client(address, authkey=key) as connection:
-        connection.send(source)
+# The build process's end
+
+
+def _receive_items(stream: _Stream) -> Iterator[Any]:
+    with Client(stream.address, authkey=stream.authkey) as connection:
+        connection.send(stream.source_id)
         while True:
             message = connection.recv()
             if isinstance(message, Exception):
@@ -72,7 +90,7 @@ def _items(address: str, key: bytes, source: int) -> Iterator[Any]:
             yield message[0]
 
 
-def _dataset(stream: tuple[str, bytes, int], element_spec: Any) -> Any:
+def _receive_dataset(stream: _Stream, element_spec: Any) -> Any:
     import tensorflow as tf
 
-    return tf.data.Dataset.from_generator(lambda: _items(*stream), output_signature=element_spec)
+    return tf.data.Dataset.from_generator(lambda: _receive_items(stream), output_signature=element_spec)

@@ -9,14 +9,18 @@ import inspect
 import re
 import tempfile
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from ..base import arguments
 from ..errors import PrepareError, RobustTPUError
 from . import files, tfds_internals
+from .error_reports import last_builder_frame
 from .files import Path
 from .options import PrepareOptions
-from .tracebacks import own_frames
+
+BuilderFactory = Callable[..., Any]  # Takes `data_dir`, and returns a builder.
+_VERSION = r"\d+\.\d+\.\d+"
+_VERSION_WITH_WILDCARDS = r"(\d+|\*)(\.(\d+|\*)){2}"
 
 
 @dataclass
@@ -24,19 +28,24 @@ class Target:
     """One version of one config of a dataset, in one data_dir."""
 
     name: str  # As in "glue/cola/2.0.0".
-    root: Path
-    make: Callable[..., Any] | None = None  # Takes `data_dir`, and returns a builder.
-    obstacle: str = ""  # Why it cannot be generated.
-    substitution: str = ""  # Says which version it stands in for.
-    is_copy: bool = False  # Whether `make` copies the user's builder.
+    root: Path  # The data_dir.
+    make_builder: BuilderFactory | None = None
+    obstacle: str = ""  # Why the dataset cannot be generated.
+    substitution: str = ""  # Says which version this one stands in for.
+    is_copy: bool = False  # Whether `make_builder` copies the user's builder.
 
     @property
     def folder(self) -> Path:
         return self.root / self.name
 
 
-def resolve(dataset: Any, options: PrepareOptions) -> tuple[Target, Any]:
-    """The target, and a builder of it to ask about its needs, or None if no code can generate it."""
+class Resolved(NamedTuple):
+    target: Target
+    builder: Any = None  # Only to ask about the target's needs. None if no code can generate the target.
+
+
+def resolve(dataset: Any, options: PrepareOptions) -> Resolved:
+    """Find what `dataset` means. If it is a builder, `options.data_dir` becomes the builder's data_dir."""
     import tensorflow_datasets as tfds
 
     kwargs = dict(options.builder_kwargs or {})
@@ -46,26 +55,29 @@ def resolve(dataset: Any, options: PrepareOptions) -> tuple[Target, Any]:
         if isinstance(dataset, tfds.core.DatasetBuilder):
             return _from_builder(dataset, options)
         if inspect.isclass(dataset) and issubclass(dataset, tfds.core.DatasetBuilder):
-            return _from_code(functools.partial(dataset, **kwargs), dataset.__name__, options)
+            return _from_factory(functools.partial(dataset, **kwargs), dataset.__name__, options)
         if not isinstance(dataset, str):
-            arguments.refuse(
-                "dataset", dataset, "is not a TFDS name, builder class or builder", "For example, pass 'glue/cola'."
-            )
+            rule = "is not a TFDS name, builder class or builder"
+            arguments.refuse("dataset", dataset, rule, "For example, pass 'glue/cola'.")
         return _from_name(dataset.strip(), kwargs, options)
 
 
 def all_configs(text: str) -> list[str]:
-    """A name for each config of a dataset, or the name itself if it has none or names one."""
+    """A name for each config of a dataset. If the dataset has no configs, or `text` names a config, only `text`."""
     tfds_internals.require_tfds()
-    match = re.fullmatch(r"([A-Za-z]\w*)(:[\d.*]+)?", _with_colon(text.strip()))
-    cls = match and tfds_internals.builder_class(tfds_internals.parse_name(match[1], {})[0])
-    if not match or not cls:
+    match = re.fullmatch(r"(?P<dataset>[A-Za-z]\w*)(?P<version>:[\d.*]+)?", _with_version_colon(text.strip()))
+    if not match:
         return [text]
-    return [f"{match[1]}/{config.name}{match[2] or ''}" for config in cls.BUILDER_CONFIGS] or [text]
+    name, _ = tfds_internals.parse_name(match["dataset"], {})
+    configs = _config_names(tfds_internals.builder_class(name))
+    if not configs:
+        return [text]
+    version = match["version"] or ""
+    return [f"{match['dataset']}/{config}{version}" for config in configs]
 
 
 def load(dataset: Any, target: Target) -> Any:
-    """The builder of a ready dataset: `dataset` itself, brought up to date, if that is a builder."""
+    """The builder of a ready dataset. If `dataset` is a builder, it is brought up to date and returned."""
     import tensorflow_datasets as tfds
 
     tfds_internals.forget_listings(target.folder)
@@ -74,7 +86,9 @@ def load(dataset: Any, target: Target) -> Any:
             if isinstance(dataset, tfds.core.DatasetBuilder):
                 tfds_internals.reload_info(dataset)
                 return dataset
-            return target.make(data_dir=str(target.root)) if target.make else tfds.builder_from_directory(target.folder)
+            if target.make_builder is None:
+                return tfds.builder_from_directory(target.folder)
+            return target.make_builder(data_dir=str(target.root))
     except (ValueError, AssertionError) as error:
         raise PrepareError(
             f"{target.folder} is complete, but does not fit the builder or its arguments: {error}\n"
@@ -82,104 +96,151 @@ def load(dataset: Any, target: Target) -> Any:
         ) from error
 
 
-def _from_code(make: Callable[..., Any], label: str, options: PrepareOptions) -> tuple[Target, Any]:
-    with tempfile.TemporaryDirectory() as empty:  # A builder cannot be constructed on a corrupt folder.
+def _from_factory(make_builder: BuilderFactory, label: str, options: PrepareOptions) -> Resolved:
+    """`label` names the dataset in an error."""
+    with tempfile.TemporaryDirectory() as empty_folder:  # A builder cannot be constructed on a corrupt folder.
         try:
-            builder = make(data_dir=empty)
+            builder = make_builder(data_dir=empty_folder)
         except RobustTPUError:
             raise
         except Exception as error:
-            rule, fix = f"{type(error).__name__}: {error}", "Check the config, the version and builder_kwargs."
-            arguments.refuse("dataset", label, f"cannot be constructed: {rule}", f"{fix}{own_frames(error)}")
+            rule = f"cannot be constructed: {type(error).__name__}: {error}"
+            fix = f"Check the config, the version and builder_kwargs.{last_builder_frame(error)}"
+            arguments.refuse("dataset", label, rule, fix)
     name = builder.info.full_name
-    return Target(name, _root(name, options), make, tfds_internals.obstacle(builder)), builder
+    target = Target(name, _data_dir_for(name, options), make_builder, tfds_internals.obstacle(builder))
+    return Resolved(target, builder)
 
 
-def _from_name(text: str, kwargs: dict[str, Any], options: PrepareOptions) -> tuple[Target, Any]:
-    import tensorflow_datasets as tfds
-
-    try:
-        name, kwargs = tfds_internals.parse_name(_with_colon(text), kwargs)
-    except (ValueError, TypeError) as error:
-        rule = str(error).splitlines()[0]
-        arguments.refuse("dataset", text, rule, "Write NAME, NAME/CONFIG or NAME/CONFIG:VERSION.")
-    if ":" in name:  # A community dataset, whose code TFDS fetches.
-        if options.offline:
-            arguments.refuse("dataset", text, "cannot be looked up with offline=True", "Pass its builder class.")
-        return _from_code(functools.partial(tfds.builder, name, **kwargs), text, options)
-    cls, config = tfds_internals.builder_class(name), kwargs.get("config")
-    if cls is None or (isinstance(config, str) and config not in [known.name for known in cls.BUILDER_CONFIGS]):
-        stored = _find_stored(f"{name}/{config}" if config else name, str(kwargs.get("version", "*.*.*")), options)
-        if stored:  # As in tfds.load, files that are there need no code.
-            return Target(stored, _root(stored, options), obstacle="no imported builder makes it"), None
-    if cls is None:
-        close = difflib.get_close_matches(name, tfds.list_builders(with_community_datasets=False))
-        hint = f"Did you mean {' or '.join(close)}? " if close else ""
-        arguments.refuse("dataset", text, "is not a known dataset", f"{hint}For your own, import its module first.")
-    if kwargs.get("version") in (None, "experimental_latest"):
-        return _from_code(functools.partial(cls, **kwargs), text, options)
-    version = str(kwargs.pop("version"))
-    return _from_version(functools.partial(cls, **kwargs), version, text, options)
-
-
-def _with_colon(text: str) -> str:
-    """Turn a name as we print it, glue/cola/2.0.0, into glue/cola:2.0.0. Some configs are named like versions."""
-    match = re.fullmatch(r"([^:]+)/(\d+\.\d+\.\d+)", text)
-    if not match:
-        return text
-    cls = "/" not in match[1] and tfds_internals.builder_class(match[1])
-    is_config = cls and match[2] in [config.name for config in cls.BUILDER_CONFIGS]
-    return text if is_config else f"{match[1]}:{match[2]}"
-
-
-def _from_version(make: Callable[..., Any], version: str, text: str, options: PrepareOptions) -> tuple[Target, Any]:
-    if not re.fullmatch(r"(\d+|\*)(\.(\d+|\*)){2}", version):
-        arguments.refuse("dataset", text, f"{version} is not a version", "Write one such as 1.0.0 or 1.*.*.")
-    current, builder = _from_code(make, text, options)
-    family = current.name.rpartition("/")[0]
-    name = ("*" in version and _find_stored(family, version, options)) or f"{family}/{version}"
-    version = name.rpartition("/")[2]
-    target = Target(name, _root(name, options), obstacle=tfds_internals.too_old(version, str(builder.version)))
-    pinned: tuple[Target, Any] = (target, None)
-    if any(known.match(version) for known in builder.versions):
-        pinned = _from_code(functools.partial(make, version=version), text, options)
-    can_substitute = options.substitute_versions and pinned[0].obstacle and not current.obstacle
-    if can_substitute and not _find_stored(family, version, options):
-        current.substitution = f"using version {builder.version} instead of {version}, which this TFDS cannot generate"
-        return current, builder
-    return pinned
-
-
-def _find_stored(family: str, wanted: str, options: PrepareOptions) -> str | None:
-    """The full name of the newest folder below `family` whose version matches."""
-    folder = _root(family, options) / family
-    tfds_internals.forget_listings(folder)
-    versions = [name for name in files.names(folder) if re.fullmatch(r"\d+\.\d+\.\d+", name)]
-    versions = sorted(fnmatch.filter(versions, wanted), key=lambda version: [*map(int, version.split("."))])
-    return f"{family}/{versions[-1]}" if versions else None
-
-
-def _from_builder(builder: Any, options: PrepareOptions) -> tuple[Target, Any]:
-    name, folder = builder.info.full_name, str(files.path(builder.data_dir))
+def _from_builder(builder: Any, options: PrepareOptions) -> Resolved:
+    name = builder.info.full_name
+    folder = str(files.path(builder.data_dir))
     if not folder.endswith(f"/{name}"):
         arguments.refuse("dataset", folder, f"is not a folder of the form DATA_DIR/{name}", "Pass the dataset's name.")
-    root = options.folder("data_dir", folder[: -len(name)])
+    root = options.checked_folder("data_dir", folder[: -len(name)])
     if options.data_dir not in (None, root):
         arguments.refuse("data_dir", options.data_dir, f"differs from the builder's own, {root}", "Leave it out.")
     if options.builder_kwargs:
         arguments.refuse("builder_kwargs", options.builder_kwargs, "the builder is already made", "Leave it out.")
     options.data_dir = root
+
     if tfds_internals.is_read_only(builder):
-        family, _, version = name.rpartition("/")
-        return _from_name(f"{family}:{version}", {}, options)
-    target, copy = _from_code(tfds_internals.copier(builder, options.file_format), name, options)
-    target.is_copy = True
-    return target, copy
+        unversioned, _, version = name.rpartition("/")
+        return _from_name(f"{unversioned}:{version}", {}, options)
+    resolved = _from_factory(tfds_internals.builder_copier(builder, options.file_format), name, options)
+    resolved.target.is_copy = True
+    return resolved
 
 
-def _root(name: str, options: PrepareOptions) -> Path:
-    """The user's data_dir, or else the one of TFDS's own that stock `tfds.load` would use."""
+def _from_name(text: str, kwargs: dict[str, Any], options: PrepareOptions) -> Resolved:
+    import tensorflow_datasets as tfds
+
+    try:
+        name, kwargs = tfds_internals.parse_name(_with_version_colon(text), kwargs)
+    except (ValueError, TypeError) as error:
+        rule = str(error).splitlines()[0]
+        arguments.refuse("dataset", text, rule, "Write NAME, NAME/CONFIG or NAME/CONFIG:VERSION.")
+
+    if ":" in name:  # A community dataset, whose code TFDS fetches.
+        if options.offline:
+            arguments.refuse("dataset", text, "cannot be looked up with offline=True", "Pass its builder class.")
+        return _from_factory(functools.partial(tfds.builder, name, **kwargs), text, options)
+
+    cls = tfds_internals.builder_class(name)
+    config = kwargs.get("config")
+    is_unknown_config = isinstance(config, str) and config not in _config_names(cls)
+    if cls is None or is_unknown_config:  # As in tfds.load, files that are there need no code.
+        unversioned = f"{name}/{config}" if config else name
+        stored = _find_stored(unversioned, str(kwargs.get("version", "*.*.*")), options)
+        if stored:
+            return Resolved(Target(stored, _data_dir_for(stored, options), obstacle="no imported builder makes it"))
+    if cls is None:
+        arguments.refuse("dataset", text, "is not a known dataset", _fix_for_unknown_name(name))
+
+    if kwargs.get("version") in (None, "experimental_latest"):
+        return _from_factory(functools.partial(cls, **kwargs), text, options)
+    version = str(kwargs.pop("version"))
+    return _from_pinned_version(functools.partial(cls, **kwargs), version, text, options)
+
+
+def _fix_for_unknown_name(name: str) -> str:
+    import tensorflow_datasets as tfds
+
+    fix = "For your own, import its module first."
+    similar = difflib.get_close_matches(name, tfds.list_builders(with_community_datasets=False))
+    if similar:
+        return f"Did you mean {' or '.join(similar)}? {fix}"
+    return fix
+
+
+def _from_pinned_version(make_builder: BuilderFactory, version: str, text: str, options: PrepareOptions) -> Resolved:
+    """The pinned version. If it is neither stored nor buildable, the current version may stand in on request."""
+    if not re.fullmatch(_VERSION_WITH_WILDCARDS, version):
+        arguments.refuse("dataset", text, f"{version} is not a version", "Write one such as 1.0.0 or 1.*.*.")
+    current = _from_factory(make_builder, text, options)
+    current_version = str(current.builder.version)
+    unversioned = current.target.name.rpartition("/")[0]
+    if "*" in version:
+        stored = _find_stored(unversioned, version, options)
+        if stored:
+            version = stored.rpartition("/")[2]
+
+    if any(supported.match(version) for supported in current.builder.versions):
+        pinned = _from_factory(functools.partial(make_builder, version=version), text, options)
+    else:
+        name = f"{unversioned}/{version}"
+        obstacle = tfds_internals.old_version_obstacle(version, current_version)
+        pinned = Resolved(Target(name, _data_dir_for(name, options), obstacle=obstacle))
+
+    only_current_is_buildable = pinned.target.obstacle and not current.target.obstacle
+    if options.substitute_versions and only_current_is_buildable and not _find_stored(unversioned, version, options):
+        current.target.substitution = (
+            f"using version {current_version} instead of {version}, which this TFDS cannot generate"
+        )
+        return current
+    return pinned
+
+
+def _with_version_colon(text: str) -> str:
+    """Turn a name as we print it, glue/cola/2.0.0, into the form that TFDS parses, glue/cola:2.0.0."""
+    match = re.fullmatch(rf"([^:]+)/({_VERSION})", text)
+    if not match:
+        return text
+    unversioned, version = match.groups()
+    has_config = "/" in unversioned
+    if not has_config and version in _config_names(tfds_internals.builder_class(unversioned)):
+        return text  # Some configs are named like versions.
+    return f"{unversioned}:{version}"
+
+
+def _config_names(builder_class: Any) -> list[str]:
+    if builder_class is None:
+        return []
+    return [config.name for config in builder_class.BUILDER_CONFIGS]
+
+
+def _find_stored(unversioned: str, version_pattern: str, options: PrepareOptions) -> str | None:
+    """The full name of the newest stored version that matches. `unversioned` is a name such as "glue/cola"."""
+    folder = _data_dir_for(unversioned, options) / unversioned
+    tfds_internals.forget_listings(folder)
+    versions = [name for name in files.list_names(folder) if re.fullmatch(_VERSION, name)]
+    matching = fnmatch.filter(versions, version_pattern)
+    if not matching:
+        return None
+    newest = sorted(matching, key=_version_numbers)[-1]
+    return f"{unversioned}/{newest}"
+
+
+def _version_numbers(version: str) -> list[int]:
+    return [int(number) for number in version.split(".")]
+
+
+def _data_dir_for(name: str, options: PrepareOptions) -> Path:
+    """The user's data_dir, or else the data_dir in which stock `tfds.load` would look for `name`."""
     if options.data_dir:
         return files.path(options.data_dir)
-    default, *others = (files.path(options.folder("data_dir", root)) for root in tfds_internals.data_dirs())
-    return next((root for root in others if (root / name).exists()), default)
+    default, *added = [files.path(options.checked_folder("data_dir", root)) for root in tfds_internals.data_dirs()]
+    for root in added:
+        if (root / name).exists():
+            return root
+    return default

@@ -1,8 +1,10 @@
-"""Everything that depends on a private name of TFDS or etils. It suits TFDS 4.9.2 to 4.9.10."""
+"""The private names of TFDS and etils that a prepare reads or calls. They suit TFDS 4.9.2 to 4.9.10.
+
+The private names that a build replaces are in `build.tfds_patches`. No other module uses any.
+"""
 
 from __future__ import annotations
 
-import collections.abc
 import contextlib
 import copyreg
 import functools
@@ -12,74 +14,84 @@ import os
 import posixpath
 import re
 import threading
-import types
 import urllib.parse
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Iterator, NamedTuple
 
 from ..base.extras import require
-from ..base.meter import Count
 from ..base.patches import Patches
 from ..base.storage import is_remote
-from ..datafiles.tfrecord import scan
-from ..errors import MissingExtraError, PrepareError
+from ..datafiles.tfrecord import TFRECORD
+from ..errors import MissingExtraError
 from . import files
 from .files import Path
 
-_SIMULTANEOUS_DOWNLOADS = 50  # As in TFDS.
+_OLDEST_VERSION = [4, 9, 2]  # The extra asks for 4.9.3, but seqio pins a 4.9.2 nightly.
+_FOLDER_ATTRIBUTES = ("_data_dir", "_data_dir_root", "_original_state")  # Where a builder holds its data_dir.
 
 
 def require_tfds() -> None:
     version = require("tensorflow_datasets", extra="tfds", feature="prepare_tfds").__version__
-    if [int(part) for part in re.findall(r"\d+", version)[:3]] < [4, 9, 2]:  # seqio pins a 4.9.2 nightly.
+    numbers = [int(number) for number in re.findall(r"\d+", version)[:3]]
+    if numbers < _OLDEST_VERSION:
         raise MissingExtraError(
             f"prepare_tfds needs TFDS 4.9.3 or later, not {version}. Run it in another environment."
         )
 
 
-def _core(name: str) -> Any:
+def core(name: str) -> Any:
+    """Import a module of `tensorflow_datasets.core`."""
     return importlib.import_module(f"tensorflow_datasets.core.{name}")
 
 
 # The public bucket
 
-_lock = threading.Lock()
-_settings: list[bool] = []  # While we have the bucket turned off: the user's setting, once for each of our callers.
+_bucket_lock = threading.Lock()
+_saved_bucket_settings: list[bool] = []  # The user's setting, once for each `without_public_bucket` block in progress.
 
 
 def public_bucket() -> str | None:
     """TFDS's public bucket, unless TFDS is set not to use it, as 4.9.10 is."""
-    gcs = _core("utils.gcs_utils")
-    with _lock:
-        return None if (_settings[0] if _settings else gcs._is_gcs_disabled) else str(gcs.GCS_ROOT_DIR)
+    gcs_utils = core("utils.gcs_utils")
+    with _bucket_lock:
+        if _has_user_disabled_bucket(gcs_utils):
+            return None
+        return str(gcs_utils.GCS_ROOT_DIR)
 
 
 @contextlib.contextmanager
 def without_public_bucket() -> Iterator[None]:
-    """Keep a builder's constructor from asking the bucket, with no deadline."""
-    gcs = _core("utils.gcs_utils")
-    with _lock:
-        _settings.append(_settings[0] if _settings else gcs._is_gcs_disabled)
-        gcs._is_gcs_disabled = True
+    """Keep a builder's constructor from asking the bucket, which it would do with no deadline."""
+    gcs_utils = core("utils.gcs_utils")
+    with _bucket_lock:
+        _saved_bucket_settings.append(_has_user_disabled_bucket(gcs_utils))
+        gcs_utils._is_gcs_disabled = True
     try:
         yield
     finally:
-        with _lock:
-            setting = _settings.pop()
-            gcs._is_gcs_disabled = setting or bool(_settings)
+        with _bucket_lock:
+            users_setting = _saved_bucket_settings.pop()
+            is_last_block = not _saved_bucket_settings
+            gcs_utils._is_gcs_disabled = users_setting if is_last_block else True
 
 
-# Finding and copying builders
+def _has_user_disabled_bucket(gcs_utils: Any) -> bool:
+    if _saved_bucket_settings:
+        return _saved_bucket_settings[0]
+    return gcs_utils._is_gcs_disabled
+
+
+# Finding builders
 
 
 def parse_name(text: str, kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    name, kwargs = _core("naming").parse_builder_name_kwargs(text, **kwargs)
+    """The dataset's bare name, and `kwargs` with the config and the version that `text` names."""
+    name, kwargs = core("naming").parse_builder_name_kwargs(text, **kwargs)
     return str(name), kwargs
 
 
 def builder_class(name: str) -> Any:
     """The class of that name, or None. Unlike `tfds.builder_cls`, this never lists community datasets."""
-    registered = _core("registered")
+    registered = core("registered")
     try:
         return registered.imported_builder_cls(name)
     except registered.DatasetNotFoundError:
@@ -88,50 +100,65 @@ def builder_class(name: str) -> Any:
 
 def data_dirs() -> list[str]:
     """TFDS's default data_dir, and then those added with `tfds.core.add_data_dir`."""
-    file_utils = _core("utils.file_utils")
-    home = file_utils if hasattr(file_utils, "get_default_data_dir") else _core("constants")
-    default = os.path.expanduser(home.get_default_data_dir())
-    return [default, *(str(root) for root in file_utils.list_data_dirs() if str(root) != default)]
+    file_utils = core("utils.file_utils")
+    module = file_utils if hasattr(file_utils, "get_default_data_dir") else core("constants")
+    default = os.path.expanduser(module.get_default_data_dir())
+    added = [str(root) for root in file_utils.list_data_dirs() if str(root) != default]
+    return [default, *added]
 
 
 def is_read_only(builder: Any) -> bool:
-    return isinstance(builder, _core("read_only_builder").ReadOnlyBuilder)
+    return isinstance(builder, core("read_only_builder").ReadOnlyBuilder)
 
 
 def obstacle(builder: Any) -> str:
-    """Why TFDS would refuse to generate this version, or ""."""
-    try:
-        getattr(builder, "assert_is_not_blocked", lambda: None)()
-    except ValueError as blocked:
-        return str(blocked).rstrip(".")
-    current = {str(builder.canonical_version), str(max(builder.versions))}
-    if builder.version.tfds_version_to_prepare or str(builder.version) not in current:
-        return too_old(str(builder.version), str(builder.canonical_version))
+    """Why TFDS would refuse to generate the builder's version, or ""."""
+    if hasattr(builder, "assert_is_not_blocked"):
+        try:
+            builder.assert_is_not_blocked()
+        except ValueError as blocked:
+            return str(blocked).rstrip(".")
+    buildable_versions = {str(builder.canonical_version), str(max(builder.versions))}
+    if builder.version.tfds_version_to_prepare or str(builder.version) not in buildable_versions:
+        return old_version_obstacle(str(builder.version), str(builder.canonical_version))
     return ""
 
 
-def too_old(version: str, current: str) -> str:
+def old_version_obstacle(version: str, current: str) -> str:
     return (
         f"this TFDS generates version {current}, not {version}. Ask for {current} (in the task, if one pins it), "
         f"or pass --substitute-versions to `prepare` and `run`, or use the TFDS that made {version}"
     )
 
 
-def copier(builder: Any, file_format: Any) -> Callable[..., Any]:
+# Copying builders, and sending them to the build process
+
+
+def builder_copier(builder: Any, file_format: Any) -> Callable[..., Any]:
     """A function that makes the builder anew in another `data_dir`. TFDS's own pickling drops a subclass's state."""
-    info_class = _core("dataset_info").DatasetInfo
+    info_class = core("dataset_info").DatasetInfo
     state = {name: value for name, value in vars(builder).items() if not isinstance(value, info_class)}
-    config = next((at for at, known in enumerate(builder.BUILDER_CONFIGS) if known is builder.builder_config), None)
     file_format = file_format or builder.info.file_format
-    return functools.partial(_copy, type(builder), state, config, builder.info.full_name, file_format)
+    name = builder.info.full_name
+    return functools.partial(_copy_builder, type(builder), state, _config_index(builder), name, file_format)
 
 
-def _copy(cls: Any, state: dict[str, Any], config: int | None, name: str, file_format: Any, data_dir: str) -> Any:
+def _config_index(builder: Any) -> int | None:
+    """The place of the builder's config among those of its class, or None if it is not one of them."""
+    for index, config in enumerate(builder.BUILDER_CONFIGS):
+        if config is builder.builder_config:
+            return index
+    return None
+
+
+def _copy_builder(
+    cls: Any, state: dict[str, Any], config_index: int | None, name: str, file_format: Any, data_dir: str
+) -> Any:
     builder = cls.__new__(cls)
     vars(builder).update(state, _data_dir_root=data_dir, _data_dir=f"{data_dir}/{name}")
     builder._original_state = {**state["_original_state"], "data_dir": data_dir}
-    if config is not None:  # TFDS tells its own configs by identity.
-        builder._builder_config = builder.BUILDER_CONFIGS[config]
+    if config_index is not None:  # TFDS recognizes its own configs by identity, which pickling loses.
+        builder._builder_config = builder.BUILDER_CONFIGS[config_index]
         builder._original_state.update(config=builder._builder_config.name, version=str(builder.version))
     if file_format:
         builder.info.set_file_format(file_format, override=True)
@@ -143,325 +170,152 @@ def set_root(builder: Any, root: Path) -> None:
     builder._data_dir_root = str(root)
 
 
-def reload_info(builder: Any) -> None:
-    builder.info.as_proto.ClearField("file_format")  # Or the constructor's default would hide the stored one.
-    builder.info.read_from_directory(builder.data_dir)
-    builder.info.set_file_format(None)
+class Checksums(NamedTuple):
+    """The checksums that a builder class finds beside its source file, which the build process may not know."""
+
+    url_infos: Any
+    file: Any
+    folders: list[Any]
 
 
-def checksums_of(cls: Any) -> tuple[Any, ...]:
-    """What a class finds beside its source file, which the build process may not know."""
-    return cls.url_infos, cls._checksums_path, list(_checksum_folders())
+def checksums_of(cls: Any) -> Checksums:
+    return Checksums(cls.url_infos, cls._checksums_path, list(_checksum_folders()))
 
 
-def set_checksums(cls: Any, checksums: tuple[Any, ...]) -> None:
-    cls.url_infos, cls._checksums_path, _checksum_folders()[:] = checksums
+def set_checksums(cls: Any, checksums: Checksums) -> None:
+    cls.url_infos = checksums.url_infos
+    cls._checksums_path = checksums.file
+    _checksum_folders()[:] = checksums.folders
 
 
 def _checksum_folders() -> list[Any]:
-    module = _core("download.checksums")
-    return module._CHECKSUM_DIRS if hasattr(module, "_CHECKSUM_DIRS") else module._CUSTOM_CHECKSUM_DIRS
+    module = core("download.checksums")
+    if hasattr(module, "_CHECKSUM_DIRS"):
+        return module._CHECKSUM_DIRS
+    return module._CUSTOM_CHECKSUM_DIRS
 
 
 def make_lazy_modules_picklable() -> None:
     """Builders such as c4 and nsynth hand Beam functions that use TFDS's lazy `tf`, which cannot pickle itself."""
-    lazy_class = type(_core("utils.lazy_imports_utils").tensorflow)
-    copyreg.pickle(lazy_class, lambda lazy: (importlib.import_module("pkgutil").resolve_name, (lazy.module_name,)))
+
+    def reduce(lazy_module: Any) -> Any:
+        return importlib.import_module("pkgutil").resolve_name, (lazy_module.module_name,)
+
+    copyreg.pickle(_lazy_module_class(), reduce)
 
 
-def stable_state(value: Any) -> Any:
-    """What a TFDS object holds apart from the folders of this run, or None for any other value."""
-    kinds = type(value).__mro__
-    if _core("download.download_manager").DownloadManager in kinds:
-        return "download manager"
-    if _core("dataset_info").DatasetInfo in kinds:
-        features = value.features and value.features.to_proto().SerializeToString(deterministic=True)
-        return features, value.metadata, value.disable_shuffling, value.file_format
-    if _core("dataset_builder").DatasetBuilder in kinds:
-        varying = ("_data_dir", "_data_dir_root", "_original_state")
-        return type(value), {name: field for name, field in vars(value).items() if name not in varying}
-    if type(value) is type(_core("utils.lazy_imports_utils").tensorflow):
-        return value.module_name
-    return None
+def _lazy_module_class() -> Any:
+    return type(core("utils.lazy_imports_utils").tensorflow)
 
 
 @contextlib.contextmanager
-def as_in_caller() -> Iterator[None]:
-    """Let unpickling define a builder's name again, as a notebook may, and keep all builders off the public bucket."""
-    with Patches().replace(_core("utils.py_utils"), is_notebook=lambda: True), without_public_bucket():
+def allowing_redefined_builders() -> Iterator[None]:
+    """Let unpickling register a builder's name a second time, as TFDS lets a notebook."""
+    with Patches().replace(core("utils.py_utils"), is_notebook=lambda: True):
         yield
+
+
+def stable_state(value: Any) -> Any:
+    """What a TFDS object holds apart from the folders of this run, or None for any other value.
+
+    Stored fingerprints are made of these results, so their form must stay.
+    """
+    classes = type(value).__mro__
+    if core("download.download_manager").DownloadManager in classes:
+        return "download manager"
+    if core("dataset_info").DatasetInfo in classes:
+        features = value.features
+        if features:
+            features = features.to_proto().SerializeToString(deterministic=True)
+        return features, value.metadata, value.disable_shuffling, value.file_format
+    if core("dataset_builder").DatasetBuilder in classes:
+        attributes = {name: field for name, field in vars(value).items() if name not in _FOLDER_ATTRIBUTES}
+        return type(value), attributes
+    if type(value) is _lazy_module_class():
+        return value.module_name
+    return None
 
 
 # Reading a dataset's folder
 
 
-class Damage(Exception):
-    """What is wrong with a dataset's files."""
-
-
 def forget_listings(path: Path) -> None:
-    """Make the next look at a bucket see what others have written. Only fsspec keeps listings."""
-    backend = path._backend if is_remote(path) else None
-    if backend is not None and hasattr(backend, "fs"):
-        backend.fs(path).invalidate_cache()
+    """Make the next look at a bucket see what others have written. Only etils's fsspec backend caches listings."""
+    if is_remote(path) and hasattr(path._backend, "fs"):
+        path._backend.fs(path).invalidate_cache()
+
+
+def reload_info(builder: Any) -> None:
+    builder.info.as_proto.ClearField("file_format")  # Or the constructor's default would hide the stored format.
+    builder.info.read_from_directory(builder.data_dir)
+    builder.info.set_file_format(None)
 
 
 def parse_info(document: Any) -> Any:
-    """A dataset_info.json as a proto, or None if it is none."""
+    """The parsed JSON of a dataset_info.json as a DatasetInfo proto, or None if it is not valid."""
     from google.protobuf import json_format
 
     try:
-        proto = _core("proto").dataset_info_pb2.DatasetInfo()
+        proto = core("proto").dataset_info_pb2.DatasetInfo()
         return json_format.ParseDict(dict(document), proto, ignore_unknown_fields=True)
     except (json_format.ParseError, TypeError, ValueError):
         return None
 
 
+def stored_format(info: Any) -> str:
+    """The file format in a DatasetInfo proto. Old releases of TFDS recorded none, and wrote only TFRecord."""
+    return info.file_format or TFRECORD
+
+
 def splits(info: Any, folder: Path) -> list[Any]:
-    suffix = info.file_format or "tfrecord"
-    template = _core("naming").ShardedFileTemplate(data_dir=folder, dataset_name=info.name, filetype_suffix=suffix)
-    return list(_core("splits").SplitDict.from_proto(info.splits, template).values())
-
-
-def count_records(shard: Path, file_format: str, advance: Callable[[], None]) -> int | None:
-    """The number of records in a shard, or None for a format that we cannot read. Raises Damage."""
-    if file_format == "tfrecord":
-        found = scan(os.fspath(shard), "", lambda _: advance())
-        if found.damage:
-            raise Damage(f"{shard.name} is truncated or corrupt ({found.damage})")
-        return found.records
-    try:
-        if file_format == "array_record" and not is_remote(shard):
-            reader = importlib.import_module("array_record.python.array_record_module").ArrayRecordReader
-            return reader(os.fspath(shard)).num_records()
-        if file_format == "parquet":
-            with shard.open("rb") as file:
-                return importlib.import_module("pyarrow.parquet").read_metadata(file).num_rows
-    except (RuntimeError, ValueError) as error:
-        raise Damage(f"{shard.name} is truncated or corrupt ({error})") from None
-    finally:
-        advance()
-    return None
+    """The SplitInfo of each split in a DatasetInfo proto."""
+    template = core("naming").ShardedFileTemplate(
+        data_dir=folder, dataset_name=info.name, filetype_suffix=stored_format(info)
+    )
+    return list(core("splits").SplitDict.from_proto(info.splits, template).values())
 
 
 # Downloads and archives
 
 
-class Content(NamedTuple):
-    size: int
-    checksum: str  # SHA-256
-    filename: str | None
-
-
-def download_error() -> Any:
+def download_error_class() -> Any:
     return importlib.import_module("tensorflow_datasets").download.DownloadError
 
 
 def is_checksum_error(error: Exception) -> bool:
-    return isinstance(error, _core("download.download_manager").NonMatchingChecksumError)
+    return isinstance(error, core("download.download_manager").NonMatchingChecksumError)
 
 
 def url_filename(url: str) -> str:
-    return posixpath.basename(urllib.parse.urlparse(url).path).replace("%2F", "_") or "unknown_name"
+    name = posixpath.basename(urllib.parse.urlparse(url).path)
+    return name.replace("%2F", "_") or "unknown_name"
 
 
 def response_filename(response: Any) -> str:
-    return _core("download.downloader")._get_filename(response)
+    return core("download.downloader")._get_filename(response)
 
 
-def needs_own_opener(url: str) -> bool:
+def needs_tfds_opener(url: str) -> bool:
     """TFDS knows how to open FTP, and how to get past Google Drive's confirmation page."""
-    return url.startswith("ftp") or _core("download.downloader")._DRIVE_URL.match(url) is not None
+    return url.startswith("ftp") or core("download.downloader")._DRIVE_URL.match(url) is not None
 
 
 def open_url(url: str, verify: bool) -> Any:
-    return _core("download.downloader")._open_url(url, verify=verify)
+    return core("download.downloader")._open_url(url, verify=verify)
 
 
 def cached_name(url: str, checksum: str | None = None) -> str:
-    return _core("download.resource").get_dl_fname(url, checksum or hashlib.sha256(url.encode()).hexdigest())
+    """The name of a download in TFDS's cache. Without a checksum, TFDS hashes the URL."""
+    checksum = checksum or hashlib.sha256(url.encode()).hexdigest()
+    return core("download.resource").get_dl_fname(url, checksum)
 
 
 def evict(download: Path) -> None:
+    """Remove a file from TFDS's cache of downloads."""
     files.remove_file(download)
     files.remove_file(download.parent / f"{download.name}.INFO")
 
 
-def members(archive: Any, method: Any) -> Iterator[tuple[str, Any]]:
-    """The names and contents in an open archive, without those that would land outside its folder."""
-    return _core("download.extractor").iter_archive(archive, method)
-
-
-class _Fetcher:
-    """Stands in for both TFDS's downloader and its extractor."""
-
-    def __init__(self, downloads: Any, extractions: Any, manager: Any) -> None:
-        self._downloads, self._extractions, self._manager = downloads, extractions, manager
-        self._downloaders = ThreadPoolExecutor(manager._max_simultaneous_downloads or _SIMULTANEOUS_DOWNLOADS)
-        # TFDS would reuse any tree that has the archive's name, so it must always ask us.
-        self._is_forced, manager._force_extraction = manager._force_extraction, True
-
-    def tqdm(self) -> Any:
-        return contextlib.nullcontext()
-
-    def increase_tqdm(self, _: Any) -> None:
-        pass
-
-    def download(self, url: str, folder: Any, verify: bool = True) -> Any:
-        known = None if self._manager.register_checksums else self._manager._url_infos.get(url)
-        expected = known and Content(int(known.size), known.checksum, known.filename)
-        self._downloads.expect(url, expected)
-        return _promise(self._downloaders.submit(self._download, url, files.path(folder), expected, verify))
-
-    def _download(self, url: str, folder: Path, expected: Any, verify: bool) -> Any:
-        try:
-            file, content = self._downloads.fetch(url, folder, expected, verify)
-        except PrepareError as error:  # A builder may catch TFDS's error, to skip a file.
-            both = type("DownloadError", (PrepareError, download_error()), {"exit_code": error.exit_code})
-            raise both(str(error)) from None
-        return _core("download.downloader").DownloadResult(path=file, url_info=_url_info(content))
-
-    def extract(self, archive: Any, method: Any, target: Any) -> Any:
-        return _promise(self._extractions.submit(files.path(archive), method, target, self._is_forced))
-
-
-def _promise(future: Any) -> Any:
-    return importlib.import_module("promise").Promise.resolve(future)
-
-
-def _url_info(content: Any) -> Any:
-    return _core("download.checksums").UrlInfo(_core("utils").Size(content.size), content.checksum, content.filename)
-
-
-def fetch_through(patches: Patches, downloads: Any, extractions: Any, meanwhile: Callable[[], object]) -> None:
-    """Have download managers use our downloads and extractions, and call `meanwhile()` before they wait for one."""
-    module, flatten = _core("download.download_manager"), importlib.import_module("tree").flatten
-    fetcher = property(functools.lru_cache(maxsize=None)(lambda manager: _Fetcher(downloads, extractions, manager)))
-
-    def download(stock: Callable[[Any, Any], Any], manager: Any, url_or_urls: Any) -> Any:
-        urls = [getattr(resource, "url", resource) for resource in flatten(url_or_urls)]
-        downloads.revalidate([url for url in urls if url not in manager._url_infos])
-        return stock(manager, url_or_urls)
-
-    def map_promise(stock: Callable[..., Any], start: Callable[[Any], Any], inputs: Any) -> Any:
-        def result(promise: Any) -> Any:
-            meanwhile()
-            return promise.get()
-
-        return stock(lambda item: types.SimpleNamespace(get=functools.partial(result, start(item))), inputs)
-
-    def download_directly(stock: Any, downloader: Any, url: str, destination_path: Any, verify: bool = True) -> Any:
-        return stock(downloader, url, files.path(destination_path), verify)  # c4 passes a str, which 4.9.7 refuses.
-
-    patches.wrap(_core("download.downloader")._Downloader, "download", download_directly)
-    patches.wrap(module.DownloadManager, "download", download)
-    patches.wrap(module.DownloadManager, "download_and_extract", download)
-    patches.wrap(module, "_map_promise", map_promise)
-    patches.replace(module.DownloadManager, _downloader=fetcher, _extractor=fetcher)
-    patches.replace(_core("download.checksums"), compute_url_info=lambda file, **_: _url_info(downloads.checksum(file)))
-    _distrust_cache(patches, downloads)
-
-
-def _distrust_cache(patches: Patches, downloads: Any) -> None:
-    """Hide stale downloads from TFDS, and have releases before 4.9.7 check manual files as later ones do."""
-    manager, resource = _core("download.download_manager"), _core("download.resource")
-
-    def is_cached(stock: Callable[[Any], bool], path: Any) -> bool:
-        return downloads.may_reuse(files.path(path), is_cached=stock(path))
-
-    def find_manual(stock: Callable[..., Any], manual_dir: Any, expected_url_info: Any) -> Any:
-        file = stock(manual_dir, expected_url_info)
-        if file and downloads.checksum(files.path(file)).checksum != expected_url_info.checksum:
-            raise manager.NonMatchingChecksumError(f"{file} has the wrong checksum. Expected: {expected_url_info}")
-        return file
-
-    if hasattr(resource, "is_locally_cached"):
-        patches.wrap(resource, "is_locally_cached", is_cached)
-    else:
-        patches.wrap(resource.Resource, "exists_locally", is_cached)
-    if hasattr(manager, "_get_manually_downloaded_path"):
-        patches.wrap(manager, "_get_manually_downloaded_path", find_manual)
-
-
-# Generating
-
-
-def build_in_place(patches: Patches, builder: Any, ready_made: Path | None, copy: Callable[[Path, Path], None]) -> None:
-    """Have `download_and_prepare` write straight into the builder's folder, and leave checks and messages to us."""
-    folder, name, gcs = files.path(builder.data_dir), builder.info.full_name, _core("utils.gcs_utils")
-
-    def incomplete_dir(stock: Callable[..., Any], dirname: Any, *args: Any, **kwargs: Any) -> Any:
-        if files.path(dirname) != folder:  # Another dataset, which this one is made from.
-            return stock(dirname, *args, **kwargs)
-        folder.mkdir(parents=True, exist_ok=True)
-        return contextlib.nullcontext(str(folder))
-
-    patches.wrap(_core("utils"), "incomplete_dir", incomplete_dir)
-    patches.replace(_core("utils"), has_sufficient_disk_space=lambda *_, **__: True)
-    quiet = dict.fromkeys(["_log_download_bytes", "_log_download_done"], lambda _: None)
-    patches.replace(_core("dataset_builder").DatasetBuilder, **quiet)
-    patches.replace(gcs, is_dataset_on_gcs=lambda dataset_name: ready_made is not None and dataset_name == name)
-    patches.replace(gcs, download_gcs_dataset=lambda *_, **__: copy(ready_made, folder))
-
-
-class Shards(NamedTuple):
-    lengths: list[int]
-    num_bytes: int
-
-
-def follow_splits(patches: Patches, splits: Any, prepare_for_beam: Callable[[], Any]) -> None:
-    """Have `splits` build and count each split. `prepare_for_beam()` precedes a Beam split, and returns its runner."""
-    module = _core("split_builder")
-
-    def normalize(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        generators = stock(*args, **kwargs)
-        splits.announce(generators)
-        return generators
-
-    def submit(stock: Callable[..., Any], split_builder: Any, **split: Any) -> Any:
-        if not isinstance(split["generator"], collections.abc.Iterable):
-            runner = prepare_for_beam()
-            split_builder._beam_runner = split_builder._beam_runner or runner
-            return stock(split_builder, **split)
-
-        def generate() -> Shards:
-            info = stock(split_builder, **split).result()
-            return Shards(list(info.shard_lengths), int(info.num_bytes))
-
-        name, template = split["split_name"], split["filename_template"]
-        lengths, num_bytes = splits.build(name, template.data_dir, generate)
-        info = _core("splits").SplitInfo(name, shard_lengths=lengths, num_bytes=num_bytes, filename_template=template)
-        return module._SplitInfoFuture(lambda: info)
-
-    patches.wrap(module.SplitBuilder, "normalize_legacy_split_generators", normalize)
-    patches.wrap(module.SplitBuilder, "submit_split_generation", submit)
-    _count_examples(patches, splits.count)
-
-
-def _count_examples(patches: Patches, count: Callable[..., Count]) -> None:
-    """Count what TFDS's progress bars would have shown."""
-
-    def tqdm(stock: Any, items: Any = None, *args: Any, desc: str = "", total: int | None = None, **kwargs: Any) -> Any:
-        if items is None or kwargs.get("unit") != " examples":
-            return stock(items, *args, desc=desc, total=total, **{**kwargs, "disable": True})
-        return count("write" if desc.startswith("Shuffling") else "generate", total).each(items)
-
-    def write(stock: Callable[..., int], writer: Any, examples: Any, path: Any) -> int:
-        split = _core("naming").FilenameInfo.from_str(os.path.basename(path)).split
-        return stock(writer, count_of(split).each(examples), path)
-
-    patches.wrap(_core("utils"), "tqdm", tqdm)
-    count_of = functools.lru_cache(maxsize=None)(lambda split: count("generate", None, split))
-    if hasattr(_core("writer"), "ShardWriter"):  # For ShardBasedBuilder, which shows no bar.
-        patches.wrap(_core("writer").ShardWriter, "write", write)
-
-
-def follow_beam_counters(patches: Patches, counted: Callable[[str, int, str], None]) -> None:
-    """Report the name, amount and split of each count that TFDS's Beam writers make in this process."""
-
-    def inc_counter(stock: Callable[..., None], writer: Any, name: str, value: int = 1) -> None:
-        counted(name, value, writer._filename_template.split or "")
-        stock(writer, name, value)
-
-    for writer in filter(None, [_core("writer").BeamWriter, getattr(_core("writer"), "NoShuffleBeamWriter", None)]):
-        patches.wrap(writer, "inc_counter", inc_counter)
+def archive_members(archive: Any, method: Any) -> Iterator[tuple[str, Any]]:
+    """The name and the content of each file in an open archive, but for files that would land outside its folder."""
+    return core("download.extractor").iter_archive(archive, method)

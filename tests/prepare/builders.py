@@ -92,4 +92,4 @@ def leftovers(*folders):
 def build_here(plan, options, reporter):
     """Stands in for `process.run_build`, to spare a test the import of TensorFlow in another process."""
     with tfds_internals.without_public_bucket():
-        stalls.call(reporter, lambda meter: build(plan, options, meter))
+        stalls.call_watched(reporter, lambda meter: build(plan, options, meter))

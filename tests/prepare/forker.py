@@ -41,7 +41,7 @@ def _prepare(cache, data_dir, url, die_in=None, die_at_move=None, cluster=False,
     from .builders import build_here, unpacking
 
     os.environ["ROBUST_TPU_CACHE"] = cache
-    process.run_build, api.outlast_stat_cache = build_here, lambda _: None  # One process sees its own writes.
+    process.run_build, api.wait_for_stat_cache = build_here, lambda since: None  # One process sees its own writes.
     add, moves = meter.Count.add, []
 
     def add_or_die(count, amount=1):

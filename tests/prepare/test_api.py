@@ -58,7 +58,7 @@ def test_a_real_builder_gives_stocks_files_and_examples(prepare_apart, events, d
 def test_a_ready_dataset_needs_no_build(prepare, data_dir, monkeypatch):
     Toy(data_dir=data_dir).download_and_prepare()
     monkeypatch.setattr("robust_tpu.prepare.process.run_build", None)
-    monkeypatch.setattr("robust_tpu.prepare.tfds_internals.count_records", None)
+    monkeypatch.setattr("robust_tpu.prepare.verify._count_records", None)
     assert prepare("toy").info.splits["test"].num_examples == 10
 
 

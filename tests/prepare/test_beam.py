@@ -9,6 +9,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from robust_tpu import PrepareError, StallError
 from robust_tpu.base.meter import Meter
 from robust_tpu.prepare import beam as our_beam
+from robust_tpu.prepare.build import beam_progress
 from tests.support.processes import wait_until
 
 from .builders import DATASET, Toy, archive, examples, files_in, leftovers, texts_in, toy
@@ -46,7 +47,9 @@ def test_a_blocked_pipeline_is_a_stall_and_no_runner_is_a_warning(prepare_apart,
 
 
 def test_a_clusters_workers_get_shared_downloads_and_report_by_metrics(prepare, origin, data_dir, events, monkeypatch):
-    monkeypatch.setattr(our_beam._Watch, "counted", lambda *_: None)  # As if the workers were elsewhere.
+    monkeypatch.setattr(
+        beam_progress._PipelineWatcher, "add_writer_count", lambda *_: None
+    )  # As if the workers were elsewhere.
     url = origin.serve("a.tar.gz", archive(3))
     prepare(unpacked_paths(url), beam_runner=Cluster())
     assert all(text.startswith(f"{data_dir}/downloads/") for text in examples(data_dir / DATASET)["train"])
@@ -94,6 +97,6 @@ def test_a_blocked_pipeline_on_local_worker_processes_is_a_stall(prepare_apart):
 @pytest.mark.parametrize("make_result", [dataflow_result, portable_result])
 def test_a_clusters_uncommitted_counts_are_progress(make_result):
     meter = Meter()
-    with our_beam._Watch(meter, remote=True, poll_seconds=0.01).running():
-        our_beam._running[:] = [make_result(itertools.count(1))]
+    with beam_progress._PipelineWatcher(meter, remote=True, poll_seconds=0.01).running():
+        beam_progress._running[:] = [make_result(itertools.count(1))]
         assert wait_until(lambda: meter.advances > 20, timeout=10)

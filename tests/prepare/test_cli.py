@@ -10,7 +10,7 @@ from robust_tpu.base.meter import Meter
 from robust_tpu.cli import main
 from robust_tpu.prepare import files
 from robust_tpu.prepare.claims import Claim, Site
-from robust_tpu.prepare.places import CACHE
+from robust_tpu.prepare.folders import CACHE
 from tests.support.docs import run_page
 from tests.support.processes import ROOT, python
 

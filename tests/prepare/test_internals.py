@@ -1,4 +1,4 @@
-"""Fails, by name, when TFDS moves something private that prepare/tfds_internals.py relies on."""
+"""Fails, by name, when TFDS moves something private that prepare's tfds_internals.py or tfds_patches.py relies on."""
 
 import functools
 import importlib
@@ -9,6 +9,7 @@ import pytest
 import tensorflow_datasets as tfds
 
 from robust_tpu.prepare import tfds_internals
+from robust_tpu.prepare.build import tfds_patches
 
 from .builders import Toy
 
@@ -70,7 +71,7 @@ def test_the_names_that_beam_builds_use(name, owner):
 
 
 def test_every_module_and_private_name_in_use_is_listed_here():
-    source = inspect.getsource(tfds_internals)
+    source = inspect.getsource(tfds_internals) + inspect.getsource(tfds_patches)
     listed = {*re.findall(r"\w+", " ".join(NAMES.values())), *BUILDER, *MANAGER, *OF_BEAM, "_backend"}
-    assert set(re.findall(r'_core\("([\w.]+)"\)', source)) - {"constants"} == set(NAMES)
+    assert set(re.findall(r'\bcore\("([\w.]+)"\)', source)) - {"constants"} == set(NAMES)
     assert set(re.findall(r"(?<!self)\.(_[A-Za-z]\w*)", source)) <= listed

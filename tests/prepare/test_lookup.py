@@ -59,7 +59,7 @@ def test_a_bucket_that_hangs_is_waited_for_once(prepare, bucket, events, tmp_pat
 def test_it_can_be_turned_off(prepare, bucket, monkeypatch, options):
     asked = []
     monkeypatch.setattr(gcs_utils, "exists", asked.append)
-    monkeypatch.setattr("robust_tpu.prepare.lookup._fetch", lambda *call: asked.append(call))
+    monkeypatch.setattr("robust_tpu.prepare.plan._fetch_entry", lambda *call: asked.append(call))
     prepare(public(), **options)
     assert not asked
     assert gcs_utils._is_gcs_disabled is False

@@ -1,4 +1,7 @@
-"""What a split is made from: a digest of the builder's code and state, and the files that it reads."""
+"""What a split is made from: a digest of the builder's code and state, and the files that the builder reads.
+
+Digests are stored with kept splits. A change to what is pickled here, even to its form, makes those splits unusable.
+"""
 
 from __future__ import annotations
 
@@ -10,113 +13,180 @@ import os
 import sys
 import tempfile
 import types
-from typing import Any, Iterable, Iterator
+from typing import Any, Callable, Dict, Iterable, Iterator
 
 import cloudpickle
 
 from ...base.patches import Patches
 from ...base.stacks import is_library
-from .. import files, job, stamps, tfds_internals
+from .. import files, job, tfds_internals
 
+OpenedPaths = Dict[str, bool]  # For each path that was opened or listed, whether it was written.
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
-_recordings: list[dict[str, bool]] = []  # For each path that was opened, whether it was written.
+_GENERATED_MEMBERS = ("__dict__", "__weakref__", "__slotnames__", "_abc_impl")
+_recordings: list[OpenedPaths] = []  # Of each `recording_files` block in progress, the innermost last.
+
+
+# Code and state
 
 
 class Fingerprint(cloudpickle.Pickler):
-    """Pickles `value` into a hash. `digest` is None if it cannot be pickled. `paths` are those found in it."""
+    """Pickles `value` into a hash. `digest` is None if that fails. `paths` are the file paths found in `value`."""
 
     def __init__(self, value: Any) -> None:
         sha = hashlib.sha256()
         super().__init__(types.SimpleNamespace(write=sha.update))
         self.digest: str | None = None
         self.paths: set[str] = set()
-        self._classes: set[type] = set()
-        with contextlib.suppress(Exception), job.by_value(_users_modules(len(sys.modules))):
+        self._classes_seen: set[type] = set()
+        with contextlib.suppress(Exception), job.pickling_by_value(_user_modules(len(sys.modules))):
             self.dump(value)
             self.digest = sha.hexdigest()
 
     def persistent_id(self, value: Any) -> Any:
-        """A stand-in for what would pickle differently in each process, or not at all."""
-        if isinstance(value, os.PathLike) or (isinstance(value, str) and value.count(os.sep) > 1):
+        """A stand-in for a value that would pickle differently in each process, or not at all. None for any other."""
+        if isinstance(value, str) and _looks_like_path(value):
+            self.paths.add(value)
+            return None
+        if isinstance(value, os.PathLike):
             self.paths.add(os.fspath(value))
-            return None if isinstance(value, str) else os.fspath(value)
+            return os.fspath(value)
         if isinstance(value, (set, frozenset)):
-            return sorted(map(repr, value))
+            return sorted(repr(item) for item in value)
         if inspect.isgenerator(value):
-            frame = value.gi_frame
-            return value.gi_code, frame and (frame.f_lasti, dict(frame.f_locals))
+            return _generator_state(value)
         if inspect.ismodule(value):
-            return value.__name__, _is_users(value) and stamps.signature(value.__file__)
-        if isinstance(value, type) and (value.__module__ == "__main__" or _is_users(sys.modules.get(value.__module__))):
-            is_new = value not in self._classes
-            self._classes.add(value)
-            members = {name: member for name, member in vars(value).items() if not _is_generated(name)}
-            return value.__qualname__, is_new and (value.__bases__, members)
+            return _module_state(value)
+        if isinstance(value, type) and _is_user_class(value):
+            return self._class_state(value)
         return tfds_internals.stable_state(value)
+
+    def _class_state(self, cls: type) -> Any:
+        """A class's members may refer to the class, so they are given only the first time."""
+        if cls in self._classes_seen:
+            return cls.__qualname__, False
+        self._classes_seen.add(cls)
+        members = {name: member for name, member in vars(cls).items() if not _is_generated_member(name)}
+        return cls.__qualname__, (cls.__bases__, members)
+
+
+def _looks_like_path(text: str) -> bool:
+    """Some libraries' path classes derive from str."""
+    return isinstance(text, os.PathLike) or text.count(os.sep) > 1
+
+
+def _generator_state(generator: Any) -> Any:
+    frame = generator.gi_frame
+    if frame is None:  # The generator has finished.
+        return generator.gi_code, None
+    return generator.gi_code, (frame.f_lasti, dict(frame.f_locals))
+
+
+def _module_state(module: Any) -> Any:
+    if not _is_user_module(module):
+        return module.__name__, False
+    return module.__name__, files.signature(module.__file__)
 
 
 @functools.lru_cache(maxsize=1)
-def _users_modules(_module_count: int) -> list[Any]:
+def _user_modules(_module_count: int) -> list[Any]:
     """Cached until another module is imported, since TensorFlow brings thousands to look through."""
-    return [module for module in list(sys.modules.values()) if _is_users(module)]
+    return [module for module in list(sys.modules.values()) if _is_user_module(module)]
 
 
-def _is_users(module: Any) -> bool:
-    is_module = issubclass(type(module), types.ModuleType)  # A cffi library in sys.modules would pass isinstance.
-    file = is_module and object.__getattribute__(module, "__dict__").get("__file__")
+def _is_user_module(module: Any) -> bool:
+    if not issubclass(type(module), types.ModuleType):  # A cffi library in sys.modules would pass isinstance.
+        return False
+    attributes = object.__getattribute__(module, "__dict__")  # Without making a lazy module load.
+    file = attributes.get("__file__")
     return isinstance(file, str) and not is_library(file)
 
 
-def _is_generated(member: str) -> bool:
-    return member in ("__dict__", "__weakref__", "__slotnames__", "_abc_impl") or member.startswith("__cached_")
+def _is_user_class(cls: type) -> bool:
+    return cls.__module__ == "__main__" or _is_user_module(sys.modules.get(cls.__module__))
+
+
+def _is_generated_member(name: str) -> bool:
+    return name in _GENERATED_MEMBERS or name.startswith("__cached_")
+
+
+# Input files
 
 
 @contextlib.contextmanager
-def recording_files() -> Iterator[dict[str, bool]]:
-    """Yields each path that Python or TensorFlow opens or lists within the block, and whether it is written."""
+def recording_files() -> Iterator[OpenedPaths]:
+    """Record each path that Python or TensorFlow opens or lists within the block."""
 
-    def open_gfile(stock: Any, file: Any, name: Any, mode: str = "r") -> None:
+    def init_gfile(original: Any, file: Any, name: Any, mode: str = "r") -> None:
         _record(name, is_written="r" not in mode)
-        stock(file, name, mode)
+        original(file, name, mode)
 
-    _install_audit_hook()
-    _recordings.append({})
+    _install_audit_hook_once()
+    opened: OpenedPaths = {}
+    _recordings.append(opened)
     try:
         with Patches() as patches:
-            patches.wrap(sys.modules["tensorflow"].io.gfile.GFile, "__init__", open_gfile)
-            yield _recordings[-1]
+            patches.wrap(sys.modules["tensorflow"].io.gfile.GFile, "__init__", init_gfile)
+            yield opened
     finally:
         _recordings.pop()
 
 
 @functools.lru_cache(maxsize=None)
-def _install_audit_hook() -> None:
-    def audit(event: str, details: tuple[Any, ...]) -> None:
-        if event in ("open", "os.listdir", "os.scandir") and _recordings:
-            _record(details[0], is_written=event == "open" and bool(details[2] & (os.O_WRONLY | os.O_RDWR)))
+def _install_audit_hook_once() -> None:
+    sys.addaudithook(_on_audit_event)
 
-    sys.addaudithook(audit)
+
+def _on_audit_event(event: str, args: tuple[Any, ...]) -> None:
+    if not _recordings:
+        return
+    if event == "open":
+        flags = args[2]
+        _record(args[0], is_written=bool(flags & (os.O_WRONLY | os.O_RDWR)))
+    elif event in ("os.listdir", "os.scandir"):
+        _record(args[0], is_written=False)
 
 
 def _record(path: Any, is_written: bool) -> None:
     if isinstance(path, (str, os.PathLike)):
-        opened, name = _recordings[-1], os.fsdecode(path)
+        opened = _recordings[-1]
+        name = os.fsdecode(path)
         opened[name] = is_written or opened.get(name, False)
 
 
-def inputs(opened: dict[str, bool], arguments: Iterable[str], ours: Iterable[Any]) -> list[str]:
-    """The paths that were read or are below an argument, but for those written, Python's own and those in `ours`."""
-    ignored = (*_SYSTEM_FOLDERS, *map(str, ours))
-    named = [path for path in arguments if os.path.isabs(path) and os.path.exists(path)]
-    below = [os.path.join(top, name) for path in named for top, _, names in os.walk(path) for name in ("", *names)]
-    paths = {path for path in (*opened, *named, *below) if not opened.get(path) and not path.startswith(ignored)}
-    return sorted(path for path in paths - {tempfile.gettempdir(), *sys.path} if not is_library(path))
+def input_paths(opened: OpenedPaths, argument_paths: Iterable[str], output_folder: files.Path) -> list[str]:
+    """The paths that a split depends on: those that were read, and those at or below its generator's arguments.
+
+    Paths that were written are left out, as are those of the system, of Python, of libraries and in `output_folder`.
+    """
+    candidates = set(opened)
+    for path in argument_paths:
+        if os.path.isabs(path) and os.path.exists(path):
+            candidates.update(_paths_at_or_below(path))
+    candidates -= {tempfile.gettempdir(), *sys.path}
+
+    ignored_prefixes = (*_SYSTEM_FOLDERS, str(output_folder))
+    inputs = []
+    for path in sorted(candidates):
+        was_written = opened.get(path, False)
+        if not was_written and not path.startswith(ignored_prefixes) and not is_library(path):
+            inputs.append(path)
+    return inputs
 
 
-def signature(paths: Iterable[str], advance: Any) -> str:
-    """A value that changes when any of the files does, or the content of any of the folders."""
+def _paths_at_or_below(path: str) -> Iterator[str]:
+    yield path
+    for folder, _, names in os.walk(path):
+        yield os.path.join(folder, "")
+        for name in names:
+            yield os.path.join(folder, name)
+
+
+def signature_of_inputs(paths: Iterable[str], advance: Callable[[], None]) -> str:
+    """A value that changes when any of the files does, or the listing of any of the folders."""
     sha = hashlib.sha256()
     for path in paths:
-        sha.update(repr(stamps.signature(files.path(path) if "://" in path else path)).encode())
+        file = files.path(path) if "://" in path else path
+        sha.update(repr(files.signature(file)).encode())
         advance()
     return sha.hexdigest()

@@ -8,60 +8,76 @@ from typing import Callable
 
 from ...base.meter import Count, Meter
 from ...base.storage import is_remote
-from .. import claims, files, samples
+from .. import claims, files
 from ..files import Path
-from ..verify import INFO
+from ..verify import INFO_FILE, SAMPLE_MARKER
 
-_DEFAULT_CONFIG = ".config/metadata.json"  # Tells stock TFDS the default config when it loads without the code.
+_DEFAULT_CONFIG_FILE = ".config/metadata.json"  # Tells stock TFDS the default config when it loads without the code.
 
 
-def publish(work_folder: Path, name: str, destination: Path, nearby: Path, meter: Meter) -> None:
+def publish(work_folder: Path, name: str, destination: Path, staging_folder: Path, meter: Meter) -> None:
     """Publish the dataset `name` of a work folder. An interrupted call can be repeated.
 
-    `nearby` is a work folder on the destination's disk or bucket. Files of other names in the destination stay.
+    `staging_folder` is a work folder on the destination's disk or bucket. Files of other names in the destination stay.
     """
     source = work_folder / name
-    content = files.tree(source)
-    if INFO not in content:
+    new_files = files.list_files_below(source)
+    if INFO_FILE not in new_files:  # An earlier call has moved everything.
         return
-    size = sum(files.sizes([source / file for file in content]))
-    present = set(files.names(destination))
-    upload = is_remote(destination) and not is_remote(source)
+    size = files.total_size(source, new_files)
+    old_files = set(files.list_names(destination))
+
     with meter.count("publish", "bytes", size) as count:
         _publish_default_config(source, name, destination, meter)
-        if not present and not is_remote(destination) and not os.path.lexists(destination):
+        if not old_files and not is_remote(destination) and not os.path.lexists(destination):
             os.rename(source, destination)
             count.add(size)
             return
-        if upload and present.intersection(content):  # Replace nothing until the complete dataset is in the bucket.
-            transfer(source, nearby / name, content, count)
-            claims.mark_complete(nearby, destination)
-            source, count = nearby / name, meter.count("publish", "bytes")
-        if INFO in present:
-            files.remove_file(destination / INFO)
-        if samples.MARKER in present:
-            _remove_sample(destination, present, name.partition("/")[0])
-        transfer(source, destination, content, count)
+
+        is_upload = is_remote(destination) and not is_remote(source)
+        if is_upload and old_files.intersection(new_files):
+            # Replace nothing until the complete dataset is in the bucket.
+            send_dataset(source, staging_folder / name, new_files, count)
+            claims.mark_complete(staging_folder, destination)
+            source = staging_folder / name
+            count = meter.count("publish", "bytes")  # Not shown: the upload has counted these bytes.
+
+        if INFO_FILE in old_files:
+            files.remove_file(destination / INFO_FILE)
+        if SAMPLE_MARKER in old_files:
+            _remove_sample(destination, old_files, dataset=name.partition("/")[0])
+        send_dataset(source, destination, new_files, count)
 
 
-def transfer(
-    source: Path, target: Path, content: list[str], count: Count, send: Callable[[Path, Path, Count], None] = files.send
+def send_dataset(
+    source: Path,
+    target: Path,
+    names: list[str],
+    count: Count,
+    send_file: Callable[[Path, Path, Count], None] = files.move_or_copy,
 ) -> None:
     """Send a dataset's files in parallel, and `dataset_info.json` when all others have arrived."""
-    files.in_parallel(lambda file: send(source / file, target / file, count), sorted(set(content) - {INFO}))
-    send(source / INFO, target / INFO, count)
+
+    def send(name: str) -> None:
+        send_file(source / name, target / name, count)
+
+    files.in_parallel(send, sorted(set(names) - {INFO_FILE}))
+    send(INFO_FILE)
 
 
-def _remove_sample(folder: Path, present: set[str], dataset: str) -> None:
+def _remove_sample(folder: Path, names: set[str], dataset: str) -> None:
     """A sample has fewer shards, and so other file names, than the dataset that replaces it."""
-    shards = [name for name in present if re.fullmatch(rf"{re.escape(dataset)}-.*-\d+-of-\d+.*", name)]
-    files.in_parallel(lambda name: files.remove_file(folder / name), shards)
-    files.remove_file(folder / samples.MARKER)
+    shard_pattern = rf"{re.escape(dataset)}-.*-\d+-of-\d+.*"
+    shards = [folder / name for name in names if re.fullmatch(shard_pattern, name)]
+    files.in_parallel(files.remove_file, shards)
+    files.remove_file(folder / SAMPLE_MARKER)
 
 
 def _publish_default_config(source: Path, name: str, destination: Path, meter: Meter) -> None:
-    if name.count("/") < 2:
+    has_config = name.count("/") >= 2  # As in "glue/cola/2.0.0".
+    if not has_config:
         return
-    built, target = (folder.parent.parent / _DEFAULT_CONFIG for folder in (source, destination))
-    with files.if_present():
-        files.send(built, target, meter.count("publish", "bytes"))
+    built = source.parent.parent / _DEFAULT_CONFIG_FILE
+    target = destination.parent.parent / _DEFAULT_CONFIG_FILE
+    with files.ignore_missing():
+        files.move_or_copy(built, target, meter.count("publish", "bytes"))

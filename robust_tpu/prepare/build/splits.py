@@ -1,4 +1,4 @@
-"""Follows the splits of a build: names them in its progress, and keeps finished ones across a failure."""
+"""Follows the splits of a build: names them in its progress, and keeps finished splits across a failure."""
 
 from __future__ import annotations
 
@@ -9,125 +9,152 @@ import os
 import random
 import sys
 import traceback
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
 from ...base.meter import Count, Meter
 from ...base.stacks import is_library
 from ...base.storage import is_remote
-from .. import files, stamps
+from .. import files
 from ..files import Path
-from ..tfds_internals import Shards
 from . import fingerprint
 from .fingerprint import Fingerprint
 
-_RECORD = "split.json"
+_STAMP_NAME = "split.json"
+
+
+class Shards(NamedTuple):
+    """What was written for one split."""
+
+    lengths: list[int]  # The examples in each shard.
+    num_bytes: int
 
 
 def import_tensorflow() -> None:
-    """TFDS needs it only to write shards, so its import can overlap the downloads. It is not part of a split's work."""
+    """TFDS needs TensorFlow only to write shards, so the import can overlap the downloads.
+
+    It must be over before a split starts, or it would count as part of the split's work.
+    """
     importlib.import_module("tensorflow")
 
 
 class Splits:
-    """The splits of one build. Finished ones are hard-linked into `kept`, which is on the work folder's disk.
+    """The splits of one build. Finished splits are hard-linked into `kept_folder`, on the work folder's disk.
 
-    A kept split is reused only if the builder's code and state, `settings` and the files that it read are unchanged.
+    A kept split is reused only if the builder's code and state, `settings` and the split's input files are unchanged.
     """
 
-    def __init__(self, builder: Any, settings: Any, kept: Path, meter: Meter) -> None:
-        self._builder, self._settings, self._kept, self._meter = builder, settings, kept, meter
-        self._folder = files.path(builder.data_dir)
-        self._waiting: dict[Any, Any] = {}
-        self._name = ""
+    def __init__(self, builder: Any, settings: Any, kept_folder: Path, meter: Meter) -> None:
+        self._builder = builder
+        self._settings = settings
+        self._kept_folder = kept_folder
+        self._meter = meter
+        self._output_folder = files.path(builder.data_dir)
+        self._pending_generators: dict[Any, Any] = {}  # By split.
+        self._current_split = ""
         self.last_yield = ""  # The builder's line that gave the example at which TFDS failed.
 
-    def announce(self, generators: dict[Any, Any]) -> None:
+    def set_generators(self, generators: dict[Any, Any]) -> None:
         """Take note of each split's generator, before any has started."""
         import_tensorflow()
-        self._waiting = dict(generators)
+        self._pending_generators = dict(generators)
 
     def count(self, phase: str, total: int | None, split: str = "") -> Count:
+        """A count of the examples of `split`, or else of the current split."""
         import_tensorflow()
         count = self._meter.count(phase, "examples", total)
-        count.split = split or self._name
+        count.split = split or self._current_split
         return count
 
     def build(self, name: Any, folder: Any, generate: Callable[[], Shards]) -> Shards:
         """The shards of a split that a Python generator makes: from an earlier run, or else from `generate()`."""
-        self._name, generator = str(name), self._waiting.pop(name, None)
-        is_ours = files.path(folder) == self._folder  # A builder may prepare another dataset that it is made from.
+        self._current_split = str(name)
+        generator = self._pending_generators.pop(name, None)
         try:
-            is_last = not self._waiting  # No later split can fail, so it needs no keeping.
-            if not is_ours or generator is None or is_last or is_remote(self._kept):
-                return generate()
-            return self._reuse_or_keep(generator, generate)
+            if generator is not None and self._is_worth_keeping(folder):
+                return self._restore_or_generate(generator, generate)
+            return generate()
         except Exception:
-            self.last_yield = _position(generator)
+            self.last_yield = _suspended_at(generator)
             raise
 
-    def _reuse_or_keep(self, generator: Any, generate: Callable[[], Shards]) -> Shards:
-        kept, versions = self._kept / stamps.digest(self._name), self._code_versions()
-        key, arguments = Fingerprint((versions, self._settings, self._builder, generator)), _arguments(generator)
-        record = stamps.read(kept / _RECORD)
-        if key.digest and record.get("key") == key.digest and self._restore(kept, record):
-            self._meter.note(f"keeping the split '{self._name}' that an earlier run finished")
-            return Shards(*record["shards"])
+    def _is_worth_keeping(self, folder: Any) -> bool:
+        if files.path(folder) != self._output_folder:  # The builder prepares another dataset, to make its own from.
+            return False
+        if not self._pending_generators:  # No later split can fail.
+            return False
+        return not is_remote(self._kept_folder)
+
+    def _restore_or_generate(self, generator: Any, generate: Callable[[], Shards]) -> Shards:
+        kept = self._kept_folder / files.hashed_name(self._current_split)
+        key = Fingerprint((self._library_signatures(), self._settings, self._builder, generator)).digest
+        argument_paths = _paths_in_arguments(generator)
+        stamp = files.read_stamp(kept / _STAMP_NAME)
+        if key and stamp.get("key") == key and self._are_files_unchanged(kept, stamp):
+            for name in stamp["sizes"]:
+                os.link(kept / name, self._output_folder / name)
+            self._meter.note(f"keeping the split '{self._current_split}' that an earlier run finished")
+            return Shards(*stamp["shards"])
+
         files.remove_folder(kept)
-        shared, present = self._shared_state(), set(files.names(self._folder))
+        state_before = self._shared_state()
+        names_before = set(files.list_names(self._output_folder))
         with fingerprint.recording_files() as opened:
             shards = generate()
-        if key.digest and shared and shared == self._shared_state():
-            inputs = fingerprint.inputs(opened, arguments, ours=[self._folder])
-            self._keep(kept, sorted(set(files.names(self._folder)) - present), key.digest, inputs, shards)
+        if key and state_before and state_before == self._shared_state():
+            inputs = fingerprint.input_paths(opened, argument_paths, self._output_folder)
+            new_names = sorted(set(files.list_names(self._output_folder)) - names_before)
+            self._keep(kept, new_names, key, inputs, shards)
         return shards
 
-    def _code_versions(self) -> list[Any]:
-        """Installed builders are pickled by name, so an upgrade shows only in their files."""
-        modules = [sys.modules.get(cls.__module__) for cls in type(self._builder).__mro__]
-        sources = [getattr(module, "__file__", None) or "" for module in modules]
-        return [stamps.signature(file) for file in sources if is_library(file)]
+    def _library_signatures(self) -> list[str | None]:
+        """Installed builders are pickled by name, so an upgrade shows only in the signatures of their files."""
+        signatures = []
+        for cls in type(self._builder).__mro__:
+            module = sys.modules.get(cls.__module__)
+            source_file = getattr(module, "__file__", None) or ""
+            if is_library(source_file):
+                signatures.append(files.signature(source_file))
+        return signatures
 
     def _shared_state(self) -> str | None:
         """What later splits depend on. A split that changes it, say by filling a vocabulary, cannot be skipped."""
-        return Fingerprint((self._builder, self._waiting, random.getstate(), np.random.get_state())).digest
+        return Fingerprint((self._builder, self._pending_generators, random.getstate(), np.random.get_state())).digest
 
     def _keep(self, kept: Path, names: list[str], key: str, inputs: list[str], shards: Shards) -> None:
         with contextlib.suppress(OSError):  # Some file systems have no hard links.
             files.make_folder(kept)
             for name in names:
-                os.link(self._folder / name, kept / name)
+                os.link(self._output_folder / name, kept / name)
             sizes = {name: os.path.getsize(kept / name) for name in names}
-            signature = fingerprint.signature(inputs, self._meter.touch)
-            stamps.write(kept / _RECORD, key=key, inputs=inputs, signature=signature, sizes=sizes, shards=shards)
+            signature = fingerprint.signature_of_inputs(inputs, self._meter.touch)
+            stamp = kept / _STAMP_NAME
+            files.write_stamp(stamp, key=key, inputs=inputs, signature=signature, sizes=sizes, shards=shards)
 
-    def _restore(self, kept: Path, record: dict[str, Any]) -> bool:
-        sizes = {name: os.path.getsize(kept / name) for name in files.names(kept) if name != _RECORD}
-        if (
-            sizes != record["sizes"]
-            or fingerprint.signature(record["inputs"], self._meter.touch) != record["signature"]
-        ):
+    def _are_files_unchanged(self, kept: Path, stamp: dict[str, Any]) -> bool:
+        """Whether a kept split's shards and input files are as its stamp describes them."""
+        sizes = {name: os.path.getsize(kept / name) for name in files.list_names(kept) if name != _STAMP_NAME}
+        if sizes != stamp["sizes"]:
             return False
-        for name in sizes:
-            os.link(kept / name, self._folder / name)
-        return True
+        return fingerprint.signature_of_inputs(stamp["inputs"], self._meter.touch) == stamp["signature"]
 
 
-def _arguments(generator: Any) -> Iterable[str]:
+def _paths_in_arguments(generator: Any) -> set[str]:
     """The paths among the arguments of a generator, and of the generators that it was given."""
-    return {path for value in _values(generator) for path in Fingerprint(value).paths}
-
-
-def _values(generator: Any) -> Iterator[Any]:
-    for name, value in (inspect.getgeneratorlocals(generator) if inspect.isgenerator(generator) else {}).items():
+    paths: set[str] = set()
+    if not inspect.isgenerator(generator):
+        return paths
+    for name, value in inspect.getgeneratorlocals(generator).items():
         if inspect.isgenerator(value):
-            yield from _values(value)
+            paths |= _paths_in_arguments(value)
         elif name != "self" and not callable(value):
-            yield value
+            paths |= Fingerprint(value).paths
+    return paths
 
 
-def _position(generator: Any) -> str:
+def _suspended_at(generator: Any) -> str:
+    """The `yield` at which a generator waits, as lines of a traceback, or ""."""
     if not inspect.isgenerator(generator) or inspect.getgeneratorstate(generator) != inspect.GEN_SUSPENDED:
         return ""
     return "".join(traceback.format_stack(generator.gi_frame, limit=1)).rstrip()

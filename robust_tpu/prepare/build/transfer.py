@@ -10,6 +10,7 @@ import os
 import re
 import time
 import urllib.error
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator
 
@@ -18,12 +19,14 @@ import urllib3
 
 from ...base.failures import TRANSIENT_STATUSES
 from ...base.storage import write_bytes
-from .. import files, stamps, tfds_internals
+from .. import files, tfds_internals
 
 FORMAT_VERSION = 1
 _LONGEST_PAUSE = 300.0
 _HEAD_TIMEOUT = 10.0
+_SMALL_CHUNK_BYTES = 2**14
 _UNCOMPRESSED = {"Accept-Encoding": "identity"}
+_REFUSAL = re.compile(r"CERTIFICATE_VERIFY_FAILED|\b550\b")  # 550 is FTP's 404.
 
 
 class TransientFault(Exception):
@@ -35,7 +38,7 @@ class TransientFault(Exception):
 
 
 class PermanentFault(Exception):
-    """A failure that no retry can fix."""
+    """A failure that no retry can fix. Its text continues a sentence that begins with the URL."""
 
 
 class RetriesExhausted(PermanentFault):
@@ -43,98 +46,119 @@ class RetriesExhausted(PermanentFault):
 
 
 class Transfer:
-    """A download in progress: a file in `folder`, with a record of what the server said about it.
+    """A download in progress: a file in `folder`, beside a state file that records what the server said about it.
 
     `on_change` is called whenever `size` or `total` changes.
     """
 
     def __init__(self, url: str, folder: files.Path, on_change: Callable[[Transfer], None]) -> None:
         self.url = url
-        self.file = Path(folder, stamps.digest(url))
-        self._state = self.file.with_suffix(".state")
-        self._on_change = on_change
-        self.size = 0
+        self.file = Path(folder, files.hashed_name(url))
+        self.filename = tfds_internals.url_filename(url)
+        self.size = 0  # The bytes so far.
         self.total: int | None = None
         self.resumed = False
-        self.filename = tfds_internals.url_filename(url)
-        self._validator: str | None = None
-        self.source_file: str | None = None  # With its signature as `identity`. For a download, that is the ETag.
-        self.identity: str | None = None
         self.content_type = ""
+        self.source_file: str | None = None  # Set if the content is copied from a file.
+        self.source_version: str | None = None  # That file's signature, or else the download's ETag.
+        self._validator: str | None = None  # The ETag or date by which the server can tell that the file is unchanged.
+        self._state_file = self.file.with_suffix(".state")
+        self._on_change = on_change
 
     def restore(self, has_checksum: bool) -> None:
         """Resume from an earlier run's bytes, if a change of the file since then would be noticed."""
         with contextlib.suppress(OSError, ValueError, KeyError):
-            state = json.loads(self._state.read_bytes())
-            if state["version"] == FORMAT_VERSION and (state["validator"] or has_checksum):
+            state = json.loads(self._state_file.read_bytes())
+            if state["version"] != FORMAT_VERSION:
+                return
+            total = state["total"]
+            filename = state["filename"]
+            validator = state["validator"]
+            if validator or has_checksum:
                 self.size = self.file.stat().st_size
-                self.total, self.filename, self._validator = state["total"], state["filename"], state["validator"]
+                self.total = total
+                self.filename = filename
+                self._validator = validator
 
     def discard(self) -> None:
-        self.size, self.total, self.resumed = 0, None, False
-        files.remove_file(self._state)
+        self.size = 0
+        self.total = None
+        self.resumed = False
+        files.remove_file(self._state_file)
         files.remove_file(self.file)
 
     def copy(self, source: files.Path) -> None:
         """Take the content from a file on a disk or in a bucket."""
-        self.source_file, self.identity = os.fspath(source), stamps.signature(source)
-        self._begin(source.stat().length, None)
+        self.source_version = files.signature(source)
+        self.source_file = os.fspath(source)
+        self._start_over(total=source.stat().length, validator=None)
         with source.open("rb") as reader:
-            self._write(iter(lambda: reader.read(files.CHUNK), b""))
+            self._append(files.chunks_of(reader))
 
     def attempt(self, timeout: float | None, verify: bool) -> None:
         """Fetch the rest, or raise a TransientFault or a PermanentFault."""
-        with _named_faults():
-            if tfds_internals.needs_own_opener(self.url):
-                with tfds_internals.open_url(self.url, verify) as (response, chunks):
-                    self.filename = tfds_internals.response_filename(response)
-                    self.content_type = response.headers.get("Content-Type", "")
-                    self._begin(_length(response.headers), None)
-                    self._write(chunks)
+        with _classifying_errors():
+            if tfds_internals.needs_tfds_opener(self.url):
+                self._fetch_with_tfds(verify)
             else:
-                self._get(timeout, verify)
+                self._fetch_with_requests(timeout, verify)
         if self.total is not None and self.size < self.total:
-            raise TransientFault(f"truncated at {self.size:,} of {self.total:,} bytes")
+            raise self._truncation()
 
-    def _get(self, timeout: float | None, verify: bool) -> None:
+    def _fetch_with_tfds(self, verify: bool) -> None:
+        with tfds_internals.open_url(self.url, verify) as (response, chunks):
+            self.filename = tfds_internals.response_filename(response)
+            self.content_type = response.headers.get("Content-Type", "")
+            self._start_over(total=_content_length(response.headers), validator=None)
+            self._append(chunks)
+
+    def _fetch_with_requests(self, timeout: float | None, verify: bool) -> None:
+        headers = self._request_headers()
+        with requests.get(self.url, headers=headers, stream=True, timeout=timeout, verify=verify) as response:
+            self.source_version = _strong_etag(response.headers)
+            self.content_type = response.headers.get("Content-Type", "")
+            if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # We may have every byte already.
+                self._resume(response)
+                return
+            if response.status_code == HTTPStatus.PARTIAL_CONTENT:
+                self._resume(response)
+            else:
+                _raise_for_status(response)
+                self.filename = tfds_internals.response_filename(response)
+                self._start_over(total=_content_length(response.headers), validator=_validator(response.headers))
+            try:
+                self._append(_body_chunks(response.raw))
+            except urllib3.exceptions.ProtocolError:
+                raise self._truncation() from None
+
+    def _request_headers(self) -> dict[str, str]:
         headers = dict(_UNCOMPRESSED)
         if self.size and self.total is not None:
             headers["Range"] = f"bytes={self.size}-"
             if self._validator:
                 headers["If-Range"] = self._validator
-        with requests.get(self.url, headers=headers, stream=True, timeout=timeout, verify=verify) as response:
-            self.identity, self.content_type = _etag(response.headers), response.headers.get("Content-Type", "")
-            if response.status_code in (206, 416):
-                self._check_range(response)
-                if response.status_code == 416:
-                    return
-            else:
-                _check_status(response)
-                self.filename = tfds_internals.response_filename(response)
-                self._begin(_length(response.headers), _validator(response.headers))
-            try:
-                self._write(_chunks(response.raw))
-            except urllib3.exceptions.ProtocolError:
-                total = "" if self.total is None else f" of {self.total:,}"
-                raise TransientFault(f"truncated at {self.size:,}{total} bytes") from None
+        return headers
 
-    def _check_range(self, response: Any) -> None:
-        """Resume only if the response continues the same file."""
-        rest = "*" if self.size == self.total else f"{self.size}-{(self.total or 0) - 1}"
-        same_file = _validator(response.headers) in (None, self._validator)
-        if response.headers.get("Content-Range") != f"bytes {rest}/{self.total}" or not same_file:
+    def _resume(self, response: Any) -> None:
+        """Accept the answer to a range request if it continues the same file. Otherwise discard our bytes."""
+        last_byte = (self.total or 0) - 1
+        wanted_range = "*" if self.size == self.total else f"{self.size}-{last_byte}"
+        is_wanted_range = response.headers.get("Content-Range") == f"bytes {wanted_range}/{self.total}"
+        is_same_file = _validator(response.headers) in (None, self._validator)
+        if not is_wanted_range or not is_same_file:
             self.discard()
             raise TransientFault("the server could not resume")
         self.resumed = True
 
-    def _begin(self, total: int | None, validator: str | None) -> None:
+    def _start_over(self, total: int | None, validator: str | None) -> None:
         self.discard()
-        self.total, self._validator = total, validator
+        self.total = total
+        self._validator = validator
         state = {"version": FORMAT_VERSION, "total": total, "validator": validator, "filename": self.filename}
-        write_bytes(self._state, json.dumps(state).encode())
+        write_bytes(self._state_file, json.dumps(state).encode())
         self._on_change(self)
 
-    def _write(self, chunks: Iterable[bytes]) -> None:
+    def _append(self, chunks: Iterable[bytes]) -> None:
         with self.file.open("ab") as writer:
             for chunk in chunks:
                 writer.write(chunk)
@@ -142,71 +166,90 @@ class Transfer:
                 self.size += len(chunk)
                 self._on_change(self)
 
-
-def _chunks(raw: Any) -> Iterator[bytes]:
-    """Each piece of a body as it arrives, so that a trickle shows as progress."""
-    if hasattr(raw, "read1"):
-        return iter(lambda: raw.read1(files.CHUNK, decode_content=True), b"")
-    return raw.stream(2**14, decode_content=True)
-
-
-def _length(headers: Any) -> int | None:
-    length = headers.get("Content-Length") or ""
-    return int(length) if length.isdigit() and headers.get("Content-Encoding", "identity") == "identity" else None
+    def _truncation(self) -> TransientFault:
+        if self.total is None:
+            return TransientFault(f"truncated at {self.size:,} bytes")
+        return TransientFault(f"truncated at {self.size:,} of {self.total:,} bytes")
 
 
 def current_etag(url: str) -> str | None:
     """The strong ETag that a server now gives for `url`, if it answers."""
-    with contextlib.suppress(requests.RequestException):
+    try:
         response = requests.head(url, headers=_UNCOMPRESSED, timeout=_HEAD_TIMEOUT, allow_redirects=True)
-        return _etag(response.headers) if response.ok else None
-    return None
+    except requests.RequestException:
+        return None
+    if not response.ok:
+        return None
+    return _strong_etag(response.headers)
 
 
-def _etag(headers: Any) -> str | None:
-    tag = headers.get("ETag")
-    return tag if tag and not tag.startswith("W/") else None
+def _body_chunks(raw: Any) -> Iterator[bytes]:
+    """Each piece of a body as it arrives, so that a trickle shows as progress."""
+    if hasattr(raw, "read1"):
+        return iter(lambda: raw.read1(files.CHUNK_BYTES, decode_content=True), b"")
+    return raw.stream(_SMALL_CHUNK_BYTES, decode_content=True)
+
+
+def _content_length(headers: Any) -> int | None:
+    """The file's size, if the headers give it. The length of a compressed body is not the file's size."""
+    length = headers.get("Content-Length") or ""
+    is_compressed = headers.get("Content-Encoding", "identity") != "identity"
+    if is_compressed or not length.isdigit():
+        return None
+    return int(length)
+
+
+def _strong_etag(headers: Any) -> str | None:
+    etag = headers.get("ETag")
+    if not etag or etag.startswith("W/"):
+        return None
+    return etag
 
 
 def _validator(headers: Any) -> str | None:
-    return _etag(headers) or headers.get("Last-Modified")
+    return _strong_etag(headers) or headers.get("Last-Modified")
 
 
-def _check_status(response: Any) -> None:
+def _raise_for_status(response: Any) -> None:
     status = f"HTTP {response.status_code} {response.reason}".strip()
     if response.status_code in TRANSIENT_STATUSES:
-        raise TransientFault(status, _pause(response.headers.get("Retry-After", "")))
-    if response.status_code in (404, 410):
+        raise TransientFault(status, _requested_pause(response.headers.get("Retry-After", "")))
+    if response.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
         raise PermanentFault(f"is gone ({status})")
-    if response.status_code != 200:
+    if response.status_code != HTTPStatus.OK:
         raise PermanentFault(f"was refused ({status})")
 
 
-def _pause(retry_after: str) -> float:
+def _requested_pause(retry_after: str) -> float:
+    """The seconds that a Retry-After header asks for, as a number or as a date."""
     date = email.utils.parsedate_tz(retry_after)
-    seconds = int(retry_after) if retry_after.isdigit() else email.utils.mktime_tz(date) - time.time() if date else 0
+    seconds: float = 0
+    if retry_after.isdigit():
+        seconds = int(retry_after)
+    elif date:
+        seconds = email.utils.mktime_tz(date) - time.time()
     return min(max(seconds, 0), _LONGEST_PAUSE)
 
 
 @contextlib.contextmanager
-def _named_faults() -> Iterator[None]:
-    """Sort the network's errors into transient and permanent ones. The disk's are left as they are."""
+def _classifying_errors() -> Iterator[None]:
+    """Turn the network's errors into transient and permanent faults. The disk's errors are left as they are."""
     try:
         yield
     except (requests.Timeout, urllib3.exceptions.TimeoutError):
         raise TransientFault("the server stopped answering") from None
     except (requests.ConnectionError, urllib3.exceptions.HTTPError, urllib.error.URLError) as error:
-        reason = _innermost(error)
-        if re.search(r"CERTIFICATE_VERIFY_FAILED|\b550\b", reason):  # 550 is FTP's 404.
+        reason = _root_cause(error)
+        if _REFUSAL.search(reason):
             raise PermanentFault(f"was refused ({reason})") from None
         raise TransientFault(f"no connection ({reason})") from None
     except (requests.exceptions.ChunkedEncodingError, http.client.HTTPException, ConnectionError, EOFError) as error:
-        raise TransientFault(f"truncated ({_innermost(error)})") from None
-    except (requests.RequestException, tfds_internals.download_error()) as error:
+        raise TransientFault(f"truncated ({_root_cause(error)})") from None
+    except (requests.RequestException, tfds_internals.download_error_class()) as error:
         raise PermanentFault(f"cannot be fetched ({error})") from None
 
 
-def _innermost(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while error.__context__ is not None:
         error = error.__context__
     return str(error) or type(error).__name__
