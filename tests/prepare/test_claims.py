@@ -19,10 +19,11 @@ pytestmark = pytest.mark.stacks("estimator", "current")
 ELSEWHERE = "0000abcd-1-0000"
 WAITER = """
 import sys, tensorflow
+from etils import epath
 from robust_tpu.base.meter import Meter
-from robust_tpu.prepare import claims, files
+from robust_tpu.prepare import claims
 claims._POLL_SECONDS = 0.05
-with claims.Claim(claims.Site(files.path(sys.argv[1]), "1.0.0"), Meter()):
+with claims.Claim(claims.Site(epath.Path(sys.argv[1]), "1.0.0"), Meter()):
     pass
 """
 
