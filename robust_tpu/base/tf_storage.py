@@ -28,6 +28,10 @@ def exists(path: Any) -> bool:
     return tensorflow().io.gfile.exists(path)
 
 
+def is_folder(path: str) -> bool:
+    return tensorflow().io.gfile.isdir(path)
+
+
 def stat(path: str) -> Any:
     """The file's `length`, `mtime_nsec` and `is_directory`."""
     return tensorflow().io.gfile.stat(path)
