@@ -10,11 +10,11 @@ import contextlib
 import enum
 import json
 import re
-from typing import Any, NamedTuple, Sequence, TypeVar
+from typing import Any, Mapping, NamedTuple, Sequence, TypeVar
 
 from . import causes, error_texts
 
-T = TypeVar("T", "Liveness", "Failure", "Lifecycle", "Losses", "Saving")
+R = TypeVar("R", bound=NamedTuple)
 C = TypeVar("C", bound="Code")
 FORMAT_VERSION = 1
 
@@ -27,11 +27,16 @@ class Code(str, enum.Enum):
 
     @classmethod
     def known(cls: type[C], value: object) -> C | None:
-        """None for a value that only a later release knows."""
-        return next((code for code in cls if code == value), None)
+        """The member with this value. None for a value that only a later release knows."""
+        for code in cls:
+            if code == value:
+                return code
+        return None
 
 
 class ErrorKind(Code):
+    """What an error says about trying again."""
+
     TRANSIENT = "transient"
     BAD_DATA = "bad data"
     BAD_CONFIG = "bad config"
@@ -55,12 +60,16 @@ class Occupation(Code):
 
 
 class Resource(Code):
+    """What a process can run out of."""
+
     HOST_MEMORY = "host memory"
     DEVICE_MEMORY = "device memory"
     DISK = "disk"
 
 
 class PhaseKind(Code):
+    """What a phase is for, whatever its name."""
+
     STARTUP = "startup"
     FIRST_STEP = "first step"
     STEP = "step"
@@ -72,7 +81,7 @@ class PhaseKind(Code):
 
     @classmethod
     def of(cls, phase: str) -> PhaseKind:
-        """The kind of a phase, which users may name too. It labels time, and sets no deadline."""
+        """Guess the kind from a phase's name, which may be the user's. The kind labels time, and sets no deadline."""
         for pattern, kind in _PHASE_NAMES:
             if pattern.search(phase):
                 return kind
@@ -99,26 +108,26 @@ class Liveness(NamedTuple):
     seconds_left: float = 0.0  # Negative past the deadline.
     idle: float = 0.0
     deadline: float = 0.0
-    step_deadline: float | None = None  # That of a plain step, whatever the phase.
+    step_deadline: float | None = None  # The deadline of a plain step, whatever the phase.
     step: int | None = None
     first_step: int | None = None
-    step_is_inferred: bool = False  # It is an optimizer's count, which a script may resume without.
-    calls: int | None = None  # Those of the step loop so far, which give a rate where there is no step number.
+    step_is_inferred: bool = False  # `step` is an optimizer's count, which a script may resume without.
+    calls: int | None = None  # Made by the step loop so far. They give a rate where there is no step number.
     activity: int = 0  # Grows several times a second while a deadline runs, or a preparation or scan advances.
     stall: str | None = None  # The cause and phase of a stall whose error has yet to be raised.
     cause: str | None = None  # The code of the latest stall.
-    stalls: int = 0  # How many there have been in a row, at one step.
-    input_share: float | None = None  # Of the steps' time so far, if it is measured.
-    wait_share: float | None = None  # Of the recent steps' time, what went into waiting for devices or other hosts.
+    stalls: int = 0  # How many stalls there have been in a row, at one step.
+    input_share: float | None = None  # The wait for input, as a share of the steps' time so far, if it is measured.
+    wait_share: float | None = None  # The wait for devices or other hosts, as a share of the recent steps' time.
     occupation: str | None = None  # What a step that has gone on for a while is doing.
     compilations: int = 0  # The most that one function has had.
-    learns: bool = False  # Its step timeout is "auto", so the supervisor may end it sooner.
+    learns: bool = False  # The step timeout is "auto", so the supervisor may end the job sooner.
     cleaning_up: bool = False  # A stall's error is held up in a `with` or a `finally`.
     report_dir: str | None = None  # Where the sentinel saves its report.
 
     @property
     def has_deadline(self) -> bool:
-        """If not, the supervisor's deadline applies."""
+        """Whether a watchdog's deadline runs. If none does, the supervisor's applies."""
         return self.phase is not None and not self.paused
 
     @property
@@ -151,9 +160,9 @@ class Lifecycle(NamedTuple):
     waiting: bool = False  # It waits for a checkpoint from another job.
     relative_steps: bool = False  # It calls train(steps=N), so a restart would add N more steps.
     trained: bool = False  # Training has finished, and has not begun again.
-    loss: str | None = None  # Which value it checks for NaN.
-    first_batch: Sequence[int] | None = None  # Digests of its arrays.
-    batch_may_recur: bool | None = None  # It may rightly come again right after a checkpoint.
+    loss: str | None = None  # Which value is checked for NaN.
+    first_batch: Sequence[int] | None = None  # Digests of the first batch's arrays.
+    batch_may_recur: bool | None = None  # The first batch may rightly come again right after a checkpoint.
     unsaved: str | None = None  # Why the latest checkpoint that it began is not complete.
     notice: str | None = None  # A preemption notice.
     handles_term: bool | None = None  # Whether the script has set a handler. Earlier releases do not say.
@@ -162,24 +171,24 @@ class Lifecycle(NamedTuple):
 
 
 class Losses(NamedTuple):
-    """Those that have been checked."""
+    """The losses that have been checked so far."""
 
-    finite: int = 0
-    finite_step: int | None = None  # That of the last finite one.
-    value: float | None = None
-    is_nan: bool = False  # No finite one has followed a NaN.
+    finite: int = 0  # How many were not NaN.
+    finite_step: int | None = None  # The step of the last of those.
+    value: float | None = None  # Its value.
+    is_nan: bool = False  # There was a NaN, and no finite loss has followed it.
     nan_step: int | None = None
 
 
 class Saving(NamedTuple):
     """The state of a process that follows the supervisor's orders to save. Times are seconds."""
 
-    step: int | None = None  # The latest at which the trainer could have saved.
+    step: int | None = None  # The latest step at which the trainer could have saved.
     rate: float | None = None  # Steps a second, without the saves.
     gap: float | None = None  # From one chance to save to the next.
     cost: float | None = None  # For how long an extra save holds up the steps.
     own_interval: float | None = None  # The training time between two of the script's own saves.
-    processes: int = 1  # So many train together, by their framework's count.
+    processes: int = 1  # How many train together, by their framework's count.
     limit: str | None = None  # Why it cannot save at every step.
     vote: tuple[int, bool] | None = None  # The number of the latest plan that was proposed, and whether it can keep it.
     holds_term: bool = False  # It has got TERM, and has kept that from the script.
@@ -187,6 +196,8 @@ class Saving(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
+    """The entire state of one process."""
+
     pid: int
     liveness: Liveness = Liveness()
     lifecycle: Lifecycle = Lifecycle()
@@ -208,52 +219,62 @@ class Heartbeat(NamedTuple):
             fields["losses"] = self.losses._asdict()
         if self.saving is not None:
             fields["saving"] = self.saving._asdict()
-        known = {name: value for name, value in fields.items() if value is not None}
-        return f"\n{json.dumps(known, ensure_ascii=False)}\n".encode(errors="backslashreplace")
+        fields = {name: value for name, value in fields.items() if value is not None}
+        return f"\n{json.dumps(fields, ensure_ascii=False)}\n".encode(errors="backslashreplace")
 
 
 class Decoder:
     """Turns the bytes of a stream back into heartbeats."""
 
     def __init__(self) -> None:
-        self._unread = b""
+        self._partial_line = b""
 
     def feed(self, received: bytes) -> list[Heartbeat]:
-        *lines, self._unread = (self._unread + received).split(b"\n")
+        """The heartbeats that these bytes complete. A line that was cut short is dropped."""
+        *lines, self._partial_line = (self._partial_line + received).split(b"\n")
         beats = []
-        for line in filter(None, lines):
+        for line in lines:
+            if not line:
+                continue
             with contextlib.suppress(ValueError):
-                beats.append(_heartbeat(json.loads(line)))
+                beats.append(_decode_heartbeat(json.loads(line)))
         return beats
 
 
-def _heartbeat(fields: dict[str, Any]) -> Heartbeat:
-    liveness = _part(Liveness, fields)
-    if liveness.phase is not None:
-        kind = PhaseKind.known(liveness.phase_kind) or PhaseKind.of(liveness.phase)
-        liveness = liveness._replace(phase_kind=kind)
+def from_fields(record_type: type[R], fields: Mapping[str, Any]) -> R:
+    """A NamedTuple from stored or received fields. Keys that it lacks, such as a later release's, are ignored."""
+    known = {name: value for name, value in fields.items() if name in record_type._fields}
+    return record_type(**known)  # type: ignore[call-overload]
+
+
+def _decode_heartbeat(fields: dict[str, Any]) -> Heartbeat:
+    saving = from_fields(Saving, fields["saving"]) if "saving" in fields else None
     return Heartbeat(
         pid=fields["pid"],
-        liveness=liveness,
-        lifecycle=_part(Lifecycle, fields),
-        failure=_failure(fields),
-        setback=_failure(fields.get("setback") or {}),
-        losses=_part(Losses, fields.get("losses", {})),
-        saving=_part(Saving, fields["saving"]) if "saving" in fields else None,
+        liveness=_decode_liveness(fields),
+        lifecycle=from_fields(Lifecycle, fields),
+        failure=_decode_failure(fields),
+        setback=_decode_failure(fields.get("setback") or {}),
+        losses=from_fields(Losses, fields.get("losses", {})),
+        saving=saving,
     )
 
 
-def _failure(fields: dict[str, Any]) -> Failure | None:
+def _decode_liveness(fields: dict[str, Any]) -> Liveness:
+    liveness = from_fields(Liveness, fields)
+    if liveness.phase is None:
+        return liveness
+    kind = PhaseKind.known(liveness.phase_kind) or PhaseKind.of(liveness.phase)
+    return liveness._replace(phase_kind=kind)
+
+
+def _decode_failure(fields: dict[str, Any]) -> Failure | None:
     if fields.get("error") is None:
         return None
-    failure = _part(Failure, fields)
+    failure = from_fields(Failure, fields)
     failure = failure._replace(kind=ErrorKind.known(failure.kind), paths=tuple(failure.paths))
     if "lost_peer" not in fields:  # Earlier releases sent only the text.
         failure = failure._replace(lost_peer=error_texts.LOST_PEER.search(failure.error) is not None)
     if failure.cause is None and failure.error.startswith(causes.WORKER.text):  # The first release sent no cause.
         failure = failure._replace(cause=causes.WORKER.code)
     return failure
-
-
-def _part(cls: type[T], fields: dict[str, Any]) -> T:
-    return cls(**{name: value for name, value in fields.items() if name in cls._fields})

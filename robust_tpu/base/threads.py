@@ -1,7 +1,9 @@
-"""Threads that can be started after the script's last line.
+"""Threads for code that runs inside the user's script.
 
-Python 3.12 refuses that: "can't create new thread at interpreter shutdown". So a few spare threads are started in
-advance, and one of them stands in for a thread that is refused.
+`start_unlisted` starts a thread that the script cannot see, and so cannot wait for.
+
+A `Thread` can be started after the script's last line. Python 3.12 refuses that: "can't create new thread at
+interpreter shutdown". So a few spare threads are started in advance, and one stands in for a thread that is refused.
 """
 
 from __future__ import annotations
@@ -17,16 +19,29 @@ import traceback
 from typing import Callable
 
 REFUSED_AT_EXIT = sys.version_info[:2] == (3, 12)
-_SPARES = 8  # Two each for a watchdog, a stall's report and the status. One each for the log and the loss.
+_SPARE_COUNT = 8  # Two each for a watchdog, a stall's report and the status. One each for the log and the loss.
 
 _spares: list[_Spare] = []
 _idle: list[_Spare] = []
 
 
-class Thread(threading.Thread):
-    """Use it for any thread that may start while the process exits."""
+def start_unlisted(function: Callable[..., object], *args: object) -> int:
+    """Call `function(*args)` on a new thread, and return the thread's id.
 
-    _spare: _Spare | None = None
+    The thread is not in `threading.enumerate()`, so a script that joins all of its threads does not wait for it.
+    """
+    return _thread.start_new_thread(function, args)
+
+
+def block_signals() -> None:
+    """Keep signals from the current thread, so that they reach the script's own threads."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)
+
+
+class Thread(threading.Thread):
+    """Use this for any thread that may start while the process exits."""
+
+    _spare: _Spare | None = None  # The thread that stands in, if this one was refused.
 
     def start(self) -> None:
         try:
@@ -58,25 +73,26 @@ class Thread(threading.Thread):
 
 def reserve() -> None:
     """Start the spare threads, once."""
-    with contextlib.suppress(RuntimeError):  # It is too late already.
-        while len(_spares) < _SPARES:
+    with contextlib.suppress(RuntimeError):  # Python is exiting already.
+        while len(_spares) < _SPARE_COUNT:
             spare = _Spare()
             _spares.append(spare)
             _idle.append(spare)
 
 
 class _Spare:
-    """It is not in `threading.enumerate()`, so a script that joins all of its threads does not wait for it."""
+    """A thread that waits to run the task of one that Python has refused to start."""
 
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[tuple[Callable[[], None], threading.Event]] = queue.SimpleQueue()
-        self.ident = _thread.start_new_thread(self._stand_by, ())
+        self.ident = start_unlisted(self._stand_by)
 
     def run(self, task: Callable[[], None], done: threading.Event) -> None:
         self._tasks.put((task, done))
 
     def _stand_by(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)  # They are for the script's own threads.
+        """Its name keeps an idle spare out of stall reports: see `stacks.STANDING_BY`."""
+        block_signals()
         while True:
             task, done = self._tasks.get()
             try:
@@ -87,10 +103,10 @@ class _Spare:
             done.set()
 
 
-def _forget() -> None:
+def _forget_spares() -> None:
     """A forked child has none of the threads."""
     _spares.clear()
     _idle.clear()
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_forget_spares)

@@ -5,7 +5,6 @@ Such cleanup often waits for the very thing that has hung. A script that has cau
 
 from __future__ import annotations
 
-import _thread
 import ast
 import contextlib
 import functools
@@ -13,19 +12,19 @@ import linecache
 import time
 from types import FrameType, TracebackType
 
-from ..base import heartbeat
+from ..base import heartbeat, threads
 from ..base.stacks import read_frames
 
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
-def follow(error: BaseException) -> None:
-    """Call this as the error is raised."""
+def report_while_held_up(error: BaseException) -> None:
+    """Start a thread that follows `error` on its way out. Call this as the error is raised."""
     with contextlib.suppress(RuntimeError):  # Python is exiting.
-        _thread.start_new_thread(_keep_looking, (error,))
+        threads.start_unlisted(_poll, error)
 
 
-def _keep_looking(error: BaseException) -> None:
+def _poll(error: BaseException) -> None:
     while True:
         _stand_by()
         is_held_up = _is_held_up(error)
@@ -35,39 +34,53 @@ def _keep_looking(error: BaseException) -> None:
 
 
 def _stand_by() -> None:
-    time.sleep(_LOOK_SECONDS)
+    """Its name keeps this thread out of stall reports: see `stacks.STANDING_BY`."""
+    time.sleep(_POLL_SECONDS)
 
 
 def _is_held_up(error: BaseException) -> bool:
-    frames = [frame for stack in read_frames().values() for frame, _ in stack]
-    if any(_exits_with(frame, error) for frame in frames):
+    live_frames: list[FrameType] = []
+    for stack in read_frames().values():
+        live_frames += [frame for frame, _ in stack]
+    if any(_is_exit_method_for(error, frame) for frame in live_frames):
         return True
-    reached = error.__traceback__  # It begins with the outermost frame that the error has got to.
-    return reached is not None and reached.tb_frame in frames and _is_in_finally(reached)
+
+    outermost = error.__traceback__  # A traceback begins with the outermost frame that the error has reached.
+    return outermost is not None and outermost.tb_frame in live_frames and _is_in_finally(outermost)
 
 
-def _exits_with(frame: FrameType, error: BaseException) -> bool:
+def _is_exit_method_for(error: BaseException, frame: FrameType) -> bool:
+    """Whether `frame` is that of a context manager's `__exit__`, which was given `error` by name or in `*args`."""
     if frame.f_code.co_name != "__exit__":
         return False
-    values = list(frame.f_locals.values())
-    values += [item for value in values if type(value) is tuple for item in value]
-    return any(value is error for value in values)
+    for value in list(frame.f_locals.values()):
+        if value is error:
+            return True
+        if type(value) is tuple and any(item is error for item in value):
+            return True
+    return False
 
 
-def _is_in_finally(reached: TracebackType) -> bool:
-    frame = reached.tb_frame
-    for statement in _tries_in(frame.f_code.co_filename):
-        if frame.f_lineno in _lines(statement.finalbody) and reached.tb_lineno in _lines([statement]):
+def _is_in_finally(traceback: TracebackType) -> bool:
+    """Whether the traceback's frame is now in the `finally` of a `try` inside which the error came."""
+    frame = traceback.tb_frame
+    for statement in _try_statements(frame.f_code.co_filename):
+        if frame.f_lineno in _line_numbers(statement.finalbody) and traceback.tb_lineno in _line_numbers([statement]):
             return True
     return False
 
 
 @functools.lru_cache(maxsize=8)
-def _tries_in(file: str) -> list[ast.Try]:
-    with contextlib.suppress(SyntaxError, ValueError):  # The file has changed since it was imported.
-        return [node for node in ast.walk(ast.parse("".join(linecache.getlines(file)))) if isinstance(node, ast.Try)]
-    return []
+def _try_statements(file: str) -> list[ast.Try]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):  # The file has changed since it was imported.
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Try)]
 
 
-def _lines(statements: list[ast.stmt]) -> set[int]:
-    return {getattr(node, "lineno", 0) for statement in statements for node in ast.walk(statement)}
+def _line_numbers(statements: list[ast.stmt]) -> set[int]:
+    numbers: set[int] = set()
+    for statement in statements:
+        numbers.update(getattr(node, "lineno", 0) for node in ast.walk(statement))
+    return numbers

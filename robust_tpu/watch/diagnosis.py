@@ -1,10 +1,14 @@
-"""Derives the likely cause of a stall from its evidence."""
+"""What a stack shows a thread to be doing, and the likely cause of a stall.
+
+These are guesses from names. They label a stall or lengthen a deadline, and never end a run.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, Hashable, Sequence
 
 from ..base import causes
@@ -12,10 +16,15 @@ from ..base.messages import Meeting
 from ..base.stacks import Frame, Stacks, read_frames
 
 RESETS_IN_A_LOOP = 3
-_CALLERS = 4  # The name of a function further out says little about what is blocked.
-CHECKPOINT, COMPILATION, EVALUATION, CALLBACKS = "checkpoint", "compilation", "evaluation", "callbacks"
+_NEAREST_CALLERS = 4  # The name of a function further out says little about what is blocked.
 
-# Each is searched for in a frame's "file:function".
+# The phases that may take much longer than a step.
+CHECKPOINT = "checkpoint"
+COMPILATION = "compilation"
+EVALUATION = "evaluation"
+CALLBACKS = "callbacks"
+
+# Each is searched for in a frame's "file:function", except that _SAVING_LINE is for its line of code.
 _JOINING = re.compile(r"jax/_src/distributed.py:initialize|collective_all_reduce_strategy.py:_initialize_multi_worker")
 _STARTING = re.compile(r"jax/_src/xla_bridge.py:backends$")
 _CONNECTING = re.compile(r"eager/remote.py:connect_to|eager/context.py:(set|update)_server_def|tpu_strategy_util.py")
@@ -38,62 +47,91 @@ _READING = re.compile(
     r"|keras/src/(trainers/data_adapters/|engine/data_adapter|utils/data_utils)"
 )
 
+_CAUSE_BY_PATTERN = (  # The first match counts.
+    (_JOINING, causes.NOT_JOINED),
+    (_STARTING, causes.BACKEND),
+    (_CONNECTING, causes.WORKER),
+    (_BARRIER, causes.PEER),
+    (_COMPILING, causes.COMPILE),
+    (_LIBRARY_SAVING, causes.CHECKPOINT),
+    (_READING, causes.INPUT),
+)
+_HOOK_METHODS = ("after_create_session", "before_run", "after_run")
+_KERAS_AWAITING_STEP = (":pythonify_logs", ":sync_to_numpy_or_python_type")
+
 
 @dataclass
 class Evidence:
-    """The core fills in the first four, and adapters the rest."""
+    """What is known about a stall. The core fills in the first four fields and `work`, and adapters the rest."""
 
     phase: str
-    stacks: Stacks  # The stalled thread's first.
-    thread: int = 0  # The one that is blocked: the owner, or the thread that makes its call.
+    stacks: Stacks  # The stalled thread's comes first.
+    thread: int = 0  # The thread that is blocked: the owner, or the one that makes its call.
     unmoved_steps: int = 0  # Steps that returned since the step count last changed.
     resets: int = 0  # Sessions that ended without getting further than an earlier one.
     worker_silent: bool = False
     blocked_on_input: bool = False
     busy_without_accelerator: bool = False
-    in_session_call: bool = False
+    in_session_call: bool = False  # The thread is in TensorFlow's session, so its Python stack shows no cause.
     in_collective: bool = False  # The job has several hosts, and this one waits for its devices.
-    endless: bool = False
+    endless: bool = False  # It is in an evaluation that has no end.
     work: Hashable = None  # What the stall has interrupted, as `setbacks` names it.
-    details: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)  # Further rows for the report.
 
 
-def likely_cause(seen: Evidence) -> causes.Cause:
-    stack = [] if seen.in_session_call else next(iter(seen.stacks.values()), [])
-    in_python = cause_in(stack)
-    names_a_peer = in_python in (causes.PEER, causes.NOT_JOINED)
-    candidates = [
-        (seen.worker_silent and not in_python, causes.WORKER),
-        (seen.resets >= RESETS_IN_A_LOOP, causes.RESET_LOOP),
-        (names_a_peer, in_python),
-        (seen.in_collective and not input_thread(seen.stacks), causes.PEER),
-        (seen.phase == CHECKPOINT, causes.CHECKPOINT),
-        (seen.endless, causes.ENDLESS),
-        (seen.unmoved_steps > 0, causes.STEP_STUCK),
-        (in_python, in_python),
-        (seen.blocked_on_input or seen.phase == "input" or input_thread(seen.stacks), causes.INPUT),
-        (seen.phase == COMPILATION, causes.COMPILE),
-        (seen.busy_without_accelerator, causes.CPU),
+def likely_cause(evidence: Evidence) -> causes.Cause:
+    cause_in_stack = None if evidence.in_session_call else cause_in(_first_stack(evidence.stacks))
+    has_input_thread = bool(input_thread(evidence.stacks))
+    rules = [  # The first that applies counts.
+        (evidence.worker_silent and cause_in_stack is None, causes.WORKER),
+        (evidence.resets >= RESETS_IN_A_LOOP, causes.RESET_LOOP),
+        (cause_in_stack in (causes.PEER, causes.NOT_JOINED), cause_in_stack),
+        (evidence.in_collective and not has_input_thread, causes.PEER),
+        (evidence.phase == CHECKPOINT, causes.CHECKPOINT),
+        (evidence.endless, causes.ENDLESS),
+        (evidence.unmoved_steps > 0, causes.STEP_STUCK),
+        (cause_in_stack is not None, cause_in_stack),
+        (evidence.blocked_on_input or evidence.phase == "input" or has_input_thread, causes.INPUT),
+        (evidence.phase == COMPILATION, causes.COMPILE),
+        (evidence.busy_without_accelerator, causes.CPU),
     ]
-    return next((cause for applies, cause in candidates if applies and cause), causes.UNKNOWN)
+    for applies, cause in rules:
+        if applies and cause is not None:
+            return cause
+    return causes.UNKNOWN
+
+
+def cause_of_freeze(stacks: Stacks) -> causes.Cause | None:
+    """Why a process is frozen, if its stack tells. TensorFlow holds the GIL while it waits for its cluster."""
+    cause = cause_in(_first_stack(stacks))
+    if cause in (causes.NOT_JOINED, causes.WORKER, causes.BACKEND):
+        return cause
+    return None
 
 
 def cause_in(stack: list[Frame]) -> causes.Cause | None:
     """The cause that the innermost recognized frame of a stack shows."""
-    cause = next(filter(None, map(_cause_at, reversed(stack))), None)
-    return cause or (causes.CHECKPOINT if slow_phase(stack[-_CALLERS:]) == CHECKPOINT else None)
+    for frame in reversed(stack):
+        cause = _cause_at(frame)
+        if cause is not None:
+            return cause
+    if slow_phase(stack[-_NEAREST_CALLERS:]) == CHECKPOINT:
+        return causes.CHECKPOINT
+    return None
 
 
-def meeting_in(stack: Sequence[Frame]) -> Meeting | None:
-    if not any(_BARRIER.search(_place(frame)) for frame in stack):
-        return None
-    return Meeting.SAVE if is_library_saving(stack) else Meeting.BARRIER
-
-
-def cause_of_freeze(stacks: Stacks) -> causes.Cause | None:
-    """TensorFlow holds the GIL while it waits for its cluster, so that no watchdog can report."""
-    cause = cause_in(next(iter(stacks.values()), []))
-    return cause if cause in (causes.NOT_JOINED, causes.WORKER, causes.BACKEND) else None
+@functools.lru_cache(maxsize=4096)
+def _cause_at(frame: Frame) -> causes.Cause | None:
+    for pattern, cause in _CAUSE_BY_PATTERN:
+        if pattern.search(_place(frame)):
+            return cause
+    if frame.function.endswith("model_fn"):
+        return causes.MODEL_FN
+    # "begin" and "end" are too common as names, so those methods are known by the line that calls them.
+    calls_begin_or_end = "monitored_session" in frame.file and (".begin(" in frame.code or ".end(" in frame.code)
+    if calls_begin_or_end or frame.function in _HOOK_METHODS:
+        return causes.HOOK
+    return None
 
 
 def slow_phase(stack: list[Frame]) -> str | None:
@@ -103,31 +141,53 @@ def slow_phase(stack: list[Frame]) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _slow_phase(stack: tuple[Frame, ...]) -> str | None:
-    places = [_place(frame) for frame in stack]
-    if any(map(_COMPILING.search, places)):
+    if not stack:
+        return None
+    if _has_frame(stack, _COMPILING):
         return COMPILATION
-    if is_library_saving(stack) or any(map(_SAVING.search, places)) or (stack and _SAVING_LINE.search(stack[-1].code)):
+    if is_library_saving(stack) or _has_frame(stack, _SAVING) or _SAVING_LINE.search(stack[-1].code):
         return CHECKPOINT
-    if any(map(_EVALUATING.search, places)):
+    if _has_frame(stack, _EVALUATING):
         return EVALUATION
-    calls_back = any("keras/src/callbacks" in place for place in places)
-    awaits_the_step = any(place.endswith((":pythonify_logs", ":sync_to_numpy_or_python_type")) for place in places)
-    return CALLBACKS if calls_back and not awaits_the_step else None
+    is_in_callback = any("keras/src/callbacks" in frame.file for frame in stack)
+    awaits_the_step = any(_place(frame).endswith(_KERAS_AWAITING_STEP) for frame in stack)
+    if is_in_callback and not awaits_the_step:
+        return CALLBACKS
+    return None
+
+
+def meeting_in(stack: Sequence[Frame]) -> Meeting | None:
+    """The kind of call that a stack is in, if that call returns only once every host has made it."""
+    if not _has_frame(stack, _BARRIER):
+        return None
+    if is_library_saving(stack):
+        return Meeting.SAVE
+    return Meeting.BARRIER
 
 
 def awaits_devices(stack: list[Frame]) -> bool:
     """Whether a stack ends where the host waits for a result. With several hosts, that may be in a collective."""
     if not stack:
         return False
-    return (
-        bool(_AWAITING.search(_place(stack[-1])))
-        or "block_until_ready" in stack[-1].code
-        or cause_in(stack) is causes.PEER
-    )
+    innermost = stack[-1]
+    if _AWAITING.search(_place(innermost)) or "block_until_ready" in innermost.code:
+        return True
+    return cause_in(stack) is causes.PEER
 
 
 def awaits_input(stacks: Stacks) -> bool:
-    return cause_in(next(iter(stacks.values()), [])) is causes.INPUT or input_thread(stacks) is not None
+    """Whether the first of the threads waits for a batch."""
+    return cause_in(_first_stack(stacks)) is causes.INPUT or input_thread(stacks) is not None
+
+
+def input_thread(stacks: Stacks) -> str | None:
+    """If the stalled thread is in TensorFlow, the name of the thread on which tf.data is running Python code."""
+    if not any("tensorflow" in frame.file for frame in _first_stack(stacks)):
+        return None
+    for name, stack in stacks.items():
+        if stack and stack[0].file.endswith("ops/script_ops.py"):
+            return name
+    return None
 
 
 def is_saving(stack: list[Frame]) -> bool:
@@ -137,49 +197,36 @@ def is_saving(stack: list[Frame]) -> bool:
 
 
 def is_library_saving(stack: Sequence[Frame]) -> bool:
+    """Whether a stack is in the checkpoint code of Orbax, Flax, TensorFlow or Keras."""
     return any(_LIBRARY_SAVING.search(frame.file) for frame in stack)
 
 
-def input_thread(stacks: Stacks) -> str | None:
-    """If the stalled thread is in TensorFlow, the thread on which tf.data is running Python code."""
-    if not any("tensorflow" in frame.file for frame in next(iter(stacks.values()), [])):
-        return None
-    return next((name for name, stack in stacks.items() if stack and stack[0].file.endswith("ops/script_ops.py")), None)
-
-
-def is_debugging() -> bool:
-    """Whether some thread is at the prompt of pdb, or of a debugger that is built on it."""
-    codes = (frame.f_code for frames in read_frames().values() for frame, _ in frames)
-    return any(code.co_name == "interaction" and code.co_filename.endswith(("pdb.py", "debugger.py")) for code in codes)
-
-
 def _is_idle_event_loop(stack: list[Frame]) -> bool:
-    """Orbax keeps such threads for good. A loop that runs until some task is complete is not idle."""
+    """Orbax keeps threads with idle event loops for good. A loop that runs until some task is complete is not idle."""
     functions = [frame.function for frame in stack]
     return functions[-3:] == ["run_forever", "_run_once", "select"] and "run_until_complete" not in functions
 
 
+def is_debugging() -> bool:
+    """Whether some thread is at the prompt of pdb, or of a debugger that is built on it."""
+    return any(_is_at_debugger_prompt(frames) for frames in read_frames().values())
+
+
+def _is_at_debugger_prompt(frames: list[tuple[FrameType, int]]) -> bool:
+    for frame, _ in frames:
+        code = frame.f_code
+        if code.co_name == "interaction" and code.co_filename.endswith(("pdb.py", "debugger.py")):
+            return True
+    return False
+
+
+def _first_stack(stacks: Stacks) -> list[Frame]:
+    return next(iter(stacks.values()), [])
+
+
+def _has_frame(stack: Sequence[Frame], pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(_place(frame)) for frame in stack)
+
+
 def _place(frame: Frame) -> str:
     return f"{frame.file}:{frame.function}"
-
-
-@functools.lru_cache(maxsize=4096)
-def _cause_at(frame: Frame) -> causes.Cause | None:
-    patterns = (
-        (_JOINING, causes.NOT_JOINED),
-        (_STARTING, causes.BACKEND),
-        (_CONNECTING, causes.WORKER),
-        (_BARRIER, causes.PEER),
-        (_COMPILING, causes.COMPILE),
-        (_LIBRARY_SAVING, causes.CHECKPOINT),
-        (_READING, causes.INPUT),
-    )
-    for pattern, cause in patterns:
-        if pattern.search(_place(frame)):
-            return cause
-    if frame.function.endswith("model_fn"):
-        return causes.MODEL_FN
-    calls_a_hook = "monitored_session" in frame.file and (".begin(" in frame.code or ".end(" in frame.code)
-    return (
-        causes.HOOK if calls_a_hook or frame.function in ("after_create_session", "before_run", "after_run") else None
-    )

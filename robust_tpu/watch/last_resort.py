@@ -1,4 +1,4 @@
-"""Ends the process when a StallError cannot. One sentinel process serves all of its watchdogs."""
+"""Ends the process when a StallError cannot. One sentinel process, which runs `sentinel.py`, serves all watchdogs."""
 
 from __future__ import annotations
 
@@ -17,16 +17,23 @@ from ..base.output import log_later
 from ..base.process_tree import python_command, signals_blocked
 from ..errors import EXIT_STALLED
 
-_SIGEV_THREAD = 2
+_SIGEV_THREAD = 2  # Notify by calling a function on a new thread.
+_EVENTFD_BYTES = 8
+_DISARM = Heartbeat(0)  # It has no phase, and so no deadline.
 
 
 class _AsyncRead(ctypes.Structure):
     """Linux's `struct aiocb`, as far as its `sigevent`."""
 
     _fields_ = (
-        *((name, ctypes.c_int) for name in ("descriptor", "operation", "priority")),
-        *((name, ctypes.c_void_p) for name in ("buffer", "size", "argument")),
-        *((name, ctypes.c_int) for name in ("signal", "notify")),
+        ("descriptor", ctypes.c_int),
+        ("operation", ctypes.c_int),
+        ("priority", ctypes.c_int),
+        ("buffer", ctypes.c_void_p),
+        ("size", ctypes.c_void_p),
+        ("argument", ctypes.c_void_p),
+        ("signal", ctypes.c_int),
+        ("notify", ctypes.c_int),
         ("function", ctypes.c_void_p),
         ("rest", ctypes.c_char * 256),
     )
@@ -35,77 +42,108 @@ class _AsyncRead(ctypes.Structure):
 def _open_exit_trigger() -> int:
     """An eventfd, a write to which makes the C library call `_exit(75)`. No Python runs, so a held GIL cannot stop it.
 
-    A signal could not choose the exit code, and cannot kill a container's process 1.
+    It works by an asynchronous read whose completion callback is `_exit`. A signal could not choose the exit code, and
+    cannot kill a container's process 1.
     """
     libc = ctypes.CDLL("librt.so.1")  # It holds aio_read before glibc 2.34, and leads to the rest of libc.
     libc.malloc.restype = ctypes.c_void_p
-    memory = libc.malloc(ctypes.sizeof(_AsyncRead) + 8)  # Never freed: the read outlives the interpreter.
-    trigger, exit_now = libc.eventfd(0, os.O_CLOEXEC), ctypes.cast(libc._exit, ctypes.c_void_p)
+    request_size = ctypes.sizeof(_AsyncRead)
+    # For the request and, after it, the buffer. Never freed: the read outlives the interpreter.
+    memory = libc.malloc(request_size + _EVENTFD_BYTES)
+
+    trigger = libc.eventfd(0, os.O_CLOEXEC)
     if trigger < 0:  # A read that fails would call `_exit` too.
         raise OSError("no eventfd can be opened")
-    read = _AsyncRead(trigger, 0, 0, memory + ctypes.sizeof(_AsyncRead), 8, EXIT_STALLED, 0, _SIGEV_THREAD, exit_now)
-    ctypes.memmove(memory, ctypes.byref(read), ctypes.sizeof(read))
+    request = _AsyncRead(
+        descriptor=trigger,
+        buffer=memory + request_size,
+        size=_EVENTFD_BYTES,
+        notify=_SIGEV_THREAD,
+        function=ctypes.cast(libc._exit, ctypes.c_void_p),
+        argument=EXIT_STALLED,
+    )
+    ctypes.memmove(memory, ctypes.byref(request), request_size)
     libc.aio_read(ctypes.c_void_p(memory))
     return trigger
 
 
 class _LastResort:
+    """This process's end of the connection to its sentinel, which it starts when needed."""
+
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
-        self._descriptors: list[int] = []  # The file for stack dumps and, on Linux, the exit trigger.
-        self._child: int | None = None  # The sentinel, if it is this process's child.
-        self._failed = False
+        self._descriptors: list[int] = []  # For the sentinel: the file for stack dumps and, on Linux, the exit trigger.
+        self._child_pid: int | None = None  # The sentinel's, if it is a child of this process.
+        self._has_failed_to_start = False
 
     def send(self, beat: Heartbeat | None) -> None:
-        """Have the process ended unless another call comes within its `seconds_left`. None cancels that."""
-        if self._socket is not None:
+        """Have the process ended unless another call comes within the beat's `seconds_left`. None cancels that."""
+        if beat is None:
+            self._send_if_connected(_DISARM)
+            if self._child_pid is not None:  # The script may wait for all of its children.
+                self._disconnect()
+            return
+
+        self._send_if_connected(beat)
+        if self._socket is None and not self._has_failed_to_start:
             try:
-                self._socket.send((beat or Heartbeat(0)).encode(), getattr(socket, "MSG_NOSIGNAL", 0))
-            except BlockingIOError:
-                pass
-            except OSError:  # Someone has killed the sentinel.
-                self._close()
-        if beat is None and self._child is not None:
-            self._close()
-        if beat is not None and self._socket is None and not self._failed:
-            try:
-                self._start(beat)
+                self._start_sentinel(beat)
             except (OSError, ValueError, subprocess.SubprocessError) as error:
-                self._failed = True
+                self._has_failed_to_start = True
                 log_later(logging.WARNING, "cannot end a hang in native code in this process: %s", error)
 
-    def forget(self) -> None:
+    def reset_after_fork(self) -> None:
         """A forked child needs a sentinel of its own."""
-        self._descriptors, self._child = [], None
-        self._close()
+        self._descriptors = []
+        self._child_pid = None
+        self._disconnect()
 
-    def _start(self, beat: Heartbeat) -> None:
+    def _send_if_connected(self, beat: Heartbeat) -> None:
+        if self._socket is None:
+            return
+        try:
+            self._socket.send(beat.encode(), getattr(socket, "MSG_NOSIGNAL", 0))
+        except BlockingIOError:  # The sentinel is behind. A later heartbeat makes up for this one.
+            pass
+        except OSError:  # Someone has killed the sentinel.
+            self._disconnect()
+
+    def _start_sentinel(self, first_beat: Heartbeat) -> None:
         if not self._descriptors:
-            with tempfile.TemporaryFile() as dumps:
-                stacks.serve_dumps(stacks.SENTINEL_SIGNAL, os.dup(dumps.fileno()))
-                self._descriptors = [os.dup(dumps.fileno())]
-            self._descriptors += [_open_exit_trigger()] if sys.platform == "linux" else []
-        ours, theirs = socket.socketpair()
-        with theirs, signals_blocked():
-            ours.send(beat.encode())
-            ours.setblocking(False)
+            self._open_descriptors()
+        our_end, sentinels_end = socket.socketpair()
+        with sentinels_end, signals_blocked():
+            our_end.send(first_beat.encode())
+            our_end.setblocking(False)
             command = python_command(f"{__package__}.sentinel", *self._descriptors, flags=["-I", "-S"])
-            pid = subprocess.check_output(
-                command, stdin=theirs.fileno(), pass_fds=self._descriptors, start_new_session=True
+            output = subprocess.check_output(
+                command, stdin=sentinels_end.fileno(), pass_fds=self._descriptors, start_new_session=True
             )
-        self._socket = ours
-        with contextlib.suppress(ChildProcessError):  # It is an orphan, and only process 1 or a subreaper adopts it.
-            os.waitpid(int(pid), os.WNOHANG)
-            self._child = int(pid)
+        self._socket = our_end
 
-    def _close(self) -> None:
+        # The sentinel is an orphan. It is a child of this process only if that is process 1 or a subreaper.
+        pid = int(output)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, os.WNOHANG)
+            self._child_pid = pid
+
+    def _open_descriptors(self) -> None:
+        with tempfile.TemporaryFile() as dumps:
+            stacks.serve_dumps(stacks.SENTINEL_SIGNAL, os.dup(dumps.fileno()))
+            self._descriptors = [os.dup(dumps.fileno())]
+        if sys.platform == "linux":
+            self._descriptors.append(_open_exit_trigger())
+
+    def _disconnect(self) -> None:
+        """Close the socket, which ends the sentinel."""
         with contextlib.suppress(OSError):
             if self._socket is not None:
                 self._socket.close()
-            if self._child is not None:
-                os.waitpid(self._child, 0)
-        self._socket = self._child = None
+            if self._child_pid is not None:
+                os.waitpid(self._child_pid, 0)
+        self._socket = None
+        self._child_pid = None
 
 
 last_resort = _LastResort()
-os.register_at_fork(after_in_child=last_resort.forget)
+os.register_at_fork(after_in_child=last_resort.reset_after_fork)

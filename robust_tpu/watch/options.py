@@ -10,7 +10,12 @@ from ..base import arguments
 from ..base.storage import PathLike
 from ..report import StallReport
 
-STEP_TIMEOUT, STARTUP_TIMEOUT, GRACE, REPORT_EVERY = 600.0, 1800.0, 60.0, 60.0
+# The defaults, in seconds.
+STEP_TIMEOUT = 600.0
+STARTUP_TIMEOUT = 1800.0
+GRACE = 60.0
+REPORT_EVERY = 60.0
+
 AUTO = "auto"
 OnStall = Callable[[StallReport], object]
 StepTimeout = Union[float, str]  # Seconds, or "auto".
@@ -18,7 +23,10 @@ StepTimeout = Union[float, str]  # Seconds, or "auto".
 
 @dataclass
 class Options:
-    """`Watchdog` describes the first six, and `guard_all` or the flags the rest. Durations become plain floats."""
+    """A watchdog's settings, checked on creation. Durations become plain floats.
+
+    `Watchdog` documents the first six, and `guard_all` or the flags of `robust-tpu run` the rest.
+    """
 
     step_timeout: float = STEP_TIMEOUT
     startup_timeout: float = STARTUP_TIMEOUT
@@ -36,11 +44,14 @@ class Options:
 
     def __post_init__(self) -> None:
         if isinstance(self.step_timeout, str) and self.step_timeout == AUTO:
-            self.step_timeout, self.learns_deadlines = STEP_TIMEOUT, True
-        for name in ("step_timeout", "startup_timeout", "report_every"):
-            setattr(self, name, arguments.seconds(name, getattr(self, name)))
+            self.step_timeout = STEP_TIMEOUT
+            self.learns_deadlines = True
+        self.step_timeout = arguments.seconds("step_timeout", self.step_timeout)
+        self.startup_timeout = arguments.seconds("startup_timeout", self.startup_timeout)
+        self.report_every = arguments.seconds("report_every", self.report_every)
         if self.grace is not None:
             self.grace = arguments.seconds("grace", self.grace)
+
         if self.model_dir is not None and not isinstance(self.model_dir, (str, os.PathLike)):
             arguments.refuse(
                 "model_dir", self.model_dir, "must be a folder's path", "For example, pass 'gs://bucket/model'."
@@ -49,14 +60,18 @@ class Options:
             arguments.refuse("on_stall", self.on_stall, "must be callable", "Pass a function that takes the report.")
         if self.require_device is not None:
             self.require_device = arguments.device_type("require_device", self.require_device)
-        self.ignore = [self.ignore] if isinstance(self.ignore, str) else list(self.ignore)
+
+        if isinstance(self.ignore, str):
+            self.ignore = [self.ignore]
+        else:
+            self.ignore = list(self.ignore)
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Options:
-        """From a function's `locals()`, or from parsed flags."""
+        """Pick the options out of a function's `locals()` or parsed flags, by name. Other keys are ignored."""
         return arguments.collect(cls, values)
 
     @property
     def slow_timeout(self) -> float:
-        """For what may take as long as starting up: checkpoints, recovery, the turn of an epoch."""
+        """The timeout of what may take as long as starting up: checkpoints, recovery, the end of an epoch."""
         return max(self.startup_timeout, self.step_timeout)

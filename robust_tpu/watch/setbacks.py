@@ -1,7 +1,7 @@
-"""A failure that the exit code will not show, and the progress that makes it good.
+"""A setback is a failure that the exit code will not show. It stands until the interrupted work makes progress again.
 
-The script may catch a stall of the automatic watch, or lose the thread that trains, and still exit with 0. Progress is
-named by the work that made it: TRAINING for numbered steps, or else such a key as the loop that made a call.
+The script may catch a stall of the automatic watch, or lose the thread that trains, and still exit with 0. Work is
+named by a key: TRAINING for numbered steps, or else such a thing as the loop that made a call.
 """
 
 from __future__ import annotations
@@ -16,25 +16,34 @@ from ..errors import EXIT_STALLED
 from ..report import StallReport
 
 TRAINING = "training"
-NEW_STEPS = 3  # A script may offer a last step number or two on its way out. This many are training.
+_STEPS_THAT_PROVE_TRAINING = 3  # A script may report a last step number or two on its way out.
 
 
 class Setbacks:
+    """Reports this process's setback in its heartbeat, and withdraws it."""
+
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self.awaited: set[Hashable] = set()  # The work whose progress withdraws the setback. Empty if there is none.
-        self._new_steps = 0
+        self._steps_since_setback = 0
         self._this_thread = threading.local()
 
     def report(self, failure: Failure, interrupted: Iterable[Hashable]) -> None:
+        """Report a setback, until training or any of the `interrupted` work makes progress."""
         with heartbeat.lock:
-            self.awaited, self._new_steps = {TRAINING, *interrupted}, 0
+            self.awaited = {TRAINING, *interrupted}
+            self._steps_since_setback = 0
             heartbeat.report_setback(failure)
 
     def report_stall(self, report: StallReport, interrupted: Hashable) -> None:
         summary = failures.shorten(report.summary, failures.LINE_LIMIT)
-        self.report(Failure(summary, ErrorKind.TRANSIENT, exit_code=EXIT_STALLED, cause=report.code), [interrupted])
+        failure = Failure(summary, ErrorKind.TRANSIENT, exit_code=EXIT_STALLED, cause=report.code)
+        self.report(failure, [interrupted])
 
     def note_progress(self, work: Hashable) -> None:
+        """Withdraw the setback, if it awaits `work`."""
         if work in self.awaited:
             with heartbeat.lock:
                 self.awaited = set()
@@ -42,20 +51,17 @@ class Setbacks:
 
     def note_new_step(self) -> None:
         """The step number has changed, perhaps only for a last save."""
-        self._new_steps += 1
-        if self._new_steps >= NEW_STEPS:
+        self._steps_since_setback += 1
+        if self._steps_since_setback >= _STEPS_THAT_PROVE_TRAINING:
             self.note_progress(TRAINING)
 
     def note_trainer(self, work: Hashable) -> None:
-        """This thread makes the steps of `work`."""
+        """The current thread makes the steps of `work`."""
         self._this_thread.work = work
 
     def work_of_this_thread(self) -> Hashable:
-        """None unless it has trained."""
+        """None unless the current thread has trained."""
         return getattr(self._this_thread, "work", None)
-
-    def forget(self) -> None:
-        vars(self).update(vars(Setbacks()))
 
 
 setbacks = Setbacks()

@@ -1,18 +1,21 @@
-"""Reporting a run that is busy, or returns, without doing what it was asked to do."""
+"""The warnings and errors for a run that is busy, or returns, without doing what it was asked to do."""
 
 from __future__ import annotations
 
 from ..base.output import log
 from ..errors import TrainingError
 
-_INPUT_FIX = "Check the file pattern, any filter, and that the data fills one batch."
-
 
 def input_ended(step: int, target: int | None, made_none: bool) -> None:
-    """The input ran out at `step`, on the way to `target` if there is one."""
-    where = f"at step {step}" + ("" if target is None else f" of {target}")
+    """The input ran out at `step`. Raise if the run has made no step, and warn if it is short of its `target`."""
+    where = f"at step {step}"
+    if target is not None:
+        where += f" of {target}"
     if made_none:
-        raise TrainingError(f"training made no step: the input ended {where}, before its first batch. {_INPUT_FIX}")
+        raise TrainingError(
+            f"training made no step: the input ended {where}, before its first batch. "
+            "Check the file pattern, any filter, and that the data fills one batch."
+        )
     if target is not None and step < target:
         log.warning("the input ended %s, so training is incomplete. Add repeat(), or more epochs.", where)
 
@@ -22,6 +25,9 @@ def nothing_to_do(why: str) -> None:
 
 
 def endless_evaluation(argument: str) -> None:
-    """A callback may yet stop it, so this is not an error. Its batches count as no progress."""
-    text = "this evaluation has no end: its dataset repeats forever, and %s is not given."
-    log.warning(text + " Pass that, or remove repeat(). It gets startup_timeout in all.", argument)
+    """Only a warning, since a callback may yet stop the evaluation. Its batches count as no progress."""
+    log.warning(
+        "this evaluation has no end: its dataset repeats forever, and %s is not given. "
+        "Pass that, or remove repeat(). It gets startup_timeout in all.",
+        argument,
+    )

@@ -15,8 +15,8 @@ import pytest
 from robust_tpu import StallError
 from robust_tpu.base.deadline import AwakeClock
 from robust_tpu.watch import escalation, monitor
+from robust_tpu.watch.escalation import MAX_STALLS, Streak
 from robust_tpu.watch.options import Options
-from robust_tpu.watch.streak import MAX_STALLS, Streak
 
 pytestmark = pytest.mark.stacks("estimator")
 
@@ -195,7 +195,7 @@ def current(monkeypatch):
     monkeypatch.setattr(escalation, "exit_at_once", lambda code: setattr(current.program, "ended", True))
     monkeypatch.setattr(monitor, "thread_stacks", lambda *_: {})
     monkeypatch.delattr("sys.last_value", raising=False)
-    silenced = "Monitor._publish Pace.report reporting.start reporting.finish escalation.log_later"
+    silenced = "Monitor._publish Pace.log_if_due reporting.start reporting.finish escalation.log_later"
     for name in [*silenced.split(), "interrupt.interrupt", "interrupt.withdraw", "interrupt.prepare_this_thread"]:
         monkeypatch.setattr(f"robust_tpu.watch.monitor.{name}", lambda *_: None)
     return current

@@ -5,10 +5,10 @@ import math
 from hypothesis import given, strategies as st
 
 from robust_tpu.base.deadline import AwakeClock
+from robust_tpu.watch.escalation import Streak
 from robust_tpu.watch.observers import AnnouncedDeadline
 from robust_tpu.watch.options import Options
 from robust_tpu.watch.pace import Pace
-from robust_tpu.watch.streak import Streak
 from robust_tpu.watch.timers import FIRST_STEP, Timers
 
 MAIN, OTHER = 1, 2
