@@ -55,7 +55,7 @@ class Problem:
     value: Any
     rule: str
     fix: str
-    severity: str = "error"  # or "warning"
+    severity: str = "error"
 
     def __str__(self) -> str:
         return f"{self.field}={self.value!r}: {self.rule.rstrip('.')}. {self.fix} [{self.code}]"
@@ -86,7 +86,8 @@ class ConfigError(RobustTPUError, ValueError):
 
     def __str__(self) -> str:
         count = len(self.problems)
-        return "\n  ".join([f"{count} problem{'' if count == 1 else 's'}", *map(str, self.problems)])
+        heading = "1 problem" if count == 1 else f"{count} problems"
+        return "\n  ".join([heading, *map(str, self.problems)])
 
 
 class MissingExtraError(RobustTPUError, ImportError):

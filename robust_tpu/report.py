@@ -15,7 +15,8 @@ from .units import format_seconds
 
 FORMAT_VERSION = 1
 _FRAMES_ON_SCREEN = 5
-_PLUMBING = (os.path.dirname(__file__) + os.sep, f"robust_tpu{os.sep}", threading.__file__)
+# How the frames that tell a user nothing begin: ours, and those of `threading`.
+_INTERNAL_FRAMES = (os.path.dirname(__file__) + os.sep, f"robust_tpu{os.sep}", threading.__file__)
 
 
 @dataclass
@@ -59,7 +60,8 @@ class StallReport:
     @property
     def headline(self) -> str:
         """The idle time, the phase and the deadline, on one line."""
-        idle, deadline = format_seconds(self.idle_seconds), format_seconds(self.deadline_seconds)
+        idle = format_seconds(self.idle_seconds)
+        deadline = format_seconds(self.deadline_seconds)
         return f"no progress for {idle} in phase '{self.phase}' (deadline {deadline})"
 
     @property
@@ -86,8 +88,10 @@ class StallReport:
         }
         lines = [self.headline]
         lines += [f"  {name}: {value}" for name, value in rows.items() if value]
-        for thread, frames in list(self.stacks.items())[:1]:
-            lines += [f"  stack of {thread}:", *(f"    {frame}" for frame in relevant_frames(frames))]
+        if self.stacks:
+            first_thread = next(iter(self.stacks))
+            lines.append(f"  stack of {first_thread}:")
+            lines += [f"    {frame}" for frame in relevant_frames(self.stacks[first_thread])]
         return "\n".join(lines)
 
     def _describe_step(self) -> str | None:
@@ -103,5 +107,12 @@ class StallReport:
 
 def relevant_frames(frames: list[str]) -> list[str]:
     """The last few frames, without our own, and with only the innermost of consecutive frames in one file."""
-    runs = itertools.groupby((f for f in frames if not f.startswith(_PLUMBING)), key=lambda f: f.partition(".py:")[0])
-    return [list(run)[-1] for _, run in runs][-_FRAMES_ON_SCREEN:]
+    external = [frame for frame in frames if not frame.startswith(_INTERNAL_FRAMES)]
+    innermost_of_each_file = []
+    for _, same_file in itertools.groupby(external, key=_file_of):
+        innermost_of_each_file.append(list(same_file)[-1])
+    return innermost_of_each_file[-_FRAMES_ON_SCREEN:]
+
+
+def _file_of(frame: str) -> str:
+    return frame.partition(".py:")[0]

@@ -14,7 +14,9 @@ def format_seconds(seconds: float) -> str:
     if seconds == float("inf"):
         return "no limit"
     minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    if minutes < 60:
+        return f"{minutes} min {rest} s"
+    return f"{minutes // 60} h {minutes % 60} min"
 
 
 def format_amount(amount: float, unit: str) -> str:
@@ -27,4 +29,6 @@ def format_amount(amount: float, unit: str) -> str:
         for power, name in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
             if amount >= 2**power:
                 return f"{amount / 2**power:.1f} {name}"
-    return f"{amount:.2g} {unit}" if amount < 10 else f"{amount:,.0f} {unit}"
+    if amount < 10:
+        return f"{amount:.2g} {unit}"
+    return f"{amount:,.0f} {unit}"

@@ -13,24 +13,28 @@ DEVICE_TYPES = ("GPU", "TPU")
 
 
 def refuse(field: str, value: Any, rule: str, fix: str) -> NoReturn:
+    """Raise a ConfigError that says what is wrong with the argument (`rule`), and what to do (`fix`)."""
     raise ConfigError([Problem("bad-argument", field, value, rule, fix)])
 
 
 def collect(cls: Callable[..., T], values: Mapping[str, Any]) -> T:
     """A dataclass made of those of `values` that are its fields: a function's `locals()`, or parsed flags."""
-    return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values})  # type: ignore[arg-type]
+    names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    return cls(**{name: values[name] for name in names if name in values})
 
 
 def seconds(field: str, value: Any) -> float:
     """`value` as a positive duration. Infinity is allowed."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and float(value) > 0):
         refuse(field, value, "must be a number of seconds above 0", "For example, pass 600.")
     return float(value)
 
 
 def integer(field: str, value: Any, *, minimum: int = 1) -> int:
     """`value` as an int of at least `minimum`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_integer or int(value) < minimum:
         refuse(field, value, f"must be an integer of at least {minimum}", f"Pass {minimum} or more.")
     return int(value)
 
@@ -44,6 +48,7 @@ def format_version(what: str, found: object, known: int) -> None:
 
 def device_type(field: str, value: Any) -> str:
     """`value` as "GPU" or "TPU"."""
-    if str(value).upper() not in DEVICE_TYPES:
+    name = str(value).upper()
+    if name not in DEVICE_TYPES:
         refuse(field, value, "not an accelerator", 'Pass "GPU" or "TPU".')
-    return str(value).upper()
+    return name

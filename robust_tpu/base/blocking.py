@@ -29,6 +29,7 @@ class CallThread:
     """A reusable daemon thread that makes calls for one waiting caller."""
 
     def __init__(self, name: str) -> None:
+        # Plain tuples, because each step may be a call: a function and its arguments, and then a result and an error.
         self._calls: queue.SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...]] | None] = queue.SimpleQueue()
         self._outcomes: list[tuple[Any, BaseException | None]] = []
         # Released once for each outcome. SimpleQueue.get would not do: before Python 3.13, it waits forever if its
@@ -38,7 +39,7 @@ class CallThread:
         self._thread = threads.Thread(target=self._serve, name=f"robust_tpu {name}", daemon=True)
         self._thread.start()
         self.ident = self._thread.ident or 0
-        self.busy = False
+        self.busy = False  # A call has been started, and its outcome has not been taken.
 
     def call(self, function: Callable[..., T], check: Callable[[], None], *args: Any) -> T:
         """Return `function(*args)`, calling `check` often meanwhile. If that raises, the thread stays `busy`."""
@@ -51,6 +52,7 @@ class CallThread:
         self._calls.put((function, args))
 
     def wait(self, check: Callable[[], None] = lambda: None) -> Any:
+        """The second half of `call`."""
         while not self._finished.acquire(timeout=POLL_SECONDS):
             check()
         result, error = self._outcomes.pop()
@@ -65,7 +67,10 @@ class CallThread:
     def close(self, patience: float = 0.0) -> None:
         """End the thread, giving a call in progress `patience` seconds."""
         self._calls.put(None)
-        self._thread.join(patience if self.busy else None)
+        if self.busy:
+            self._thread.join(patience)
+        else:
+            self._thread.join()
         if self._thread.is_alive():
             _abandoned.add(self._thread)
 
@@ -88,7 +93,8 @@ def call_with_deadline(
 
     def check() -> None:
         if deadline.expired:
-            raise StallError(cause.report(phase, deadline.idle, deadline.timeout, thread_stacks(thread.ident)))
+            report = cause.report(phase, deadline.idle, deadline.timeout, thread_stacks(thread.ident))
+            raise StallError(report)
 
     with contextlib.closing(thread):
         return thread.call(function, check)
@@ -98,8 +104,10 @@ def returns_within(function: Callable[[], object], seconds: float) -> bool:
     """Whether `function()` returns or raises in time."""
     try:
         call_with_deadline(function, seconds, phase="probe")
-    except Exception as error:
-        return not isinstance(error, StallError)
+    except StallError:
+        return False
+    except Exception:
+        return True
     return True
 
 

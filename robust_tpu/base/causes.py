@@ -1,4 +1,4 @@
-"""Every cause of a stall. Programs use the code. Neither it nor the text ever changes."""
+"""Every cause of a stall. Programs rely on the codes and the texts, so neither ever changes."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from .stacks import Stacks
 
 
 class Cause(NamedTuple):
+    """Why work has stalled: a name for programs, a few words for people, and what to try."""
+
     code: str
     text: str
     advice: str
 
     def report(self, phase: str, idle: float, deadline: float, stacks: Stacks, **fields: Any) -> StallReport:
-        lines = {thread: [str(frame) for frame in stack] for thread, stack in stacks.items()}
+        """A report of a stall with this cause. `fields` are further fields of StallReport."""
+        lines = {thread: list(map(str, stack)) for thread, stack in stacks.items()}
         return StallReport(phase, idle, deadline, self.text, self.advice, stacks=lines, code=self.code, **fields)
 
 

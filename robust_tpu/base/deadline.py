@@ -16,8 +16,10 @@ class AwakeClock:
     """
 
     def __init__(self, max_gap: float = 1.0, source: Clock = time.monotonic) -> None:
-        self._max_gap, self._source = max_gap, source
-        self._reading = source(), 0.0  # One tuple, so that threads need no lock.
+        self._max_gap = max_gap
+        self._source = source
+        # The source's time and the seconds awake, at the last reading. One tuple, so that threads need no lock.
+        self._reading = (source(), 0.0)
         self.paused = False
 
     def __call__(self) -> float:
@@ -25,7 +27,7 @@ class AwakeClock:
         now = self._source()
         if not self.paused:
             awake += min(now - read_at, self._max_gap)
-        self._reading = now, awake
+        self._reading = (now, awake)
         return awake
 
 

@@ -24,10 +24,16 @@ _TRANSIENT_TYPE = re.compile(
 )
 _TRANSIENT_ERRNOS = {errno.EIO, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENOTCONN}
 TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
+_STATUS_ATTRIBUTES = ("code", "status", "status_code")
+# The messages of our own errors that `transient` has marked lately.
+_transient_messages: collections.deque[str] = collections.deque(maxlen=16)
+
+# Parts of TensorFlow's messages.
+_NODE_TAG = re.compile(r"\{\{.*?\}\} ?")
 _STACK_LINE = re.compile(r'\s*File ".*", line \d+|\s+\S+\.py:\d+ ')
-_NOISE = re.compile(r"\[\[|Detected at|Node: |Graph execution error|in (user|converted) code|Traceback|\d+ (succ|der)")
 _NESTED_ERROR = re.compile(r"[\w.]*(Error|Exception): ")
-_marked: collections.deque[str] = collections.deque(maxlen=16)
+_MESSAGE_LINE = re.compile(r"\S|\s+\(\d\) ")  # Not indented, or else one of several numbered errors.
+_NOISE = re.compile(r"\[\[|Detected at|Node: |Graph execution error|in (user|converted) code|Traceback|\d+ (succ|der)")
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -36,16 +42,43 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if error.__cause__:
+            error = error.__cause__
+        elif error.__suppress_context__:
+            return
+        else:
+            error = error.__context__
 
 
 def is_transient(error: BaseException) -> bool:
     """Whether the network, the storage or a lost worker is at fault, so that another try may succeed."""
-    for link in chain(error):
-        if isinstance(link, RobustTPUError) and link.exit_code == EXIT_STALLED:
-            return True
-        if not isinstance(link, RobustTPUError) and _is_transient_itself(link):
-            return True
+    return any(_is_transient_itself(link) for link in chain(error))
+
+
+def _is_transient_itself(error: BaseException) -> bool:
+    if isinstance(error, RobustTPUError):
+        return error.exit_code == EXIT_STALLED
+    if _has_transient_http_status(error):
+        return True
+    if any(_TRANSIENT_TYPE.search(parent.__name__) for parent in type(error).__mro__):
+        return True
+    if isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS:
+        return True
+    text = str(error)
+    if error_texts.TRANSIENT.search(text):
+        return True
+    # TensorFlow passes on only the text of an error in a dataset's generator.
+    return any(message in text for message in _transient_messages)
+
+
+def _has_transient_http_status(error: BaseException) -> bool:
+    """Attributes are read statically, so that no property of another library's error runs."""
+    response = getattr_static(error, "response", None)
+    for owner in (error, response):
+        for name in _STATUS_ATTRIBUTES:
+            status = getattr_static(owner, name, None)
+            if isinstance(status, int) and status in TRANSIENT_STATUSES:
+                return True
     return False
 
 
@@ -53,39 +86,66 @@ def transient(error: E, because: BaseException | None = None) -> E:
     """Give one of our errors the exit code of a transient one: always, or only if `because` is transient."""
     if because is None or is_transient(because):
         error.exit_code = EXIT_STALLED
-        _marked.append(str(error))
+        _transient_messages.append(str(error))
     return error
 
 
 def plain_message(error: BaseException) -> str:
     """The message on one line, without the stacks and node names that TensorFlow puts in it."""
-    message = getattr(error, "message", None) if type(error).__module__.startswith("tensorflow") else None
-    lines = re.sub(r"\{\{.*?\}\} ?", "", message if isinstance(message, str) else str(error)).splitlines()
-    if any(map(_STACK_LINE.match, lines)):
-        nested = [line for line in lines if _NESTED_ERROR.match(line.lstrip())]
-        lines = nested[-1:] or [line for line in lines if re.match(r"\S|\s+\(\d\) ", line)] or lines[-1:]
+    lines = _NODE_TAG.sub("", _message_of(error)).splitlines()
+    if any(_STACK_LINE.match(line) for line in lines):
+        lines = _without_stacks(lines)
     text = " ".join(line for line in lines if not _NOISE.match(line.strip()))
     return printable(text)
 
 
+def _message_of(error: BaseException) -> str:
+    if type(error).__module__.startswith("tensorflow"):
+        message = getattr(error, "message", None)
+        if isinstance(message, str):
+            return message
+    return str(error)
+
+
+def _without_stacks(lines: list[str]) -> list[str]:
+    """Of a message that holds a traceback, the lines that say what went wrong."""
+    nested_errors = [line for line in lines if _NESTED_ERROR.match(line.lstrip())]
+    if nested_errors:
+        return nested_errors[-1:]
+    message_lines = [line for line in lines if _MESSAGE_LINE.match(line)]
+    return message_lines or lines[-1:]
+
+
 def printable(text: str) -> str:
     """The text on one line, with no character that a terminal would obey."""
-    return " ".join("".join(character if character.isprintable() else " " for character in text).split())
+    if not text.isprintable():
+        unprintable = {ord(character): " " for character in set(text) if not character.isprintable()}
+        text = text.translate(unprintable)
+    return " ".join(text.split())
 
 
 def summary_line(error: BaseException) -> str:
     """The error's type and message. A long one loses its middle, since the reason often comes last."""
-    words, name = plain_message(error), type(error).__name__
-    return shorten(words if words.startswith(f"{name}: ") else f"{name}: {words}".rstrip(": "), LINE_LIMIT)
+    line = plain_message(error)
+    prefix = f"{type(error).__name__}: "
+    if not line.startswith(prefix):
+        line = (prefix + line).rstrip(": ")
+    return shorten(line, LINE_LIMIT)
 
 
 def why_it_failed(error: BaseException) -> str:
-    return error.report.cause if isinstance(error, StallError) else summary_line(error)
+    """A stall's cause, or the summary of any other error."""
+    if isinstance(error, StallError):
+        return error.report.cause
+    return summary_line(error)
 
 
 def shorten(text: str, limit: int) -> str:
+    """The text, without its middle if it is longer than `limit`."""
+    if len(text) <= limit:
+        return text
     half = (limit - len(" ... ")) // 2
-    return text if len(text) <= limit else f"{text[:half]} ... {text[-half:]}"
+    return f"{text[:half]} ... {text[-half:]}"
 
 
 def exit_at_once(code: int) -> None:
@@ -94,16 +154,3 @@ def exit_at_once(code: int) -> None:
         with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be None, or closed.
             stream.flush()
     os._exit(code)
-
-
-def _is_transient_itself(error: BaseException) -> bool:
-    owners = (error, getattr_static(error, "response", None))
-    statuses = [getattr_static(owner, name, None) for owner in owners for name in ("code", "status", "status_code")]
-    return (
-        any(_TRANSIENT_TYPE.search(parent.__name__) for parent in type(error).__mro__)
-        or (isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS)
-        or any(isinstance(status, int) and status in TRANSIENT_STATUSES for status in statuses)
-        or error_texts.TRANSIENT.search(str(error)) is not None
-        # Of an error in a dataset's generator, TensorFlow passes on only the text.
-        or any(text in str(error) for text in _marked)
-    )

@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from .messages import Failure, Heartbeat, Losses, Saving
 
-# Also guards the watchdogs. A fork waits for it, so no child inherits it locked.
+# Guards the heartbeat, and also the watchdogs. A fork waits for it, so no child inherits it locked.
 lock = threading.RLock()
 # Each is called under the lock, and must not block.
 subscribers: list[Callable[[Heartbeat], None]] = []
@@ -22,18 +22,21 @@ def current() -> Heartbeat:
 
 
 def report_liveness(active: bool = False, **fields: Any) -> None:
-    """`active` counts as a sign of life."""
+    """Change some fields of the Liveness. `active` counts as a sign of life."""
     with lock:
         liveness = _current.liveness
-        _send(liveness=liveness._replace(activity=liveness.activity + active, **fields))
+        activity = liveness.activity + 1 if active else liveness.activity
+        _send(liveness=liveness._replace(activity=activity, **fields))
 
 
 def report_lifecycle(**fields: Any) -> None:
+    """Change some fields of the Lifecycle."""
     with lock:
         _send(lifecycle=_current.lifecycle._replace(**fields))
 
 
 def report_training_from(step: int, is_inferred: bool = False) -> None:
+    """Training begins, or begins again, at `step`."""
     with lock:
         report_lifecycle(trained=False)
         report_liveness(first_step=step, step=step, step_is_inferred=is_inferred)
@@ -44,7 +47,7 @@ def report_failure(failure: Failure) -> None:
 
 
 def report_setback(setback: Failure | None) -> None:
-    """None withdraws it."""
+    """None withdraws the setback."""
     _send(setback=setback)
 
 
@@ -69,10 +72,10 @@ def _send(**parts: Any) -> None:
             send(_current)
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     global _current
     _current = Heartbeat(os.getpid())
     lock.release()
 
 
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_start_afresh)
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_reset_after_fork)

@@ -8,6 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Callable
 
+# The callbacks that are yet to be made, by the module's name.
 _before: dict[str, list[Callable[[], object]]] = {}
 _after: dict[str, list[Callable[[ModuleType], object]]] = {}
 
@@ -41,17 +42,26 @@ class _Finder:
         self._finding: set[str] = set()  # Another library's hook may ask every finder too, and so come back here.
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name in self._finding or not (name in _before or name in _after):
+        has_callbacks = name in _before or name in _after
+        if not has_callbacks or name in self._finding:
             return None
         self._finding.add(name)
         try:
-            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            spec: Any = next(filter(None, specs), None)
+            spec = _ask_every_finder(name, path, target)
         finally:
             self._finding.discard(name)
         if spec is not None:
             spec.loader = _Loader(spec)
         return spec
+
+
+def _ask_every_finder(name: str, path: Any, target: ModuleType | None) -> Any:
+    for finder in sys.meta_path:
+        if hasattr(finder, "find_spec"):
+            spec = finder.find_spec(name, path, target)
+            if spec is not None:
+                return spec
+    return None
 
 
 class _Loader:
@@ -67,7 +77,8 @@ class _Loader:
     def create_module(self, spec: Any) -> ModuleType:
         for callback in _before.pop(spec.name, []):  # Here, because creating an extension module executes it.
             callback()
-        stand_in, spec.loader = spec.loader, self._real
+        stand_in = spec.loader
+        spec.loader = self._real
         module = importlib.util.module_from_spec(spec)
         self._real = module.__loader__  # A namespace package gets its loader only now.
         spec.loader = stand_in

@@ -18,9 +18,13 @@ def choose(names: Iterable[str]) -> str | None:
     'learning/loss'
     """
     candidates = [name for name in names if not is_of_evaluation(name)]
-    plain = [name for name in candidates if is_plain(name)]
-    qualified = [name for name in candidates if _words(name)[-1:] == ["loss"]]
-    return next(iter(plain + qualified), None)
+    for name in candidates:
+        if is_plain(name):
+            return name
+    for name in candidates:
+        if _words(name)[-1:] == ["loss"]:
+            return name
+    return None
 
 
 def is_plain(name: str) -> bool:
@@ -38,7 +42,9 @@ def is_of_evaluation(name: str) -> bool:
 
 
 def describe_nan(step: int | None) -> str:
-    return "the loss is NaN" if step is None else f"the loss is NaN at step {step}"
+    if step is None:
+        return "the loss is NaN"
+    return f"the loss is NaN at step {step}"
 
 
 def _words(name: str) -> list[str]:

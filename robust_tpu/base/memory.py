@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from pathlib import Path
 
@@ -12,36 +11,45 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def free_bytes() -> int:
-    """Within the limit of any container, too. Cached files count as free."""
+    """The memory that is available on the host, and within any container's limit. Cached files count as free."""
     return min([psutil.virtual_memory().available, *_room_in_cgroups()])
 
 
 def oom_kills() -> int:
     """How many processes Linux has killed for lack of memory since it booted."""
-    return _figure(Path("/proc/vmstat"), r"^oom_kill (\d+)") or 0
+    return _read_number(Path("/proc/vmstat"), r"^oom_kill (\d+)") or 0
 
 
 def _room_in_cgroups() -> list[int]:
+    """The bytes left under each cgroup's limit. Each figure has one name in version 2, and another in version 1."""
     room = []
     for folder in _own_cgroups():
-        limit = _figure(folder / "memory.max", r"(\d+)") or _figure(folder / "memory.limit_in_bytes", r"(\d+)")
+        limit = _read_number(folder / "memory.max") or _read_number(folder / "memory.limit_in_bytes")
         if limit is not None:
-            room.append(limit - (_figure(folder / "memory.stat", r"^(?:anon|total_rss) (\d+)") or 0))
+            used = _read_number(folder / "memory.stat", r"^(?:anon|total_rss) (\d+)") or 0
+            room.append(limit - used)
     return room
 
 
 def _own_cgroups() -> list[Path]:
-    """This process's group and those above it, in either version of the hierarchy."""
-    groups = re.findall(r"^\d+:(memory|):/(.*)", _text(Path("/proc/self/cgroup")), re.MULTILINE)
-    return [_CGROUPS / root / part for root, path in groups for part in (Path(path), *Path(path).parents)]
+    """The folders of this process's cgroup and those above it, in either version of the hierarchy."""
+    memberships = _read_text(Path("/proc/self/cgroup"))
+    folders = []
+    for controller, path in re.findall(r"^\d+:(memory|):/(.*)", memberships, re.MULTILINE):
+        for group in (Path(path), *Path(path).parents):
+            folders.append(_CGROUPS / controller / group)
+    return folders
 
 
-def _figure(file: Path, pattern: str) -> int | None:
-    match = re.search(pattern, _text(file), re.MULTILINE)
-    return int(match[1]) if match else None
+def _read_number(file: Path, pattern: str = r"(\d+)") -> int | None:
+    match = re.search(pattern, _read_text(file), re.MULTILINE)
+    if match is None:
+        return None
+    return int(match[1])
 
 
-def _text(file: Path) -> str:
-    with contextlib.suppress(OSError):
+def _read_text(file: Path) -> str:
+    try:
         return file.read_text()
-    return ""
+    except OSError:
+        return ""

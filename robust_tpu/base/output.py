@@ -16,21 +16,23 @@ from typing import Any, Callable
 from . import threads
 
 log = logging.getLogger("robust_tpu")
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # All but tabs and line ends.
+# Characters that a terminal would obey, except for tabs and line ends.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def _add_source(record: logging.LogRecord) -> bool:
+def _add_logger_name(record: logging.LogRecord) -> bool:
     """If logging is not configured, Python prints the bare message, which would not say where it comes from."""
     if not log.hasHandlers():
         record.msg = f"{log.name}: {record.msg}"
     return True
 
 
-def _disarm_text(record: logging.LogRecord) -> bool:
+def _remove_control_characters(record: logging.LogRecord) -> bool:
     """A job's errors and file names appear in our lines, and a terminal must not obey them."""
     message = record.getMessage()
     if _CONTROL.search(message):
-        record.msg, record.args = _CONTROL.sub(" ", message), ()
+        record.msg = _CONTROL.sub(" ", message)
+        record.args = ()
     return True
 
 
@@ -42,8 +44,9 @@ class WarnOnce:
 
     def __call__(self, warning: str, key: object = None, level: int = logging.WARNING) -> None:
         """Warnings with the same `key` count as one."""
-        if (key or warning) not in self._logged:
-            self._logged.add(key or warning)
+        key = key or warning
+        if key not in self._logged:
+            self._logged.add(key)
             log.log(level, "%s", warning)
 
 
@@ -54,22 +57,18 @@ class Outbox:
         self.clear()
 
     def clear(self) -> None:
+        """Drop the calls, the thread and the lock, as a forked child must."""
         self._lock = threading.RLock()
         self._calls: collections.deque[Callable[[], object]] = collections.deque(maxlen=1000)
         self._thread: threading.Thread | None = None
 
     def put(self, function: Callable[..., object], *args: Any) -> None:
+        """Have `function(*args)` called soon."""
         with self._lock:
             self._calls.append(lambda: function(*args))
-            if self._thread is not None:
-                return
-            self._thread = threads.Thread(target=self._drain, name="robust_tpu output", daemon=True)
-            try:
-                self._thread.start()
-                return
-            except RuntimeError:  # No thread can be had, and a call that is made late is better than a lost one.
-                self._thread = None
-        self._drain()
+            has_thread = self._thread is not None or self._try_to_start_thread()
+        if not has_thread:  # A call that holds up this thread is better than a lost one.
+            self._drain()
 
     def flush(self, seconds: float) -> bool:
         """Whether all calls are made within `seconds`."""
@@ -78,6 +77,15 @@ class Outbox:
         if thread is not None:
             thread.join(seconds)
         return self._thread is None
+
+    def _try_to_start_thread(self) -> bool:
+        self._thread = threads.Thread(target=self._drain, name="robust_tpu output", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._thread = None
+            return False
+        return True
 
     def _drain(self) -> None:
         while True:
@@ -89,7 +97,7 @@ class Outbox:
             try:
                 call()
             except (Exception, SystemExit) as error:
-                if self is not logs:
+                if self is not logs:  # A failure to log cannot be logged.
                     log_later(logging.ERROR, "could not report progress; the work continues", error=error)
 
 
@@ -115,6 +123,6 @@ def _abandon_blocked_handlers() -> None:
 
 
 logs = Outbox()
-log.addFilter(_add_source)
-log.addFilter(_disarm_text)
+log.addFilter(_add_logger_name)
+log.addFilter(_remove_control_characters)
 os.register_at_fork(after_in_child=logs.clear)

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import functools
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 _INHERITED = object()
+
+
+class _Replaced(NamedTuple):
+    target: Any
+    name: str
+    own_value: Any  # _INHERITED if the attribute was not the target's own.
 
 
 class Patches:
     """Replacements that last until `undo`, or to the end of `with`."""
 
     def __init__(self) -> None:
-        self._replaced: list[tuple[Any, str, Any]] = []
+        self._replaced: list[_Replaced] = []
 
     def __enter__(self) -> Patches:
         return self
@@ -22,10 +28,11 @@ class Patches:
         self.undo()
 
     def replace(self, target: Any, **attributes: Any) -> Patches:
-        """An attribute that does not exist is an AttributeError, so a name that has moved is noticed."""
+        """Set attributes of `target`. Each must exist, so that a name that the library has moved is noticed."""
         for name, value in attributes.items():
-            getattr(target, name)
-            self._replaced.append((target, name, vars(target).get(name, _INHERITED)))
+            getattr(target, name)  # Raises an AttributeError if there is no such attribute.
+            own_value = vars(target).get(name, _INHERITED)
+            self._replaced.append(_Replaced(target, name, own_value))
             setattr(target, name, value)
         return self
 
@@ -51,10 +58,10 @@ class Patches:
 def at_script_end(callback: Callable[[], None]) -> None:
     """Call `callback()` before Python waits for threads and runs the exit handlers. `atexit` would be too late."""
 
-    def shut_down(stock: Callable[[], None]) -> None:
+    def shut_down(original: Callable[[], None]) -> None:
         try:
             callback()
         finally:
-            stock()
+            original()
 
     Patches().wrap(threading, "_shutdown", shut_down)

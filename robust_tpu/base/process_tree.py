@@ -10,7 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import psutil
 
@@ -19,13 +19,27 @@ from . import arguments
 from .deadline import Deadline, wait_until
 from .output import log
 
-_REAPER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "reaper.py")
+_THIS_FOLDER = os.path.dirname(os.path.abspath(__file__))
+_REAPER = os.path.join(_THIS_FOLDER, "reaper.py")
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(_THIS_FOLDER))
 # What schedulers send before a time limit, often to every process of the job.
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU, signal.SIGURG)
 
 
+class Usage(NamedTuple):
+    """What the living processes of a tree use."""
+
+    cpu_seconds: float
+    stopped_pids: list[int]  # The processes that a signal has stopped.
+    memory_bytes: int
+
+
+def _never() -> bool:
+    return False
+
+
 class ProcessTree:
-    """Starts `command` in a session of its own, under a reaper. `env` is added to the environment.
+    """Starts `command` in a session of its own, under `reaper.py`. `env` is added to the environment.
 
     Nothing of the tree outlives `close` or this process, and neither does the folder `scratch`.
     """
@@ -38,7 +52,8 @@ class ProcessTree:
             # Inherited descriptors stay open, for arguments such as the shell's <(...).
             self._reaper = subprocess.Popen(reaper, close_fds=False, start_new_session=True)
         self._messages = self._socket.makefile("rb", buffering=0)
-        self._code: int | None = None
+        self._exit_code: int | None = None
+
         self._send(command=list(command), env={**os.environ, **env}, scratch=scratch, blocked_signals=blocked_before)
         answer = self._receive()
         self.pid: int = answer.get("pid", 0)
@@ -49,34 +64,41 @@ class ProcessTree:
 
     def wait(self, seconds: float | None) -> int | None:
         """The command's exit code, negative for a signal, or None if it still runs after `seconds`."""
-        if self._code is None and select.select([self._socket], [], [], seconds)[0]:
-            self._code = self._receive().get("code")
-            if self._code is None:  # Someone killed the reaper.
+        if self._exit_code is not None:
+            return self._exit_code
+        readable, _, _ = select.select([self._socket], [], [], seconds)
+        if readable:
+            self._exit_code = self._receive().get("code")
+            if self._exit_code is None:  # Someone killed the reaper.
                 self.signal_group(signal.SIGKILL)
-                self._code = -signal.SIGKILL
-        return self._code
+                self._exit_code = -signal.SIGKILL
+        return self._exit_code
 
     def members(self) -> list[psutil.Process]:
         """The processes that are still alive."""
-        with contextlib.suppress(psutil.Error):
-            return [process for process in psutil.Process(self._reaper.pid).children(True) if is_alive(process.pid)]
-        return []
+        try:
+            descendants = psutil.Process(self._reaper.pid).children(recursive=True)
+        except psutil.Error:
+            return []
+        return [process for process in descendants if is_alive(process.pid)]
 
-    def usage(self) -> tuple[float, list[int], int]:
-        """The processes' seconds of CPU, the ids of those that a signal has stopped, and their bytes of memory."""
-        seconds, stopped, memory = 0.0, [], 0
+    def usage(self) -> Usage:
+        cpu_seconds = 0.0
+        stopped_pids = []
+        memory_bytes = 0
         for process in self.members():
             with contextlib.suppress(psutil.Error):
-                seconds += sum(process.cpu_times()[:4])
-                memory += process.memory_info().rss
+                cpu_seconds += sum(process.cpu_times()[:4])  # User and system time, and those of ended children.
+                memory_bytes += process.memory_info().rss
                 if process.status() == psutil.STATUS_STOPPED:
-                    stopped.append(process.pid)
-        return seconds, stopped, memory
+                    stopped_pids.append(process.pid)
+        return Usage(cpu_seconds, stopped_pids, memory_bytes)
 
     def forward(self, number: int, to_group: bool) -> None:
         """Pass on a signal that this process has got, unless the command has got it from the same sender."""
+        target = -self.pid if to_group else self.pid  # As `os.kill` takes it.
         with contextlib.suppress(OSError):
-            self._send(number=number, target=-self.pid if to_group else self.pid)
+            self._send(number=number, target=target)
 
     def signal_group(self, number: int) -> None:
         """Signal the command's process group, as a terminal would."""
@@ -88,24 +110,28 @@ class ProcessTree:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
 
-    def wait_for_all(self, seconds: float, hurry: Callable[[], bool] = bool, only_group: bool = False) -> bool:
+    def wait_for_all(self, seconds: float, hurry: Callable[[], bool] = _never, only_group: bool = False) -> bool:
         """Whether every process, or each one in the command's group, ends within `seconds` and before `hurry()`."""
 
         def have_ended() -> bool:
-            return not any(not only_group or _group_of(process) == self.pid for process in self.members())
+            if only_group:
+                return all(_group_of(process) != self.pid for process in self.members())
+            return not self.members()
 
         return wait_until(lambda: hurry() or have_ended(), seconds) and have_ended()
 
-    def end(self, exit_timeout: float, hurry: Callable[[], bool] = bool) -> None:
+    def end(self, exit_timeout: float, hurry: Callable[[], bool] = _never) -> None:
         """Send TERM to every process, and KILL to those that are left after `exit_timeout` seconds."""
         self.terminate()
         self.kill_after(Deadline(exit_timeout), hurry)
 
     def terminate(self) -> None:
+        """Send TERM to every process, and wake any that is stopped."""
         self.signal_all(signal.SIGTERM)
         self.signal_all(signal.SIGCONT)
 
-    def kill_after(self, grace: Deadline, hurry: Callable[[], bool] = bool) -> None:
+    def kill_after(self, grace: Deadline, hurry: Callable[[], bool] = _never) -> None:
+        """Send KILL to the processes that are left when `grace` expires, or as soon as `hurry()`."""
         if not self.wait_for_all(grace.left, hurry):
             log.warning("Killing the processes that TERM did not end within %s.", format_seconds(grace.timeout))
             self.signal_all(signal.SIGKILL)
@@ -120,9 +146,12 @@ class ProcessTree:
         self._socket.sendall(f"{json.dumps(message)}\n".encode())
 
     def _receive(self) -> dict[str, Any]:
-        with contextlib.suppress(ConnectionError):
-            return json.loads(self._messages.readline() or "{}")
-        return {}
+        """The reaper's next message. Empty if the reaper has ended."""
+        try:
+            line = self._messages.readline()
+        except ConnectionError:
+            return {}
+        return json.loads(line or "{}")
 
 
 @contextlib.contextmanager
@@ -140,18 +169,20 @@ def signals_blocked() -> Iterator[list[int]]:
 
 def python_command(module: str, *args: Any, flags: Sequence[str] = ()) -> list[str]:
     """The command that calls `module.main(*args)` in a new Python with this one's path."""
-    path = [*map(str, sys.path), os.path.dirname(os.path.dirname(os.path.dirname(_REAPER)))]
+    path = [*map(str, sys.path), _PACKAGE_PARENT]
     code = f"import json, sys; sys.path[:], args = json.loads(sys.argv.pop()); from {module} import main; main(*args)"
     return [sys.executable, *flags, "-c", code, json.dumps([path, args])]
 
 
 def _group_of(process: psutil.Process) -> int | None:
-    with contextlib.suppress(OSError):
+    try:
         return os.getpgid(process.pid)
-    return None
+    except OSError:
+        return None
 
 
 def is_alive(pid: int) -> bool:
+    """A process whose main thread has ended looks like a zombie, but is alive while it has other threads."""
     try:
         process = psutil.Process(pid)
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

@@ -22,7 +22,8 @@ import time
 
 import psutil
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 10.0
 _BROADCAST_SECONDS = 0.5  # Slurm signals a job's processes one after another.
 
@@ -39,11 +40,14 @@ def main(owner: socket.socket) -> None:
         _tell(owner, error=error.strerror)
         return
     _tell(owner, pid=command.pid)
+
     waiter = threading.Thread(target=_reap, args=(owner, command.pid), daemon=True)
     waiter.start()
     with contextlib.suppress(OSError):
         for line in messages:
             _forward(**json.loads(line))
+
+    # The socket has closed.
     _kill_all(waiter, command.pid)
     if order["scratch"]:
         shutil.rmtree(order["scratch"], ignore_errors=True)
@@ -58,6 +62,7 @@ def _forward(number: int, target: int) -> None:
 
 
 def _prepare_command(blocked_signals: list[int]) -> None:
+    """Runs in the command's process, before the command."""
     os.setsid()
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked_signals)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # In case this process is killed together with the owner.
@@ -69,10 +74,18 @@ def _reap(owner: socket.socket, command_pid: int) -> None:
         while True:
             pid, status = os.wait()
             if pid == command_pid:
-                _tell(owner, code=-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
+                _tell(owner, code=_exit_code(status))
+
+
+def _exit_code(wait_status: int) -> int:
+    """Negative for a signal, as `subprocess` gives it."""
+    if os.WIFSIGNALED(wait_status):
+        return -os.WTERMSIG(wait_status)
+    return os.WEXITSTATUS(wait_status)
 
 
 def _kill_all(waiter: threading.Thread, group: int) -> None:
+    """Kill descendants until `waiter` has reaped the last."""
     if sys.platform != "linux":  # Orphans are not adopted there, but most stay in the command's group.
         with contextlib.suppress(OSError):
             os.killpg(group, signal.SIGKILL)
@@ -91,7 +104,8 @@ def _tell(owner: socket.socket, **message: object) -> None:
 
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+        unused = ctypes.c_ulong(0)
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), unused, unused, unused)
 
 
 if __name__ == "__main__":

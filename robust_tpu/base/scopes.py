@@ -13,15 +13,26 @@ from typing import Any, Callable, ContextManager, Iterator, TypeVar
 from .output import WarnOnce
 
 T = TypeVar("T")
+Scope = Callable[[], ContextManager[Any]]  # Called on the other thread, which then enters the result.
+
 _JAX_SETTINGS_MODULES = ("config", "mesh", "layout", "api")
+# These keep "global" settings for each thread, such as Keras's dtype policy.
+_THREAD_LOCAL_MODULES = ("keras.src.backend.common.global_state", "jax._src.mesh", "flax.core.spmd")
 _warn_once = WarnOnce()
 
 
 def capture() -> ContextManager[None]:
     """This thread's context variables and its scopes of TensorFlow, Keras, JAX and gin, to be entered on another."""
-    scopes = [scope for library, read in _LIBRARIES.items() if library in sys.modules for scope in read()]
-    modules = [sys.modules[name] for name in _THREAD_LOCAL_MODULES if name in sys.modules]
-    scopes += [scope for module in modules for scope in _thread_local_scopes(module)]
+    scopes: list[Scope] = []
+    if "gin" in sys.modules:
+        scopes += _gin_scopes()
+    if "tensorflow" in sys.modules:
+        scopes += _tensorflow_scopes()
+    if "jax" in sys.modules:
+        scopes += _jax_scopes()
+    for name in _THREAD_LOCAL_MODULES:
+        if name in sys.modules:
+            scopes.append(_thread_local_scope(sys.modules[name]))
     return _entered(contextvars.copy_context(), scopes)
 
 
@@ -37,7 +48,7 @@ def carry(function: Callable[[], T]) -> Callable[[], T]:
 
 
 @contextlib.contextmanager
-def _entered(variables: contextvars.Context, scopes: list[Callable[[], ContextManager[Any]]]) -> Iterator[None]:
+def _entered(variables: contextvars.Context, scopes: list[Scope]) -> Iterator[None]:
     for variable, value in variables.items():
         variable.set(value)
     with contextlib.ExitStack() as stack:
@@ -46,50 +57,16 @@ def _entered(variables: contextvars.Context, scopes: list[Callable[[], ContextMa
         yield
 
 
-def _gin_scopes() -> list[Callable[[], ContextManager[Any]]]:
+def _gin_scopes() -> list[Scope]:
     gin = sys.modules["gin"]
     names = gin.current_scope()
-    return [lambda: gin.config_scope(names)] if names else []
-
-
-def _jax_scopes() -> list[Callable[[], ContextManager[Any]]]:
-    try:
-        return _jax_settings_scopes()
-    except (AttributeError, ImportError) as error:
-        _warn_once(f"cannot instrument this version of jax ({error}). Set its mesh and precision inside the call.")
+    if not names:
         return []
+    return [lambda: gin.config_scope(names)]
 
 
-def _jax_settings_scopes() -> list[Callable[[], ContextManager[Any]]]:
-    """Makers of the scopes that give another thread this one's mesh, precision and other settings."""
-    config = importlib.import_module("jax._src.config")
-    if not hasattr(config, "config_ext"):  # Before JAX 0.4.36.
-        given = dict(vars(config._thread_local_state))
-        return [lambda name=name: config.config._value_holders[name](given[name]) for name in given]  # type: ignore[misc]
-    unset = config.config_ext.unset
-    values = [(setting, setting.get_local()) for setting in _jax_settings(config)]
-    return [lambda: _swapped([(setting, value) for setting, value in values if value is not unset])]
-
-
-@functools.lru_cache(maxsize=None)
-def _jax_settings(config: Any) -> list[Any]:
-    modules = [sys.modules.get(f"jax._src.{name}", config) for name in _JAX_SETTINGS_MODULES]
-    values = [*config.config._value_holders.values(), *(value for module in modules for value in vars(module).values())]
-    return list({id(value): value for value in values if isinstance(value, config.config_ext.Config)}.values())
-
-
-@contextlib.contextmanager
-def _swapped(values: list[tuple[Any, Any]]) -> Iterator[None]:
-    before = [(setting, setting.swap_local(value)) for setting, value in values]
-    try:
-        yield
-    finally:
-        for setting, value in before:
-            setting.set_local(value)
-
-
-def _tensorflow_scopes() -> list[Callable[[], ContextManager[Any]]]:
-    """Makers of the scopes that give another thread this one's graph, session, device and strategy."""
+def _tensorflow_scopes() -> list[Scope]:
+    """This thread's graph, session, device and strategy."""
     from tensorflow.python.eager import context
     from tensorflow.python.framework import ops
 
@@ -107,27 +84,77 @@ def _tensorflow_scopes() -> list[Callable[[], ContextManager[Any]]]:
     return scopes
 
 
-def _thread_local_scopes(module: Any) -> list[Callable[[], ContextManager[Any]]]:
-    """For a module that keeps "global" settings for each thread, such as Keras's dtype policy."""
+def _jax_scopes() -> list[Scope]:
+    """This thread's mesh, precision and other settings."""
+    try:
+        config = importlib.import_module("jax._src.config")
+        if hasattr(config, "config_ext"):
+            return [_jax_settings_scope(config)]
+        return _old_jax_scopes(config)
+    except (AttributeError, ImportError) as error:
+        _warn_once(f"cannot instrument this version of jax ({error}). Set its mesh and precision inside the call.")
+        return []
+
+
+def _old_jax_scopes(config: Any) -> list[Scope]:
+    """Before JAX 0.4.36, the values are in a `threading.local`, and calling a setting gives its context manager."""
+
+    def enter(name: str, value: Any) -> ContextManager[Any]:
+        return config.config._value_holders[name](value)
+
+    return [functools.partial(enter, name, value) for name, value in vars(config._thread_local_state).items()]
+
+
+def _jax_settings_scope(config: Any) -> Scope:
+    unset = config.config_ext.unset
+    local_values = []
+    for setting in _all_jax_settings(config):
+        value = setting.get_local()
+        if value is not unset:
+            local_values.append((setting, value))
+    return lambda: _jax_settings_applied(local_values)
+
+
+@functools.lru_cache(maxsize=None)
+def _all_jax_settings(config: Any) -> list[Any]:
+    candidates = list(config.config._value_holders.values())
+    for name in _JAX_SETTINGS_MODULES:
+        module = sys.modules.get(f"jax._src.{name}", config)
+        candidates += vars(module).values()
+    settings_by_id = {id(value): value for value in candidates if isinstance(value, config.config_ext.Config)}
+    return list(settings_by_id.values())
+
+
+@contextlib.contextmanager
+def _jax_settings_applied(values: list[tuple[Any, Any]]) -> Iterator[None]:
+    previous_values = [(setting, setting.swap_local(value)) for setting, value in values]
+    try:
+        yield
+    finally:
+        for setting, value in previous_values:
+            setting.set_local(value)
+
+
+def _thread_local_scope(module: Any) -> Scope:
+    """Copies this thread's values in the module's `threading.local` objects to the other thread, for good."""
     stores = [value for value in vars(module).values() if isinstance(value, threading.local)]
-    settings = [{name: _unshared(value) for name, value in vars(store).items()} for store in stores]
+    snapshots = [_snapshot(store) for store in stores]
 
     def adopt() -> ContextManager[None]:
-        for store, values in zip(stores, settings):
-            vars(store).update(values)
+        for store, snapshot in zip(stores, snapshots):
+            vars(store).update(snapshot)
         return contextlib.nullcontext()
 
-    return [adopt]
+    return adopt
 
 
-def _unshared(value: Any) -> Any:
-    """Keras appends to its list of new variables, and later replaces it. A shared one would stay full here."""
-    return list(value) if type(value) is list else value
+def _snapshot(store: threading.local) -> dict[str, Any]:
+    """This thread's values in `store`, with lists copied.
 
-
-_LIBRARIES: dict[str, Callable[[], list[Callable[[], ContextManager[Any]]]]] = {
-    "gin": _gin_scopes,
-    "tensorflow": _tensorflow_scopes,
-    "jax": _jax_scopes,
-}
-_THREAD_LOCAL_MODULES = ("keras.src.backend.common.global_state", "jax._src.mesh", "flax.core.spmd")
+    Keras appends to its list of new variables, and later replaces the list. A shared one would stay full here.
+    """
+    values = dict(vars(store))
+    for name, value in values.items():
+        if type(value) is list:
+            values[name] = list(value)
+    return values

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import faulthandler
 import functools
@@ -19,28 +18,42 @@ import traceback
 from types import FrameType
 from typing import Dict, List, NamedTuple
 
-# Few programs use real-time signals. macOS has none.
-INTERRUPT_SIGNAL, SENTINEL_SIGNAL, PARENT_SIGNAL = (
-    range(signal.SIGRTMIN + 2, signal.SIGRTMIN + 5)
-    if hasattr(signal, "SIGRTMIN")
-    else (signal.SIGUSR1, signal.SIGUSR2, getattr(signal, "SIGINFO", 0))
-)
+from . import threads
+
+if hasattr(signal, "SIGRTMIN"):  # Few programs use real-time signals.
+    INTERRUPT_SIGNAL = signal.SIGRTMIN + 2
+    SENTINEL_SIGNAL = signal.SIGRTMIN + 3
+    PARENT_SIGNAL = signal.SIGRTMIN + 4
+else:  # macOS has none.
+    INTERRUPT_SIGNAL = signal.SIGUSR1
+    SENTINEL_SIGNAL = signal.SIGUSR2
+    PARENT_SIGNAL = getattr(signal, "SIGINFO", 0)
+
 STANDING_BY = "_stand_by"  # The function in which an idle thread of ours waits. Reports leave such a thread out.
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(traceback.__file__) + os.sep
 _INSTALLED = re.compile(r"/(site|dist)-packages/|^<frozen |\.pyx$")
+# In faulthandler's output. A thread's heading begins with "Thread" or "Current thread".
+_DUMPED_THREAD = re.compile(r"hread (0x\w+).*\n((?:  .*\n)+)")
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
 _lock = threading.RLock()  # Keeps one reader from enabling the garbage collector while another reads.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Frame(NamedTuple):
+    """One entry of a stack. Unlike Python's frame, it keeps no variables alive."""
+
     file: str  # For an installed package, relative to site-packages.
     line: int
     function: str
     code: str = ""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line} in {self.function}" + (f": {self.code}" if self.code else "")
+        text = f"{self.file}:{self.line} in {self.function}"
+        if self.code:
+            text += f": {self.code}"
+        return text
 
 
 Stacks = Dict[str, List[Frame]]  # By thread, the most relevant first. Each begins with its outermost frame.
@@ -52,17 +65,18 @@ def read_frames(only: int | None = None) -> dict[int, list[tuple[FrameType, int]
     The garbage collector is off meanwhile: on Python 3.11, a collection in here can deadlock (CPython's gh-106883).
     """
     with _lock:
-        collecting = gc.isenabled()
+        was_collecting = gc.isenabled()
         try:
             gc.disable()
-            threads = sys._current_frames()  # noqa: TID251
-            # With this frame among its own variables, every thread's frames would live on until a collection.
-            threads[threading.get_ident()] = sys._getframe(1)
-            return {
-                ident: list(traceback.walk_stack(frame)) for ident, frame in threads.items() if only in (None, ident)
-            }
+            innermost = sys._current_frames()  # noqa: TID251
+            # Start at the caller. If this frame were among its own variables, that cycle would keep every thread's
+            # frames alive until a collection.
+            innermost[threading.get_ident()] = sys._getframe(1)
+            if only is not None:
+                innermost = {ident: frame for ident, frame in innermost.items() if ident == only}
+            return {ident: list(traceback.walk_stack(frame)) for ident, frame in innermost.items()}
         finally:
-            if collecting:
+            if was_collecting:
                 gc.enable()
 
 
@@ -82,51 +96,79 @@ def is_own_function(file: str, function: str) -> bool:
 
 
 def describe(frame: FrameType, line: int) -> Frame:
-    return _with_code(frame.f_code.co_filename, line, frame.f_code.co_name)
+    return _frame_with_code(frame.f_code.co_filename, line, frame.f_code.co_name)
 
 
 @functools.lru_cache(maxsize=4096)
-def _with_code(path: str, line: int, function: str) -> Frame:
-    return _frame(path, line, function, linecache.getline(path, line or 0).strip())
+def _frame_with_code(path: str, line: int | None, function: str) -> Frame:
+    line = line or 0  # Some instructions have no line.
+    return Frame(_short_path(path), line, function, linecache.getline(path, line).strip())
+
+
+def _short_path(path: str) -> str:
+    return path.rpartition(f"site-packages{os.sep}")[2]
 
 
 def thread_stacks(first: int | None = None, continued_on: int | None = None) -> Stacks:
-    """Every thread's stack, starting with thread `first`, which is joined to the one that makes a call for it."""
+    """Every thread's stack, starting with thread `first`.
+
+    If thread `continued_on` is making a call for `first`, the two stacks are joined into one.
+    """
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    stacks = {
-        ident: [describe(*entry) for entry in reversed(frames)]
-        for ident, frames in sorted(read_frames().items(), key=lambda item: item[0] != first)
-        if frames[-1][0].f_code is not _answer_dump_requests.__code__ and frames[0][0].f_code.co_name != STANDING_BY
-    }
+    stacks = _describe_threads(read_frames(), first)  # A variable here that held the frames would make a cycle.
     if first in stacks and continued_on in stacks:
         stacks[first] += stacks.pop(continued_on)
     return {f"{names.get(ident, 'native thread')} ({ident:#x})": stack for ident, stack in stacks.items()}
 
 
+def _describe_threads(by_thread: dict[int, list[tuple[FrameType, int]]], first: int | None) -> dict[int, list[Frame]]:
+    stacks = {}
+    for ident in sorted(by_thread, key=lambda ident: ident != first):
+        frames = by_thread[ident]
+        innermost, _ = frames[0]
+        outermost, _ = frames[-1]
+        is_idle_helper = innermost.f_code.co_name == STANDING_BY or outermost.f_code is _answer_dump_requests.__code__
+        if not is_idle_helper:
+            stacks[ident] = [describe(frame, line) for frame, line in reversed(frames)]
+    return stacks
+
+
+def format_stacks(stacks: Stacks) -> str:
+    lines = []
+    for thread, stack in stacks.items():
+        lines.append(f"{thread}:\n")
+        lines += [f"  {frame}\n" for frame in stack]
+    return "".join(lines)
+
+
+# The stacks of another process.
+
+
 def serve_dumps(number: int, path_or_descriptor: str | int) -> None:
-    """Let another process call `request_dump`.
+    """Let another process call `request_dump`, with the same signal `number` and the same file.
 
     A thread answers, with the GIL, so that no stack changes under it. If native code holds the GIL, the C handler of
-    signal `number` answers instead. That can crash a process whose threads are running Python, so it comes second.
+    the signal answers instead. That can crash a process whose threads are running Python, so it comes second.
 
     The descriptor is never closed: by the time Python exits, the script may have closed it and the number be another's.
     """
-    is_path = isinstance(path_or_descriptor, str)
-    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-    descriptor = os.open(str(path_or_descriptor), flags) if is_path else int(path_or_descriptor)
+    if isinstance(path_or_descriptor, str):
+        descriptor = os.open(path_or_descriptor, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    else:
+        descriptor = path_or_descriptor
     faulthandler.register(number, descriptor)
     with contextlib.suppress(OSError, RuntimeError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
-        requests.bind(_address(os.getpid(), number))
-        _thread.start_new_thread(_answer_dump_requests, (requests.detach(), descriptor))
+        requests.bind(_request_address(os.getpid(), number))
+        threads.start_unlisted(_answer_dump_requests, requests.detach(), descriptor)
 
 
-def _address(pid: int, number: int) -> str:
-    """The name of a socket that needs no file. Only Linux has these."""
+def _request_address(pid: int, number: int) -> str:
+    """The name of an abstract socket, which needs no file. Only Linux has these."""
     return f"\0robust_tpu-stacks-{pid}-{number}"
 
 
 def _answer_dump_requests(requests: int, descriptor: int) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)  # They are for the script's own threads.
+    threads.block_signals()
     with contextlib.suppress(OSError):
         while os.read(requests, 1):
             faulthandler.dump_traceback(descriptor)
@@ -138,34 +180,34 @@ def request_dump(pid: int, number: int, path_or_descriptor: str | int) -> Stacks
     with contextlib.suppress(OSError), open(path_or_descriptor, "rb") as file:
         start = file.seek(0, os.SEEK_END)
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as request:
-            request.sendto(b"?", socket.MSG_DONTWAIT, _address(pid, number))
+            request.sendto(b"?", socket.MSG_DONTWAIT, _request_address(pid, number))
             dump = _await_dump(pid, file.fileno(), start, seconds=1)
         if not dump:
             os.kill(pid, number)
             dump = _await_dump(pid, file.fileno(), start, seconds=2)
-    threads = re.findall(r"hread (0x\w+).*\n((?:  .*\n)+)", dump.decode(errors="replace"))
-    return {
-        f"thread {ident}": [_frame(*entry) for entry in re.findall(r'File "(.*)", line (\d+) in (.*)', lines)[::-1]]
-        for ident, lines in reversed(threads)
-        if "File" in lines and _answer_dump_requests.__name__ not in lines and STANDING_BY not in lines
-    }
+    return _parse_dump(dump.decode(errors="replace"))
 
 
 def _await_dump(pid: int, descriptor: int, start: int, seconds: int) -> bytes:
+    """Wake the process if it is stopped, and return what it writes after offset `start`, once that stops growing."""
     with contextlib.suppress(ProcessLookupError):  # The request may have woken it, and it has ended.
         os.kill(pid, signal.SIGCONT)
     dump = b""
     for _ in range(10 * seconds):
         time.sleep(0.1)
-        dump, before = os.pread(descriptor, 1 << 20, start), dump
-        if dump and dump == before:
+        previous = dump
+        dump = os.pread(descriptor, 1 << 20, start)
+        if dump and dump == previous:
             break
     return dump
 
 
-def format_stacks(stacks: Stacks) -> str:
-    return "".join(f"{name}:\n" + "".join(f"  {frame}\n" for frame in stack) for name, stack in stacks.items())
-
-
-def _frame(path: str, line: int | str | None, function: str, code: str | None = None) -> Frame:
-    return Frame(path.rpartition(f"site-packages{os.sep}")[2], int(line or 0), function, code or "")
+def _parse_dump(dump: str) -> Stacks:
+    """faulthandler writes the main thread last, and each stack's outermost frame last."""
+    stacks = {}
+    for ident, text in reversed(_DUMPED_THREAD.findall(dump)):
+        is_idle_helper = STANDING_BY in text or _answer_dump_requests.__name__ in text
+        if "File" in text and not is_idle_helper:
+            entries = reversed(_DUMPED_FRAME.findall(text))
+            stacks[f"thread {ident}"] = [Frame(_short_path(path), int(line), name) for path, line, name in entries]
+    return stacks
