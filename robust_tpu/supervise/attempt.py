@@ -1,4 +1,4 @@
-"""One run of the command: the loop that feeds events to its state, and carries out what the judge decides."""
+"""One run of the command: the loop that feeds events to the attempt's state, and carries out what the judge decides."""
 
 from __future__ import annotations
 
@@ -9,188 +9,170 @@ import time
 from typing import Callable, Iterable, Iterator
 
 from ..base import stacks, storage
-from ..base.deadline import AwakeClock, Deadline
+from ..base.deadline import AwakeClock
 from ..base.output import log
 from ..base.process_tree import ProcessTree
 from ..model_dir import status
 from ..model_dir.attempts import Outcome
 from ..model_dir.folder import ModelFolder
-from . import actions, attempt_records, events, judge
+from . import attempt_records, events, judge
 from .channel import Channel
 from .cloud import CloudTpu
-from .outcomes import Ending, shell_code
+from .extra_saves import SaveRequests
+from .outcomes import Ending
 from .peers import Peers
-from .save_requests import Requests
 from .settings import RunSettings
-from .shutdown import Shutdown
+from .shutdown import Shutdown, signal_process
 from .signals import Signals
 from .sources import CommandSource, FolderSource
 from .state import AttemptState
 
 _TICK_SECONDS = 0.1
-_EMPTY_FOLDER_SECONDS = 3.0
-_EXIT_SECONDS = 3.0  # For the exit handlers of a script that has ended on a pod.
+_EMPTY_FOLDER_SECONDS = 3.0  # The script gets this long to find the model folder empty.
 
 
 class AttemptRunner:
-    """Runs the command once. `seconds` is then its duration, without any suspension."""
+    """Runs the command once. `seconds` is the attempt's time so far, without any suspension."""
 
     def __init__(
         self, state: AttemptState, settings: RunSettings, folder: ModelFolder, peers: Peers, signals: Signals
     ) -> None:
-        self.state, self.seconds = state, 0.0
-        self._settings, self._folder, self._peers, self._signals = settings, folder, peers, signals
+        self.seconds = 0.0
+        self._state = state
+        self._settings = settings
+        self._folder = folder
+        self._peers = peers
+        self._signals = signals
         self._clock = AwakeClock()
-        self._requests = Requests(state, settings)
+        self._save_requests = SaveRequests(state, settings)
 
-    def run(self, tpu: CloudTpu | None, inform: Callable[[AttemptState, float], None]) -> Ending:
-        """`inform` is called after each batch of events."""
-        with self._started(tpu):
-            action: actions.Action = actions.Wait()
-            while not isinstance(action, Ending):
-                self._take(self._perform(action))
-                self._publish()
-                inform(self.state, self.seconds)
-                action = judge.judge(self.state, self._settings, self.seconds)
-            return self._end(action)
+    def run(self, tpu: CloudTpu | None, on_update: Callable[[AttemptState, float], None]) -> Ending:
+        """`on_update` is called with the state and the time after each batch of events."""
+        with self._running_command(tpu):
+            action: events.Action = events.Wait()
+            while True:
+                self._apply(self._perform_and_poll(action))
+                self._publish_state()
+                on_update(self._state, self.seconds)
+                result = judge.judge(self._state, self._settings, self.seconds)
+                if isinstance(result, Ending):
+                    return self._end(result)
+                action = result
 
-    def take_last_changes(self) -> None:
-        """Take in what the folder's later listings have found."""
+    def apply_last_changes(self) -> None:
+        """Apply what the listings of the folder have found since the attempt ended."""
         for event in self._files.poll():
-            self.state.apply(event, self.seconds)
+            self._state.apply(event, self.seconds)
 
     @contextlib.contextmanager
-    def _started(self, tpu: CloudTpu | None) -> Iterator[None]:
+    def _running_command(self, tpu: CloudTpu | None) -> Iterator[None]:
+        """Start the command and the sources of its events, and close them afterwards."""
+        settings = self._settings
         with contextlib.ExitStack() as stack:
-            channel = self._channel = stack.enter_context(contextlib.closing(Channel(self._settings.options)))
+            self._channel = Channel(settings.options)
+            stack.callback(self._channel.close)
             self._folder.changes.clear()
-            self._ask_for_saves()
-            tree = self._tree = ProcessTree(self._settings.command, channel.environment(), str(channel.folder))
+            self._request_saves()  # A Python follows orders only if there are some when it starts.
+            tree = ProcessTree(settings.command, self._channel.environment(), str(self._channel.folder))
             stack.callback(tree.close)
-            stack.enter_context(self._signals.forwarded_to(tree, holds_term=self._settings.save_on_notice))
-            self._command = CommandSource(tree, channel, self._signals)
-            self._files = stack.enter_context(FolderSource(self._folder, self._settings, tree, self._peers))
+            stack.enter_context(self._signals.forwarded_to(tree, holds_term=settings.save_on_notice))
+            self._command = CommandSource(tree, self._channel, self._signals)
+            self._files = FolderSource(self._folder, settings, tree, self._peers)
+            stack.enter_context(self._files.poller)
             self._preemption = stack.enter_context(tpu.poll_preemption()) if tpu else None
-            self._take([events.Started(tree.pid)])
-            self._publish()
+            self._shutdown = Shutdown(tree, self._command, self._files, self._state, settings, self._signals)
+            self._apply([events.Started(tree.pid)])
+            self._publish_state()
             yield
 
-    def _take(self, news: Iterable[events.Event]) -> None:
-        for event in news:
+    def _apply(self, new_events: Iterable[events.Event]) -> None:
+        for event in new_events:
             self.seconds = self._clock()
-            self.state.apply(event, self.seconds)
+            self._state.apply(event, self.seconds)
 
-    def _perform(self, action: actions.Action) -> Iterator[events.Event]:
-        if isinstance(action, actions.ReadStacks):  # Nothing else is read: asking for them wakes a stopped process.
+    def _perform_and_poll(self, action: events.Action) -> Iterator[events.Event]:
+        """Carry out the action. Yields its answer, and then whatever else has happened."""
+        if isinstance(action, events.ReadStacks):
             yield self._command.read_stacks()
-            return
-        if isinstance(action, actions.Look):
-            yield from self._files.look()
-        elif isinstance(action, actions.Release):
-            log.warning("Ending process %d: %s.", action.pid, self.state.processes[action.pid].why_lingering)
-            self._show_stacks(action.pid)
-            self._channel.release(action.pid)
-            yield events.Released(action.pid)
-        elif isinstance(action, actions.Kill):
-            with contextlib.suppress(OSError):
-                os.kill(action.pid, signal.SIGKILL)
-        yield from self._command.poll(0 if isinstance(action, actions.Look) else _TICK_SECONDS)
+            return  # Asking for stacks wakes a stopped process, whose next heartbeat must not undo the verdict.
+        wait_seconds = _TICK_SECONDS
+        if isinstance(action, events.ListFolder):
+            yield from self._files.list_now()
+            wait_seconds = 0.0
+        elif isinstance(action, events.Release):
+            yield self._release(action.pid)
+        elif isinstance(action, events.Kill):
+            signal_process(action.pid, signal.SIGKILL)
+        yield from self._poll(wait_seconds)
+
+    def _release(self, pid: int) -> events.Released:
+        log.warning("Ending process %d: %s.", pid, self._state.processes[pid].why_lingering)
+        self._log_stacks(pid)
+        self._channel.release(pid)
+        return events.Released(pid)
+
+    def _poll(self, wait_seconds: float) -> Iterator[events.Event]:
+        yield from self._command.poll(wait_seconds)
         yield from self._files.poll()
         if self._preemption is not None and self._preemption.value:
             yield events.TpuLost(self._preemption.value)
         yield self._peers.view
 
-    def _publish(self) -> None:
-        state = self.state
-        self._channel.show_busy_peer(state.waits_for_a_busy_host(self.seconds))
+    def _publish_state(self) -> None:
+        """Tell the command, the thread that lists the folder and the other hosts what they need of the state."""
+        state = self._state
+        self._channel.set_busy_peer(state.waits_for_a_busy_host(self.seconds))
         if state.had_watchdog or state.is_evaluator:
             self._files.follows_remote = False
         self._files.follows_trainer = state.is_evaluator
         self._peers.update_status(**attempt_records.running_status(state, self._settings, self.seconds))
-        self._ask_for_saves()
-        if self._may_write():
+        self._request_saves()
+        if self._may_write_status():
             self._peers.start_writing()
 
-    def _ask_for_saves(self) -> None:
+    def _request_saves(self) -> None:
         if self._settings.asks_for_saves:
-            self._channel.give(self._requests.orders(self.seconds))
-            self._peers.update_status(ballot=self._requests.ballot(self.seconds)._asdict())
+            self._channel.send_orders(self._save_requests.revise_orders(self.seconds))
+            self._peers.update_status(ballot=self._save_requests.ballot(self.seconds)._asdict())
 
-    def _may_write(self) -> bool:
+    def _may_write_status(self) -> bool:
         """A script may insist on making the model folder itself, or on finding it empty."""
-        if self._folder.listing or self._folder.statuses or self.state.steps.last is not None:
+        if self._folder.listing or self._folder.statuses or self._state.steps.last is not None:
             return True
-        path = self._folder.path
-        return self.seconds > _EMPTY_FOLDER_SECONDS and (storage.is_remote(path) or os.path.isdir(path))
+        if self.seconds <= _EMPTY_FOLDER_SECONDS:
+            return False
+        return storage.is_remote(self._folder.path) or os.path.isdir(self._folder.path)
 
     def _end(self, ending: Ending) -> Ending:
+        """End the command's processes, and publish the ending."""
         began = time.monotonic()  # The attempt's own clock would take each long wait in here for a suspension.
         if ending.overdue is not None:
             log.error("Ending the command: %s.", ending.overdue.text)
-            for pid in self.state.stacks:
-                self._show_stacks(pid)
+            for pid in self._state.stacks:
+                self._log_stacks(pid)
         if self._settings.asks_for_saves:
-            self._channel.give(self._requests.orders(self.seconds)._replace(hold_term=False))
+            orders = self._save_requests.revise_orders(self.seconds)
+            self._channel.send_orders(orders._replace(hold_term=False))
         if ending.outcome == Outcome.INTERRUPTED:
-            ending = self._await_signalled(ending)
-        # The other hosts need not wait until this one's processes are gone.
-        self._peers.update_status(**attempt_records.ending_status(self.state, ending, self.seconds))
-        if self._settings.host.total > 1 and self.state.vitals.beat.lifecycle.held_by:
-            self._tree.wait(_EXIT_SECONDS)
-        self._end_processes(ending)
-        has_idled = attempt_records.ended_idle(self.state, ending, self.seconds)
-        self.seconds += time.monotonic() - began
-        if has_idled:
-            self.state.vitals.end_in_stall(self.seconds)
-        fields = self.state.vitals.fields(self.seconds)
-        self._peers.update_status(state=status.ENDED, **{name: fields[name] for name in ("split", "spans", "course")})
+            ending = self._shutdown.wait_after_signal(ending)
+        # The other hosts need not wait until this host's processes are gone.
+        self._peers.update_status(**attempt_records.ending_status(self._state, ending, self.seconds))
+        self._shutdown.end_processes(ending)
+        self._close_accounts(ending, shutdown_began=began)
         return ending
 
-    def _end_processes(self, ending: Ending) -> None:
-        settings, grace = self._settings, Deadline(self._settings.exit_timeout, time.monotonic)
-        is_on_pod = settings.host.total > 1
-        if settings.options.rollback_on_nan and self.state.scalars.nan_step is not None and ending.failure is None:
-            self._tree.signal_all(signal.SIGKILL)  # A last save could delete the checkpoint to go back to.
-        self._tree.terminate()
-        if is_on_pod or settings.save_on_notice:
-            self._kill_the_idle(grace, has_lost_peers=is_on_pod and ending.outcome != Outcome.FINISHED)
-        self._tree.kill_after(grace, self._is_hurried)
-
-    def _kill_the_idle(self, grace: Deadline, has_lost_peers: bool) -> None:
-        Shutdown(self._tree, self._command, self._files.is_writing).kill_the_idle(
-            grace, has_lost_peers, self._is_hurried
+    def _close_accounts(self, ending: Ending, shutdown_began: float) -> None:
+        """Add the time of the shutdown, and publish where the attempt's time went."""
+        vitals = self._state.vitals
+        ended_in_stall = attempt_records.ended_in_stall(self._state, ending, self.seconds)
+        self.seconds += time.monotonic() - shutdown_began
+        if ended_in_stall:
+            vitals.end_in_stall(self.seconds)
+        fields = vitals.fields(self.seconds)
+        self._peers.update_status(
+            state=status.ENDED, split=fields["split"], spans=fields["spans"], course=fields["course"]
         )
 
-    def _pass_on_term(self) -> None:
-        """Under Slurm each process has had its own TERM, so only those that have held it back need another."""
-        holders = [
-            pid for pid, beat in self._command.latest_heartbeats().items() if beat.saving and beat.saving.holds_term
-        ]
-        if not holders:
-            self._tree.forward(signal.SIGTERM, to_group=True)
-        for pid in holders:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGTERM)
-        self._tree.signal_group(signal.SIGCONT)
-
-    def _await_signalled(self, ending: Ending) -> Ending:
-        """Wait for the entire group: a shell dies at once, while its trainer saves."""
-        grace = Deadline(self._settings.exit_timeout, time.monotonic)
-        if self._settings.save_on_notice and self.state.signal == signal.SIGTERM:
-            self._pass_on_term()
-        if self.state.saving.last_save is not None:
-            self._kill_the_idle(grace, has_lost_peers=False)
-        if self._tree.wait_for_all(grace.left, self._is_hurried, only_group=True):
-            self._tree.end(grace.timeout, self._is_hurried)
-        else:
-            log.warning("Killing the command, which %s did not end.", ending.cause)
-            self._tree.signal_all(signal.SIGKILL)
-        code = self._tree.wait(_EXIT_SECONDS)  # A trainer that saves and exits with 0 has not finished.
-        return ending._replace(exit_code=shell_code(code)) if code else ending
-
-    def _is_hurried(self) -> bool:
-        return self._signals.is_hurried or self.state.pod.is_replaced
-
-    def _show_stacks(self, pid: int) -> None:
-        text = stacks.format_stacks(self.state.stacks.get(pid, {})).rstrip()
+    def _log_stacks(self, pid: int) -> None:
+        text = stacks.format_stacks(self._state.stacks.get(pid, {})).rstrip()
         log.error("Stacks of process %d:\n%s", pid, text or "(it gave none)")

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from ..base import causes
-from ..base.messages import Failure
+from ..base.messages import Failure, Lifecycle
 from ..base.stacks import Stacks, is_own_function
 from ..errors import EXIT_STALLED
 from ..model_dir import status
@@ -19,13 +19,15 @@ from ..watch import diagnosis
 from ..watch.vitals import STUCK_SECONDS
 from .account import Account
 from .outcomes import Ending
-from .progress import Gain
+from .processes import first_stack
 from .settings import RunSettings
 from .state import AttemptState, Stall
+from .trackers import Gain
 
-_FROZEN_SECONDS = 3.0  # Without a heartbeat, when the pod ends.
+_FROZEN_SECONDS = 3.0  # When the pod ends, a process that has sent no heartbeat for this long counts as frozen.
 _SUPERVISOR_LOST = Ending(Outcome.INTERRUPTED, "its supervisor was lost", EXIT_STALLED)
-_CLEAN_SLATE = {
+_NO_FAILURE = Failure(error="")
+_NO_ENDING_YET = {  # These fields of a host's status clear the previous attempt's ending.
     "outcome": None,
     "cause": "",
     "exit_code": None,
@@ -38,70 +40,89 @@ _CLEAN_SLATE = {
 def attempt(
     state: AttemptState, settings: RunSettings, ending: Ending, now: float, checkpoints: dict[str, Saved]
 ) -> Attempt:
-    """`checkpoints` are the folder's newest, after any repair."""
-    start, steps, fields = state.start, state.steps, state.vitals.fields(now)
-    gain = Gain() if state.is_evaluator else state.checkpoints.gain(checkpoints, state.vitals.is_still_starting)
-    trainer = state.trainer.beat.lifecycle if state.trainer else None
-    moved_at = state.checkpoints.saved_at if steps.last is None else steps.moved_at
-    lifecycle = state.vitals.beat.lifecycle
+    """The attempt's record for the journal. `checkpoints` are the folder's newest, after any repair."""
+    start = state.start
+    failure = ending.failure or _NO_FAILURE
     record = Attempt(
         run=start.run,
         job=settings.job,
         number=start.number,
-        outcome=ending.outcome,
-        cause=ending.cause,
-        exit_code=ending.exit_code,
-        error_kind=ending.failure.kind if ending.failure else None,
-        error_place=ending.failure.place if ending.failure else None,
-        error_source=ending.failure.source if ending.failure else None,
-        evaluator=state.is_evaluator,
-        first_step=steps.first,
-        last_step=steps.last,
-        steps_made=None if steps.first is None or steps.last is None else steps.last - steps.first,
-        step_fell=steps.fell,
-        step_is_inferred=state.step_is_inferred,
-        began_anew=bool(state.went_back or state.checkpoints.went_back),
-        stalls_survived=len(survived_stalls(state, ending)),
-        trained=trainer is not None and trainer.trained,
-        relative_steps=trainer is not None and trainer.relative_steps,
-        ended_early=ending.is_early,
-        outlasted_deadline=state.waits.has_outlasted,
-        waits={kind: (seen.times, round(seen.longest, 3)) for kind, seen in state.waits.seen.items()},
-        save_seconds=state.saving.cost,
-        own_save_interval=state.saving.own_interval,
-        saved_on_notice=state.saving.last_save,
-        suspicion=ending.suspicion,
-        rollback=ending.rollback,
-        started_at=start.started_at,
-        waited_seconds=start.waited_seconds,
-        seconds=now,
-        idle_seconds=max(now - moved_at, 0.0),
-        kept_seconds=0.0,
-        loss=fields["loss"],
-        compilations=state.vitals.beat.liveness.compilations,
-        first_batch=lifecycle.first_batch or (),
-        batch_may_recur=bool(lifecycle.batch_may_recur),
-        shortages=state.resources.shortages,
         round=start.round,
         host=settings.host.number,
         host_count=settings.host.total,
+        started_at=start.started_at,
+        waited_seconds=start.waited_seconds,
+        seconds=now,
+        kept_seconds=0.0,  # Computed below, from the other fields.
+        evaluator=state.is_evaluator,
         relays=state.relays,
-        split=fields["split"],
-        spans=fields["spans"],
-        unmeasured=fields["unmeasured"],
-        course=fields["course"],
-        **gain._asdict(),
+        stalls_survived=len(survived_stalls(state, ending)),
+        error_source=failure.source,
+        **_ending_fields(ending),
+        **_measured_fields(state, now),
+        **_step_fields(state, now),
+        **_gain(state, checkpoints)._asdict(),
     )
     return dataclasses.replace(record, kept_seconds=Account([record]).entries[0].kept)
 
 
-def as_logged(attempt: Attempt, settings: RunSettings) -> Attempt:
-    """With --save-on-notice, a TERM to the supervisor is a preemption too, although it ends the run."""
-    if settings.save_on_notice and (attempt.outcome, attempt.cause) == (Outcome.INTERRUPTED, "SIGTERM"):
-        attempt = dataclasses.replace(attempt, outcome=Outcome.PREEMPTED)
-    if attempt.saved_on_notice is not None:
-        attempt = dataclasses.replace(attempt, cause=f"{attempt.cause}; step {attempt.saved_on_notice} was saved")
-    return attempt
+def _ending_fields(ending: Ending) -> dict[str, Any]:
+    failure = ending.failure or _NO_FAILURE
+    return {
+        "outcome": ending.outcome,
+        "cause": ending.cause,
+        "exit_code": ending.exit_code,
+        "error_kind": failure.kind,
+        "error_place": failure.place,
+        "ended_early": ending.is_early,
+        "suspicion": ending.suspicion,
+        "rollback": ending.rollback,
+    }
+
+
+def _measured_fields(state: AttemptState, now: float) -> dict[str, Any]:
+    vitals = state.vitals.fields(now)
+    beat = state.vitals.beat
+    tallies = state.learned.attempt_tallies
+    return {
+        "split": vitals["split"],
+        "spans": vitals["spans"],
+        "unmeasured": vitals["unmeasured"],
+        "course": vitals["course"],
+        "loss": vitals["loss"],
+        "compilations": beat.liveness.compilations,
+        "first_batch": beat.lifecycle.first_batch or (),
+        "batch_may_recur": bool(beat.lifecycle.batch_may_recur),
+        "outlasted_deadline": state.learned.has_outlasted,
+        "waits": {kind: (tally.times, round(tally.longest, 3)) for kind, tally in tallies.items()},
+        "save_seconds": state.saving.cost,
+        "own_save_interval": state.saving.own_interval,
+        "saved_on_notice": state.saving.last_save,
+        "shortages": state.resources.shortages,
+    }
+
+
+def _step_fields(state: AttemptState, now: float) -> dict[str, Any]:
+    steps = state.steps
+    moved_at = state.checkpoints.saved_at if steps.last is None else steps.moved_at
+    trainer = state.trainer.beat.lifecycle if state.trainer else Lifecycle()
+    return {
+        "first_step": steps.first,
+        "last_step": steps.last,
+        "steps_made": steps.made,
+        "step_fell": steps.fell,
+        "step_is_inferred": state.step_is_inferred,
+        "idle_seconds": max(now - moved_at, 0.0),
+        "began_anew": bool(state.why_not_resumed or state.checkpoints.why_not_resumed),
+        "trained": trainer.trained,
+        "relative_steps": trainer.relative_steps,
+    }
+
+
+def _gain(state: AttemptState, checkpoints: dict[str, Saved]) -> Gain:
+    if state.is_evaluator:  # The checkpoints are the trainer's.
+        return Gain()
+    return state.checkpoints.gain(checkpoints, never_trained=state.vitals.is_still_starting)
 
 
 def so_far(state: AttemptState, settings: RunSettings, now: float) -> Attempt:
@@ -109,58 +130,70 @@ def so_far(state: AttemptState, settings: RunSettings, now: float) -> Attempt:
     return attempt(state, settings, _SUPERVISOR_LOST, now, state.checkpoints.latest)
 
 
-def open_attempt(state: AttemptState, settings: RunSettings, now: float) -> dict[str, Any]:
-    return so_far(state, settings, now).to_record()
+def with_notice(record: Attempt, settings: RunSettings) -> Attempt:
+    """The record as it is logged, which says what became of a preemption notice."""
+    is_ended_by_term = record.outcome == Outcome.INTERRUPTED and record.cause == "SIGTERM"
+    if settings.save_on_notice and is_ended_by_term:  # That is a preemption too, although it ends the run.
+        record = dataclasses.replace(record, outcome=Outcome.PREEMPTED)
+    if record.saved_on_notice is not None:
+        record = dataclasses.replace(record, cause=f"{record.cause}; step {record.saved_on_notice} was saved")
+    return record
 
 
 def inherited(host: HostStatus, ending: Ending) -> Attempt:
-    """The record of an attempt that this supervisor has not made, from the status that an earlier one left."""
-    blank = Attempt(0, "", "", 0, False, None, None, host.step, 0.0, 0.0, 0.0, 0.0, first_step=host.first_step)
-    return dataclasses.replace(
-        Attempt.of({**vars(blank), **(host.open_attempt or {})}),
-        outcome=ending.outcome,
-        cause=ending.cause,
-        exit_code=ending.exit_code,
-        error_kind=ending.failure.kind if ending.failure else None,
-        error_place=ending.failure.place if ending.failure else None,
-        ended_early=ending.is_early,
-        suspicion=ending.suspicion,
-        rollback=ending.rollback,
+    """The record of an attempt that an earlier supervisor made, from the status that it left."""
+    blank = Attempt(
+        number=0,
+        outcome="",
+        cause="",
+        exit_code=0,
+        advanced=False,
+        from_step=None,
+        to_step=None,
+        first_step=host.first_step,
+        last_step=host.step,
+        started_at=0.0,
+        waited_seconds=0.0,
+        seconds=0.0,
+        kept_seconds=0.0,
     )
+    stored = host.open_attempt or {}
+    record = Attempt.of({**vars(blank), **stored})
+    return dataclasses.replace(record, **_ending_fields(ending))
 
 
 def survived_stalls(state: AttemptState, ending: Ending | None = None) -> list[Stall]:
-    """Those that the script has caught, and that did not end the attempt."""
+    """The stalls that the script has caught, and that did not end the attempt."""
     if ending is not None and ending.outcome == Outcome.FINISHED:
         return state.stalls
     return [stall for stall in state.stalls if stall.survived]
 
 
 def running_status(state: AttemptState, settings: RunSettings, now: float) -> dict[str, Any]:
+    """The fields of this host's status while the attempt runs."""
     return {
-        **_CLEAN_SLATE,
+        **_NO_ENDING_YET,
         **state.vitals.fields(now),
         "state": status.RUNNING,
         "started_at": state.start.started_at,
         "evaluator": state.is_evaluator,
         "relays": state.relays,
         "until_step": settings.until_step,
-        "open_attempt": open_attempt(state, settings, now),
+        "open_attempt": so_far(state, settings, now).to_record(),
     }
 
 
 def ending_status(state: AttemptState, ending: Ending, now: float) -> dict[str, Any]:
-    """From these fields, a pod's leader finds the culprit."""
-    failure, vitals = ending.failure or Failure(""), state.vitals
-    has_fresh_stacks = state.stacks_read_at >= vitals.moved_at
-    stacks = state.stacks.get(vitals.beat.pid, {}) if has_fresh_stacks else None
-    said = failure.cause or vitals.stall_code
-    seen = _where_blocked(state, ending, stacks, now)
+    """The fields of this host's status as the attempt ends. From these, a pod's leader finds the culprit."""
+    failure = ending.failure or _NO_FAILURE
+    has_finished = ending.outcome == Outcome.FINISHED
+    phase = None if has_finished else state.vitals.last_work(now).phase
+    stacks = _fresh_stacks(state)
     return {
         "state": status.ENDING,
-        "phase": None if ending.outcome == Outcome.FINISHED else vitals.last_work(now).phase,
+        "phase": phase,
         "outcome": ending.outcome,
-        "has_finished": ending.outcome == Outcome.FINISHED,
+        "has_finished": has_finished,
         "cause": ending.cause,
         "exit_code": ending.exit_code,
         "bystander": ending.bystander,
@@ -171,24 +204,81 @@ def ending_status(state: AttemptState, ending: Ending, now: float) -> dict[str, 
         "error_source": failure.source,
         "lost_peer": failure.lost_peer,
         "from_runtime": failure.from_runtime,
-        "meeting": failure.meeting or diagnosis.meeting_in(next(iter((stacks or {}).values()), [])),
-        "stall_code": seen.code if seen and said in (None, causes.UNKNOWN.code) else said,
-        "stall_place": failure.place.partition(" ")[2] if failure.place else _own_line(stacks or {}),
+        "meeting": failure.meeting or diagnosis.meeting_in(first_stack(stacks or {})),
+        "stall_code": _stall_code(state, ending, stacks, now),
+        "stall_place": _stall_place(failure, stacks or {}),
     }
 
 
-def ended_idle(state: AttemptState, ending: Ending, now: float) -> bool:
-    """Whether the time since the last progress was a stall. A host may fail when the peer that it awaits is lost."""
-    has_waited = ending.outcome == Outcome.FAILED and state.vitals.last_work(now).is_stepping
-    is_stall = has_waited or ending.outcome in (Outcome.STALLED, Outcome.PREEMPTED)
-    return is_stall and now - state.vitals.moved_at > STUCK_SECONDS
+def _fresh_stacks(state: AttemptState) -> Stacks | None:
+    """The stacks of the process that trains, if they were read after its last progress."""
+    if state.stacks_read_at < state.vitals.moved_at:
+        return None
+    return state.stacks.get(state.vitals.beat.pid, {})
 
 
-def needs_report(ending: Ending, has_one: bool) -> bool:
-    """Whether the supervisor must save a stall report. `has_one` says that a watchdog has saved one meanwhile."""
-    is_stall = ending.outcome == Outcome.STALLED or (ending.failure is not None and ending.failure.cause is not None)
+def _stall_code(state: AttemptState, ending: Ending, stacks: Stacks | None, now: float) -> str | None:
+    """The cause that a watchdog has named, or else the cause that the supervisor saw."""
+    failure = ending.failure or _NO_FAILURE
+    reported = failure.cause or state.vitals.stall_code
+    if reported not in (None, causes.UNKNOWN.code):
+        return reported
+    if _is_frozen(state, ending, now):
+        cause = diagnosis.cause_of_freeze(stacks or {}) or causes.FROZEN
+        return cause.code
+    if stacks is None:
+        return reported
+    return _cause_of_wait(stacks).code
+
+
+def _is_frozen(state: AttemptState, ending: Ending, now: float) -> bool:
+    if ending.overdue is not None and ending.overdue.cause is causes.FROZEN:
+        return True
+    vitals = state.vitals
+    is_silent = vitals.beat.liveness.phase is not None and now - vitals.heard_at > _FROZEN_SECONDS
+    return state.pod.has_ended and is_silent
+
+
+def _cause_of_wait(stacks: Stacks) -> causes.Cause:
+    if diagnosis.awaits_input(stacks):
+        return causes.INPUT
+    stack = first_stack(stacks)
+    cause = diagnosis.cause_in(stack)
+    if cause is not None:
+        return cause
+    if diagnosis.awaits_devices(stack):
+        return causes.PEER
+    return causes.UNKNOWN
+
+
+def _stall_place(failure: Failure, stacks: Stacks) -> str | None:
+    """The last line of the user's own code, such as "in load, line 3"."""
+    if failure.place:
+        _error_type, _, place = failure.place.partition(" ")
+        return place
+    for frame in reversed(first_stack(stacks)):
+        if os.path.isabs(frame.file) and is_own_function(frame.file, frame.function):
+            return f"in {frame.function}, line {frame.line}"
+    return None
+
+
+def ended_in_stall(state: AttemptState, ending: Ending, now: float) -> bool:
+    """Whether to book the time since the last progress as a stall."""
+    if now - state.vitals.moved_at <= STUCK_SECONDS:
+        return False
+    if ending.outcome == Outcome.FAILED:  # A host may fail when the peer that its step awaits is lost.
+        return state.vitals.last_work(now).is_stepping
+    return ending.outcome in (Outcome.STALLED, Outcome.PREEMPTED)
+
+
+def needs_stall_report(ending: Ending, watchdog_has_reported: bool) -> bool:
+    """Whether the supervisor must save a stall report."""
+    failure = ending.failure or _NO_FAILURE
+    is_stall = ending.outcome == Outcome.STALLED or failure.cause is not None
+    if not is_stall or ending.bystander:
+        return False
     is_own_finding = ending.overdue is not None and ending.overdue.cause in (causes.FROZEN, causes.NO_PROGRESS)
-    return is_stall and not ending.bystander and (is_own_finding or not has_one)
+    return is_own_finding or not watchdog_has_reported
 
 
 def stall_report(state: AttemptState, ending: Ending, now: float) -> StallReport:
@@ -196,27 +286,16 @@ def stall_report(state: AttemptState, ending: Ending, now: float) -> StallReport
     if overdue is None:
         report = causes.UNKNOWN.report("unknown", 0, 0, {})
     else:
-        threads = {f"process {pid}, {name}": stack for pid, own in state.stacks.items() for name, stack in own.items()}
-        report = (overdue.seen or overdue.cause).report(overdue.phase, now - overdue.since, overdue.timeout, threads)
-    report.last_step, report.details["supervisor"] = state.steps.last, ending.cause
+        cause = overdue.cause_in_stacks or overdue.cause
+        report = cause.report(overdue.phase, now - overdue.since, overdue.timeout, _all_threads(state))
+    report.last_step = state.steps.last
+    report.details["supervisor"] = ending.cause
     return report
 
 
-def _where_blocked(state: AttemptState, ending: Ending, stacks: Stacks | None, now: float) -> causes.Cause | None:
-    """What the supervisor saw, which counts where no watchdog has said."""
-    vitals = state.vitals
-    is_silent = vitals.beat.liveness.phase is not None and now - vitals.heard_at > _FROZEN_SECONDS
-    if (ending.overdue and ending.overdue.cause is causes.FROZEN) or (state.pod.has_ended and is_silent):
-        return diagnosis.cause_of_freeze(stacks or {}) or causes.FROZEN
-    if stacks is None:
-        return None
-    if diagnosis.awaits_input(stacks):
-        return causes.INPUT
-    stack = next(iter(stacks.values()), [])
-    return diagnosis.cause_in(stack) or (causes.PEER if diagnosis.awaits_devices(stack) else causes.UNKNOWN)
-
-
-def _own_line(stacks: Stacks) -> str | None:
-    stack = next(iter(stacks.values()), [])
-    own = [frame for frame in stack if os.path.isabs(frame.file) and is_own_function(frame.file, frame.function)]
-    return f"in {own[-1].function}, line {own[-1].line}" if own else None
+def _all_threads(state: AttemptState) -> Stacks:
+    threads = {}
+    for pid, stacks in state.stacks.items():
+        for name, stack in stacks.items():
+            threads[f"process {pid}, {name}"] = stack
+    return threads

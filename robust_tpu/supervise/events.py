@@ -1,4 +1,7 @@
-"""All that can happen during an attempt. `sources.py` finds these, and `AttemptState.apply` takes them in."""
+"""The events that can happen during an attempt, and the actions that the judge can ask for.
+
+`sources.py` finds the events, and `AttemptState.apply` takes them in. `AttemptRunner` carries out the actions.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +14,9 @@ from ..model_dir.status import HostStatus
 from .save_agreement import Agreement
 
 
-class PodView(NamedTuple):
-    """What an attempt needs to know of the other hosts. The defaults are those of a single host."""
-
-    has_ended: bool = False  # Another host's attempt has ended, so this one must.
-    is_busy: bool = False  # Another host compiles, saves or evaluates, so this one's step may have to wait.
-    one_has_finished: bool = False
-    is_running: bool = False  # Another host's script has yet to end.
-    is_replaced: bool = False  # Another supervisor has taken this host's place.
-    saves: Agreement = Agreement()
-
-
-class TrainerStatus(NamedTuple):
-    """What an evaluator's supervisor has read of the job that saves the checkpoints."""
-
-    gave_up: str | None  # Why, if it has.
-    is_recent: bool  # If not, it did so before this attempt, and may be about to be started again.
-
-
 class Started(NamedTuple):
+    """The command has been started."""
+
     pid: int
 
 
@@ -46,6 +33,8 @@ class Unguarded(NamedTuple):
 
 
 class Exited(NamedTuple):
+    """The command has exited."""
+
     code: int  # Negative for a signal.
     has_oom_kill: bool = False  # Linux has just killed a process for lack of memory.
 
@@ -57,59 +46,107 @@ class Signalled(NamedTuple):
 
 
 class TpuLost(NamedTuple):
+    """The Cloud TPU that the command uses is gone."""
+
     cause: str
-
-
-class Looked(NamedTuple):
-    """The model folder has just been listed, because the judge asked for that."""
-
-    cpu_seconds: float  # Those of all the command's processes, so far.
-    is_writing: bool = False  # One of them has a file open in the folder that may be a checkpoint.
-    error: str | None = None  # Why the folder cannot be read.
 
 
 class Usage(NamedTuple):
     """What the kernel says of the command's processes, about once a second."""
 
-    cpu_seconds: float  # So far.
-    stopped: Sequence[int] = ()  # Their ids.
+    cpu_seconds: float  # The total so far.
+    stopped: Sequence[int] = ()  # The ids of the processes that a signal has stopped.
     memory: int = 0  # Bytes.
     free_memory: int | None = None
 
 
 class DiskSpace(NamedTuple):
-    """That of a model folder on a disk, in bytes."""
+    """The space for a model folder that is on a disk, in bytes."""
 
     free: int
-    checkpoint: int  # The size of the latest.
+    checkpoint: int  # The size of the latest checkpoint.
+
+
+class PodView(NamedTuple):
+    """What an attempt needs to know of the other hosts. The defaults describe a job on a single host."""
+
+    has_ended: bool = False  # Another host's attempt has ended, so this host's must end too.
+    is_busy: bool = False  # Another host compiles, saves or evaluates, so this host's step may have to wait.
+    one_has_finished: bool = False
+    is_running: bool = False  # Another host's script has yet to end.
+    is_replaced: bool = False  # Another supervisor has taken this host's place.
+    saves: Agreement = Agreement()
+
+
+class TrainerStatus(NamedTuple):
+    """What an evaluator's supervisor has read of the trainer, the job that saves the checkpoints."""
+
+    gave_up: str | None = None  # The reason, if the trainer has given up.
+    is_recent: bool = False  # A trainer that gave up before this attempt may be about to be started again.
+
+
+class FolderListed(NamedTuple):
+    """The answer to ListFolder. It follows any Change that the listing has found."""
+
+    cpu_seconds: float  # The total of all the command's processes so far.
+    is_writing: bool = False  # A process has a file open in the folder that may be a checkpoint.
+    error: str | None = None  # Why the folder cannot be read.
 
 
 class StacksRead(NamedTuple):
+    """The answer to ReadStacks."""
+
     by_process: dict[int, Stacks]
 
 
 class Released(NamedTuple):
-    """A lingering process has been asked to exit."""
+    """The answer to Release: the process has been asked to exit."""
 
     pid: int
 
 
-# A HostStatus is that of a command on another machine.
 Event = Union[
     Heartbeat,
-    Change,
-    HostStatus,
-    PodView,
-    TrainerStatus,
+    Change,  # Of the files in the model folder.
+    HostStatus,  # Of a command that does its training on another machine.
     Started,
     Disconnected,
     Unguarded,
     Exited,
     Signalled,
     TpuLost,
-    Looked,
     Usage,
     DiskSpace,
+    PodView,
+    TrainerStatus,
+    FolderListed,
     StacksRead,
     Released,
 ]
+
+
+class Wait(NamedTuple):
+    """Do nothing until the next events."""
+
+
+class ListFolder(NamedTuple):
+    """List the model folder now. A large folder is polled rarely, so its last listing may be old."""
+
+
+class ReadStacks(NamedTuple):
+    """Read the stacks of every Python that is running."""
+
+
+class Release(NamedTuple):
+    """Ask a process whose script has ended to wait no longer for its threads and exit handlers."""
+
+    pid: int
+
+
+class Kill(NamedTuple):
+    """Kill one process, so that the shell script around it goes on."""
+
+    pid: int
+
+
+Action = Union[Wait, ListFolder, ReadStacks, Release, Kill]

@@ -1,4 +1,4 @@
-"""An attempt's own status, and what it needs to know about the other hosts."""
+"""A supervisor's link to the other hosts of its job: the status that it publishes, and its view of theirs."""
 
 from __future__ import annotations
 
@@ -9,30 +9,38 @@ from .events import PodView
 
 
 class Peers(abc.ABC):
+    """`NoPeers` implements this for a single host, and the `pod` package for several."""
+
     @property
     @abc.abstractmethod
-    def status(self) -> HostStatus: ...
+    def status(self) -> HostStatus:
+        """This host's own status."""
 
     @property
     def leads(self) -> bool:
+        """Whether this host speaks for the job, and so runs --on-event."""
         return True
 
     @property
     def view(self) -> PodView:
+        """What is known of the other hosts."""
         return PodView()
 
     def may_repair(self) -> bool:
-        """Asked right before a checkpoint is set aside."""
+        """Whether this host may move checkpoints. Ask right before each move."""
         return True
 
     @abc.abstractmethod
-    def start_writing(self) -> None: ...
+    def start_writing(self) -> None:
+        """From now on, keep this host's status in the model folder. Further calls do nothing."""
 
     @abc.abstractmethod
-    def update_status(self, **fields: object) -> None: ...
+    def update_status(self, **fields: object) -> None:
+        """Change some fields of this host's status."""
 
     @abc.abstractmethod
-    def close(self, **fields: object) -> None: ...
+    def close(self, **fields: object) -> None:
+        """Write the status a last time, with those fields."""
 
 
 class NoPeers(Peers):

@@ -1,4 +1,4 @@
-"""Asking a slow or unreliable source again and again, without holding up the watch on the command."""
+"""Calls to a slow or unreliable service, such as a bucket, that must not hold up the watch on the command."""
 
 from __future__ import annotations
 
@@ -6,44 +6,56 @@ import threading
 import time
 from typing import Callable, Generic, TypeVar
 
-from ..base import causes
+from ..base import causes, threads
 from ..base.blocking import call_with_deadline
 from ..base.output import log
 
 T = TypeVar("T")
-_REST, _LONGEST_REST = 30, 300.0  # After a call, rest this many times as long as it took, but no longer than this.
 _STORAGE_SECONDS = 120.0
+_REST_FACTOR = 30  # After a call, a poller rests this many times as long as the call took,
+_LONGEST_REST_SECONDS = 300.0  # but no longer than this.
 
 
 def bounded(function: Callable[[], T]) -> T:
-    """Call a function that uses the model folder, and raise a StallError if it does not return."""
+    """Call a function that uses the model folder, and raise a StallError if it does not return in time."""
     return call_with_deadline(function, _STORAGE_SECONDS, phase="model folder", cause=causes.STORAGE)
 
 
 class Poller(Generic[T]):
-    """Inside `with`, keeps `value` at the last answer of `ask()`. After a failed call, `error` is set."""
+    """Inside `with`, a thread keeps calling `ask`, at least `interval` seconds apart.
+
+    `value` is the latest answer. `error` is set while the calls fail. `what` names the service in the log.
+    """
 
     def __init__(self, what: str, ask: Callable[[], T], value: T, interval: float) -> None:
         self.value = value
         self.error: Exception | None = None
-        self._what, self._ask, self._interval = what, ask, interval
+        self._what = what
+        self._ask = ask
+        self._interval = interval
         self._closed = threading.Event()
 
     def __enter__(self) -> Poller[T]:
-        threading.Thread(target=self._poll, name=f"robust_tpu {self._what}", daemon=True).start()
+        threads.Thread(target=self._poll, name=f"robust_tpu {self._what}", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
 
     def _poll(self) -> None:
-        took = 0.0
-        while not self._closed.wait(max(self._interval, min(_REST * took, _LONGEST_REST))):
+        rest = 0.0
+        while not self._closed.wait(max(self._interval, rest)):
             began = time.monotonic()
-            try:
-                self.value, self.error = self._ask(), None
-            except Exception as error:
-                if self.error is None:
-                    log.warning("Could not read %s, and will ask again: %s", self._what, error)
-                self.error = error
+            self._ask_once()
             took = time.monotonic() - began
+            rest = min(_REST_FACTOR * took, _LONGEST_REST_SECONDS)
+
+    def _ask_once(self) -> None:
+        try:
+            self.value = self._ask()
+        except Exception as error:
+            if self.error is None:
+                log.warning("Could not read %s, and will ask again: %s", self._what, error)
+            self.error = error
+        else:
+            self.error = None

@@ -1,4 +1,4 @@
-"""Whether attempts have failed too much alike for chance. No I/O."""
+"""Whether attempts have failed too much alike for chance. The restart policy rests on this. No I/O."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from typing import Callable, Sequence
 from ..base.messages import ErrorKind
 from ..model_dir.attempts import Attempt, Outcome
 
-_TOLERANCE = 0.01  # Prefetching moves a bad record by a few steps.
+_TOLERANCE = 0.01  # A share of the steps made. Prefetching moves a bad record by a few steps.
 _SAME_MOMENT_SECONDS = 10.0
 _SAME_DURATION_SECONDS = 60.0
-_SIMILAR_DURATION = 0.25
+_SIMILAR_DURATION_SHARE = 0.25
 _USAGE_CODES = (2, 64, 126, 127)  # By convention: a wrong command line, or a command that cannot be run.
-_WITHOUT_STEPS = 3  # Where no step is known, an error must come this often in a row.
+_REPEATS_WITHOUT_STEPS = 3  # Where no step is known, an error must come this often in a row.
+
+Position = Callable[[Attempt], int]  # A measure of where an attempt ended, in steps.
 
 
 def why_deterministic(attempts: Sequence[Attempt]) -> str | None:
@@ -21,22 +23,24 @@ def why_deterministic(attempts: Sequence[Attempt]) -> str | None:
     if last.outcome != Outcome.FAILED:
         return None
     if last.error_kind is None:
-        return _why_usage_error(attempts[-2:])
+        return _why_usage_error(attempts)
     if last.error_kind != ErrorKind.UNCLASSIFIED:
         return None
     if last.trained and last.relative_steps:
         return "the error came after train(steps=...) had finished, and a restart would train as many steps again"
-    how = _how_it_repeats(attempts)
-    return how and f"the same error came again {how} ({last.error_place})"
+    how = _how_the_error_repeats(attempts)
+    if how is None:
+        return None
+    return f"the same error came again {how} ({last.error_place})"
 
 
 def count_at_last_step(attempts: Sequence[Attempt]) -> int:
-    """How many have ended like the last, at its step, with none getting past it."""
-    return _distances(_last_step, attempts).count(0)
+    """How many attempts have ended like the last and at its step, since an attempt last got past that step."""
+    return _distances_to_last(attempts, _last_step).count(0)
 
 
-def count_alike(attempts: Sequence[Attempt], resembles: Callable[[Attempt, Attempt], bool]) -> int:
-    """How many are like the last."""
+def count_like_last(attempts: Sequence[Attempt], resembles: Callable[[Attempt, Attempt], bool]) -> int:
+    """How many attempts resemble the last, which counts too."""
     return sum(resembles(attempt, attempts[-1]) for attempt in attempts)
 
 
@@ -49,42 +53,55 @@ def at_the_same_point(one: Attempt, other: Attempt) -> bool:
 
 
 def after_a_similar_time(one: Attempt, other: Attempt) -> bool:
-    return abs(one.seconds - other.seconds) <= max(_SAME_DURATION_SECONDS, _SIMILAR_DURATION * other.seconds)
+    tolerance = max(_SAME_DURATION_SECONDS, _SIMILAR_DURATION_SHARE * other.seconds)
+    return abs(one.seconds - other.seconds) <= tolerance
 
 
-def _why_usage_error(last_two: Sequence[Attempt]) -> str | None:
-    code = last_two[-1].exit_code
-    is_alike = [one.exit_code == code and not one.advanced and one.last_step is None for one in last_two]
-    if code in _USAGE_CODES and is_alike == [True, True]:
-        return f"exit code {code} came twice before any progress, as a usage error does"
-    return None
+def _why_usage_error(attempts: Sequence[Attempt]) -> str | None:
+    code = attempts[-1].exit_code
+    if code not in _USAGE_CODES or len(attempts) < 2:
+        return None
+    for attempt in attempts[-2:]:
+        if attempt.exit_code != code or attempt.advanced or attempt.last_step is not None:
+            return None
+    return f"exit code {code} came twice before any progress, as a usage error does"
 
 
-def _how_it_repeats(attempts: Sequence[Attempt]) -> str | None:
+def _how_the_error_repeats(attempts: Sequence[Attempt]) -> str | None:
     last = attempts[-1]
     occurrences = [attempt for attempt in attempts if _is_the_same_error(attempt, last)]
-    if [attempt.trained for attempt in occurrences[-2:]] == [True, True]:
+    if len(occurrences) >= 2 and all(attempt.trained for attempt in occurrences[-2:]):
         return "after training had finished"
-    if last.last_step is not None and _repeats_at(_last_step, attempts):
+    if last.last_step is not None and _repeats_at_one_position(attempts, _last_step):
         return f"at step {last.last_step}"
-    if _steps_made(last) and _repeats_at(_steps_made, attempts):
+    if _steps_made(last) and _repeats_at_one_position(attempts, _steps_made):
         return f"after {_steps_made(last)} steps, as it does when a restart reads the same data again"
-    recent = [one for one in attempts[-_WITHOUT_STEPS:] if one in occurrences and not one.higher_checkpoint]
-    if last.last_step is None and count_alike(recent, at_the_same_point) == _WITHOUT_STEPS:
+    if last.last_step is None and _repeats_without_steps(attempts):
         return "with no sign of a higher step"
     return None
 
 
-def _repeats_at(position: Callable[[Attempt], int], attempts: Sequence[Attempt]) -> bool:
-    """Whether the last error has come at one position too often for chance. Coming only near it takes one more."""
-    distances = _distances(position, attempts)
-    also_comes_at_random = count_alike(attempts, _is_the_same_error) > len(distances)
-    needed = 3 if also_comes_at_random else 2
+def _repeats_without_steps(attempts: Sequence[Attempt]) -> bool:
+    if len(attempts) < _REPEATS_WITHOUT_STEPS:
+        return False
+    last = attempts[-1]
+    for attempt in attempts[-_REPEATS_WITHOUT_STEPS:]:
+        is_alike = _is_the_same_error(attempt, last) and at_the_same_point(attempt, last)
+        if not is_alike or attempt.higher_checkpoint:
+            return False
+    return True
+
+
+def _repeats_at_one_position(attempts: Sequence[Attempt], position: Position) -> bool:
+    """Whether the last error has come at one position too often for chance. Near misses must come once more."""
+    distances = _distances_to_last(attempts, position)
+    also_comes_elsewhere = count_like_last(attempts, _is_the_same_error) > len(distances)
+    needed = 3 if also_comes_elsewhere else 2
     return distances.count(0) >= needed or len(distances) > needed
 
 
-def _distances(position: Callable[[Attempt], int], attempts: Sequence[Attempt]) -> list[int]:
-    """From the last attempt's end to each like it nearby, since an attempt last got past that position."""
+def _distances_to_last(attempts: Sequence[Attempt], position: Position) -> list[int]:
+    """The distance from the last attempt's end to each similar end nearby, since an attempt last got further."""
     last = attempts[-1]
     tolerance = _TOLERANCE * _steps_made(last)
     distances = []
@@ -102,8 +119,9 @@ def _is_the_same_error(one: Attempt, other: Attempt) -> bool:
 
 
 def _at_the_same_moment(one: Attempt, other: Attempt) -> bool:
-    """Steps or checkpoints may be reported an hour apart, so the time since the last one must agree too."""
-    return abs(one.idle_seconds - other.idle_seconds) <= max(_SAME_MOMENT_SECONDS, _TOLERANCE * other.idle_seconds)
+    """Steps or checkpoints may be reported an hour apart, so the time since the last report must agree too."""
+    tolerance = max(_SAME_MOMENT_SECONDS, _TOLERANCE * other.idle_seconds)
+    return abs(one.idle_seconds - other.idle_seconds) <= tolerance
 
 
 def _last_step(attempt: Attempt) -> int:

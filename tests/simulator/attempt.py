@@ -3,7 +3,7 @@
 from robust_tpu.base.messages import Heartbeat, Lifecycle, Liveness, PhaseKind
 from robust_tpu.model_dir.folder import Change
 from robust_tpu.model_dir.journal import Past
-from robust_tpu.supervise import actions, attempt_records, events, judge
+from robust_tpu.supervise import attempt_records, events, judge
 from robust_tpu.supervise.outcomes import Ending
 from robust_tpu.supervise.settings import RunSettings
 from robust_tpu.supervise.state import AttemptState, Start
@@ -79,7 +79,7 @@ class VirtualAttempt:
     def _judge(self):
         while self.ending is None:
             action = judge.judge(self.state, self.settings, self.now)
-            if isinstance(action, actions.Wait):
+            if isinstance(action, events.Wait):
                 break
             if isinstance(action, Ending):
                 self.ending = action
@@ -88,12 +88,12 @@ class VirtualAttempt:
         return self
 
     def _perform(self, action):
-        if isinstance(action, actions.Look):
-            return events.Looked(self.cpu_share * self.now)
-        if isinstance(action, actions.ReadStacks):
+        if isinstance(action, events.ListFolder):
+            return events.FolderListed(self.cpu_share * self.now)
+        if isinstance(action, events.ReadStacks):
             return events.StacksRead({process.beat.pid: self.stacks for process in self.state.running})
         self.actions.append(action)
-        return events.Released(action.pid) if isinstance(action, actions.Release) else events.Disconnected(action.pid)
+        return events.Released(action.pid) if isinstance(action, events.Release) else events.Disconnected(action.pid)
 
 
 def _among(fields, part):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from robust_tpu.model_dir import journal, layouts
 from robust_tpu.model_dir.layouts import Saved
 from robust_tpu.supervise import attempt_records, events, policy
-from robust_tpu.supervise.save_requests import Requests
+from robust_tpu.supervise.extra_saves import SaveRequests
 from robust_tpu.supervise.state import Start
 from robust_tpu.watch.save_plan import Pacer
 
@@ -182,7 +182,7 @@ class Supervised(RestartLoop):
         past = journal.Past(list(self.attempts), None)
         start = Start("run", len(self.attempts) + 1, past, dict(self._checkpoints), self.now)
         self._attempt, self._began, self._first = VirtualAttempt(self.settings, start), self.now, self.step
-        self._requests, self._pacer = Requests(self._attempt.state, self.settings), Pacer()
+        self._requests, self._pacer = SaveRequests(self._attempt.state, self.settings), Pacer()
         self._beat("startup")
 
     def offer(self):
@@ -221,9 +221,9 @@ class Supervised(RestartLoop):
         attempt = self._attempt.at(self.now - self._began)
         if has_machine and attempt.ending is None:
             attempt.exit(-signal.SIGSEGV)
-        record = attempt_records.open_attempt(attempt.state, self.settings, attempt.now)
+        record = attempt_records.so_far(attempt.state, self.settings, attempt.now).to_record()
         if attempt.ending is not None:
-            record = attempt_records.as_logged(attempt.record(), self.settings).to_record()
+            record = attempt_records.with_notice(attempt.record(), self.settings).to_record()
         self.attempts += journal.past_of(self.settings.job, [json.loads(json.dumps(record))]).attempts
         if has_machine:
             self._back_off()
@@ -252,7 +252,7 @@ class Supervised(RestartLoop):
     def _follow_supervisor(self):
         if self._attempt.ending is not None:
             raise _Ended
-        self._pacer.follow(self._requests.orders(self._attempt.now))
+        self._pacer.follow(self._requests.revise_orders(self._attempt.now))
 
 
 def compare(scenario, seed):

@@ -11,7 +11,7 @@ from robust_tpu.model_dir.attempts import Outcome
 from robust_tpu.model_dir.folder import Change
 from robust_tpu.model_dir.layouts import Saved
 from robust_tpu.model_dir.summaries import Curve
-from robust_tpu.supervise import attempt_records, policy, target
+from robust_tpu.supervise import attempt_records, outcomes, policy
 from robust_tpu.supervise.state import Start
 
 from . import jobs
@@ -76,7 +76,7 @@ class World:
             result.attempts += 1
             result.seconds += attempt.now
             if attempt.ending is None:
-                self._write(attempt_records.open_attempt(attempt.state, self._settings, attempt.now))
+                self._write(attempt_records.so_far(attempt.state, self._settings, attempt.now).to_record())
                 return False
             record, decision = self._conclude(attempt, past.attempts)
             self._write(dataclasses.replace(record, final=policy.is_final(record, decision)).to_record())
@@ -90,7 +90,7 @@ class World:
     def _conclude(self, attempt, earlier):
         settings, record = self._settings, attempt.record()
         if record.outcome == Outcome.FINISHED and settings.until_step is not None:
-            record = attempt.record(target.shortfall([*earlier, record], settings.until_step))
+            record = attempt.record(outcomes.of_shortfall([*earlier, record], settings.until_step))
         limits = {"max_restarts": settings.max_restarts, "backoff": settings.backoff}
         return record, policy.decide([*earlier, record], **limits, jitter=self.chance.random())
 

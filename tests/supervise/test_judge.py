@@ -31,7 +31,7 @@ def cause_at(attempt, due):
 
 
 def is_released_at(attempt, due):
-    return not attempt.wait(due - attempt.now).actions and attempt.wait(1).actions == [judge.Release(PID)]
+    return not attempt.wait(due - attempt.now).actions and attempt.wait(1).actions == [events.Release(PID)]
 
 
 def test_the_first_checkpoint_has_the_startup_timeout():
@@ -54,11 +54,11 @@ def test_a_file_from_startup_extends_it_and_never_shortens_it():
 def test_the_folder_is_listed_and_the_stacks_are_read_before_a_verdict():
     attempt = VirtualAttempt()
     state, settings = attempt.state, attempt.settings
-    assert isinstance(judge.judge(state, settings, 1001), judge.Look)
-    state.apply(events.Looked(0), 1001)
-    assert isinstance(judge.judge(state, settings, 1001), judge.ReadStacks)
+    assert isinstance(judge.judge(state, settings, 1001), events.ListFolder)
+    state.apply(events.FolderListed(0), 1001)
+    assert isinstance(judge.judge(state, settings, 1001), events.ReadStacks)
     state.apply(Change({"/#": saved(5)}, "step-5"), 1001)
-    assert isinstance(judge.judge(state, settings, 1001), judge.Wait)
+    assert isinstance(judge.judge(state, settings, 1001), events.Wait)
 
 
 def test_a_job_with_heartbeats_needs_no_checkpoints():
@@ -163,7 +163,7 @@ def test_a_thread_that_computes_after_the_script_is_judged_like_any_trainer():
 
 def test_only_the_lingering_process_is_killed_under_a_shell():
     attempt = VirtualAttempt().beat(pid=2, **ENDED).wait(40)
-    assert (attempt.actions, attempt.ending) == ([judge.Release(2), judge.Kill(2)], None)
+    assert (attempt.actions, attempt.ending) == ([events.Release(2), events.Kill(2)], None)
 
 
 def test_an_exit_handler_may_wait_for_the_other_hosts():

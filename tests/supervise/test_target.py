@@ -2,7 +2,7 @@
 
 import pytest
 
-from robust_tpu.supervise import target
+from robust_tpu.supervise import outcomes
 
 from .test_policy import attempt, ran
 
@@ -25,7 +25,7 @@ def exited(first_step=None, last_step=None, **fields):
     ids=["from 1", "from 0", "resumed", "by the checkpoint", "logged less often than saved"],
 )
 def test_the_step_is_reached(attempts):
-    assert target.shortfall(attempts, 100) is None
+    assert outcomes.of_shortfall(attempts, 100) is None
 
 
 @pytest.mark.parametrize(
@@ -41,10 +41,10 @@ def test_the_step_is_reached(attempts):
     ids=["from 1", "from 0", "by the checkpoint", "another run's checkpoint", "not resumed", "no step this time"],
 )
 def test_an_exit_short_of_it_is_a_failure(attempts, where):
-    assert target.shortfall(attempts, 100)[:3] == ("failed", f"exit code 0 {where}, short of --until-step 100", 1)
+    assert outcomes.of_shortfall(attempts, 100)[:3] == ("failed", f"exit code 0 {where}, short of --until-step 100", 1)
 
 
 @pytest.mark.parametrize(("has_saved", "outcome"), [(True, "bad config"), (False, "failed")])
 def test_with_no_step_at_all_it_says_so(has_saved, outcome):
-    ending = target.shortfall([exited(advanced=has_saved)], 100)
+    ending = outcomes.of_shortfall([exited(advanced=has_saved)], 100)
     assert (ending.outcome, "no step is known" in ending.cause) == (outcome, True)
