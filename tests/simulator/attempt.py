@@ -16,8 +16,8 @@ def make_settings(step_timeout=100, startup_timeout=1000, checkpoint_timeout=300
     options = Options.of(
         {"step_timeout": step_timeout, "startup_timeout": startup_timeout, "model_dir": "model", **flags}
     )
-    others = {name: value for name, value in flags.items() if not hasattr(options, name)}
-    return RunSettings(["train"], options, checkpoint_timeout, **others)
+    supervisor_flags = {name: value for name, value in flags.items() if not hasattr(options, name)}
+    return RunSettings(["train"], options, checkpoint_timeout, **supervisor_flags)
 
 
 def make_start(checkpoints=(), series=None, past=()):
@@ -25,15 +25,19 @@ def make_start(checkpoints=(), series=None, past=()):
 
 
 class VirtualAttempt:
-    """`ending` is set once the judge has ended it. `stacks` and `cpu_share` are what the judge finds if it asks."""
+    """Sends events to the state, and asks the judge after each. Most methods return the attempt, for chaining.
+
+    `ending` is set once the judge has ended the attempt. `stacks` and `cpu_share` are what the judge finds if it asks.
+    """
 
     def __init__(self, settings=None, start=None):
         self.settings = settings or make_settings()
         self.state = AttemptState(self.settings, start or make_start())
         self.now = 0.0
         self.ending = None
-        self.actions = []  # Those that change a process.
-        self.stacks, self.cpu_share = {}, 0.0
+        self.actions = []  # The judge's actions that have changed a process.
+        self.stacks = {}
+        self.cpu_share = 0.0
         self._beats = {}
         self.send(events.Started(PID))
 
@@ -41,14 +45,18 @@ class VirtualAttempt:
         self.state.apply(event, self.now)
         return self._judge()
 
-    def beat(self, pid=PID, active=True, **fields):
-        """Change a process's heartbeat, and send it. A field may belong to any of its parts."""
+    def beat(self, pid=PID, active=1, **fields):
+        """Change a process's heartbeat, and send it. A field may belong to any of its parts.
+
+        `active` is added to the heartbeat's count of activity.
+        """
         beat = self._beats.get(pid) or Heartbeat(pid)
         if "phase" in fields:
-            fields["phase_kind"] = fields["phase"] and PhaseKind.of(fields["phase"])
-        liveness = beat.liveness._replace(activity=beat.liveness.activity + active, **_among(fields, Liveness))
-        lifecycle = beat.lifecycle._replace(**_among(fields, Lifecycle))
-        self._beats[pid] = beat._replace(liveness=liveness, lifecycle=lifecycle, **_among(fields, Heartbeat))
+            phase = fields["phase"]
+            fields["phase_kind"] = PhaseKind.of(phase) if phase else None
+        liveness = beat.liveness._replace(activity=beat.liveness.activity + active, **_fields_of(fields, Liveness))
+        lifecycle = beat.lifecycle._replace(**_fields_of(fields, Lifecycle))
+        self._beats[pid] = beat._replace(liveness=liveness, lifecycle=lifecycle, **_fields_of(fields, Heartbeat))
         return self.send(self._beats[pid])
 
     def save(self, saved, series="/#"):
@@ -56,7 +64,7 @@ class VirtualAttempt:
 
     def exit(self, code):
         for process in self.state.running:
-            self.state.apply(events.Disconnected(process.beat.pid), self.now)
+            self.state.apply(events.Disconnected(process.pid), self.now)
         return self.send(events.Exited(code))
 
     def at(self, now):
@@ -88,13 +96,16 @@ class VirtualAttempt:
         return self
 
     def _perform(self, action):
+        """Returns the event that answers the action."""
         if isinstance(action, events.ListFolder):
             return events.FolderListed(self.cpu_share * self.now)
         if isinstance(action, events.ReadStacks):
-            return events.StacksRead({process.beat.pid: self.stacks for process in self.state.running})
+            return events.StacksRead({process.pid: self.stacks for process in self.state.running})
         self.actions.append(action)
-        return events.Released(action.pid) if isinstance(action, events.Release) else events.Disconnected(action.pid)
+        if isinstance(action, events.Release):
+            return events.Released(action.pid)
+        return events.Disconnected(action.pid)
 
 
-def _among(fields, part):
+def _fields_of(fields, part):
     return {name: value for name, value in fields.items() if name in part._fields}

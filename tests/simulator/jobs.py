@@ -1,18 +1,25 @@
-"""Made-up jobs, and what befalls them. Times are seconds."""
+"""Made-up jobs, and the faults that they meet. Times are seconds."""
 
 import dataclasses
 import math
 from typing import NamedTuple
 
-MINUTE, HOUR, DAY = 60, 3600, 86_400
+MINUTE = 60
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
 MONTH = 30 * DAY
 
-# What a job tells: steps by heartbeat, steps in TensorBoard's files, or nothing but its uncaught errors.
-HEARTBEATS, TENSORBOARD, SILENT = "heartbeats", "tensorboard", "silent"
-# Its checkpoints: named by step, one file that is rewritten, or under names that mean nothing to the supervisor.
-NUMBERED, REWRITTEN, UNRECOGNIZED = "numbered", "rewritten", "unrecognized"
+# What a job reports: steps by heartbeat, steps in TensorBoard's files, or nothing but its uncaught errors.
+HEARTBEATS = "heartbeats"
+TENSORBOARD = "tensorboard"
+SILENT = "silent"
 
-# By fault, the mean time between two. Any of them may come at any moment, start-up included.
+# A job's checkpoints: named by step, one file that is rewritten, or under names that mean nothing to the supervisor.
+NUMBERED = "numbered"
+REWRITTEN = "rewritten"
+UNRECOGNIZED = "unrecognized"
+
+# The mean time between two faults of each kind. Any fault may come at any moment, start-up included.
 CALM = {
     "error": DAY,  # Always from the same line.
     "kill": DAY,
@@ -72,7 +79,7 @@ class Job:
         return self.tells == HEARTBEATS or fault not in NEEDS_HEARTBEATS
 
     def next_random_fault(self, chance):
-        """The seconds until it, and its name."""
+        """The seconds until the next random fault, and the fault's name."""
         return min((chance.expovariate(1 / mean), name) for name, mean in self.faults.items() if self.can_meet(name))
 
     def seconds_until_defect(self, first_step):
@@ -89,9 +96,11 @@ class Job:
 
 
 def healthy_job(chance, seconds=MONTH):
-    """One that needs that long for its steps, and meets only random faults."""
+    """A job that needs that long for its steps, and meets only random faults."""
     tells = chance.choice([HEARTBEATS, HEARTBEATS, TENSORBOARD, SILENT])
-    layouts = [NUMBERED, NUMBERED, REWRITTEN] + ([UNRECOGNIZED] if tells == HEARTBEATS else [])
+    layouts = [NUMBERED, NUMBERED, REWRITTEN]
+    if tells == HEARTBEATS:
+        layouts.append(UNRECOGNIZED)
     step_seconds = chance.choice([0.25, 1, 5, 20])
     return Job(
         tells=tells,
@@ -106,7 +115,7 @@ def healthy_job(chance, seconds=MONTH):
 
 
 def defective_job(chance, seconds=MONTH):
-    """One that can never finish properly. Its defect lies an hour or more into its steps, and within a day."""
+    """A job that can never finish properly. Its defect lies an hour or more into its steps, and within a day."""
     defect = chance.choice(DEFECTS)
     while True:
         job = healthy_job(chance, seconds)

@@ -22,10 +22,16 @@ from .attempt import VirtualAttempt, make_settings
 from .jobs import DAY, HOUR, MINUTE, MONTH
 from .world import STALL
 
-PREEMPTION, NOTICE, HANG, CRASH, PAUSE = "preemption", "notice", "hang", "crash", "pause"
+PREEMPTION = "preemption"
+NOTICE = "notice"
+HANG = "hang"
+CRASH = "crash"
+PAUSE = "pause"
 RECOMMENDED = {"step_timeout": "auto", "save_every": "auto", "save_on_notice": True}
 LOOP_WATCHDOG = 15 * MINUTE
-_STEPS_IN_FULL, _STEPS_A_HEARTBEAT = 40, 25  # After an attempt's first steps, most heartbeats are left out.
+_STEPS_IN_FULL = 40  # Each of an attempt's first steps sends a heartbeat.
+_STEPS_A_HEARTBEAT = 25  # After those, only one step in so many does.
+_MANY_HEARTBEATS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Scenario:
     without_a_machine: float = 11 * MINUTE
     start: float = 7 * MINUTE  # Reaching the devices, restoring and compiling.
     step: float = 10
-    save: float = 40  # For so long it holds up the steps.
+    save: float = 40  # A save holds up the steps for this long.
     own_interval: float = HOUR
     length: float = MONTH
 
@@ -65,7 +71,8 @@ def draw_faults(scenario, seed):
     }
     faults = []
     for kind, mean in means.items():
-        chance, at = random.Random(f"{kind} {seed}"), 0.0
+        chance = random.Random(f"{kind} {seed}")
+        at = 0.0
         while mean < math.inf and at < scenario.length:
             at += chance.expovariate(1 / mean)
             faults.append(Fault(at, kind))
@@ -73,16 +80,17 @@ def draw_faults(scenario, seed):
 
 
 class _Ended(Exception):
-    pass
+    """The current attempt is over."""
 
 
 class RestartLoop:
-    """It restarts at once, and ends any hang after 15 minutes. Its script saves only at its own interval."""
+    """A loop that restarts at once, and ends any hang after 15 minutes. The script saves only at its own interval."""
 
     def __init__(self, scenario, faults):
-        self.scenario, self.now = scenario, 0.0
+        self.scenario = scenario
+        self.now = 0.0
         self.step = self.saved_step = 0
-        self._faults = [Fault(math.inf, CRASH), *reversed(faults)]
+        self._faults = [Fault(math.inf, CRASH), *reversed(faults)]  # The next fault is last.
         self._machine_goes_at = math.inf
 
     def share_kept(self):
@@ -98,10 +106,10 @@ class RestartLoop:
         return self.step * self.scenario.step / self.scenario.length
 
     def begin(self):
-        pass
+        """An attempt begins."""
 
     def offer(self):
-        """Whether to save."""
+        """Whether to save after this step."""
         return self.step % self.scenario.own_steps == 0
 
     def save(self):
@@ -118,22 +126,25 @@ class RestartLoop:
         raise _Ended
 
     def end(self, has_machine):
-        pass
+        """An attempt has ended. Without a machine, it was preempted."""
 
     def work(self, phase, seconds):
+        """Spend that long in the phase, and meet the faults that come meanwhile."""
         while self._faults[-1].at < min(self.now + seconds, self._machine_goes_at):
             fault = self._faults.pop()
             done = max(fault.at - self.now, 0)
-            self.now, seconds = self.now + done, seconds - done
+            self.now += done
+            seconds -= done
             self._meet(fault.kind, phase)
         self._advance(seconds)
 
     def idle(self, seconds):
-        """A preemption ends a hang too."""
+        """Spend that long in a hang, which only a preemption ends."""
         while self._faults[-1].at < self.now + seconds:
             fault = self._faults.pop()
             if fault.kind in (PREEMPTION, NOTICE):
-                self._machine_goes_at = fault.at + self.scenario.notice * (fault.kind == NOTICE)
+                notice = self.scenario.notice if fault.kind == NOTICE else 0
+                self._machine_goes_at = fault.at + notice
                 break
         self._advance(seconds)
 
@@ -158,8 +169,10 @@ class RestartLoop:
             self._machine_goes_at = self.now
         elif kind == CRASH:
             raise _Ended
+        elif kind == PAUSE:
+            self.block(phase, self.scenario.pause)
         else:
-            self.block(phase, self.scenario.pause if kind == PAUSE else math.inf)
+            self.block(phase, math.inf)
 
     def _restart(self):
         has_machine = self._machine_goes_at == math.inf
@@ -170,7 +183,7 @@ class RestartLoop:
 
 
 class Supervised(RestartLoop):
-    """A preemption takes the supervisor too, and the next goes on from the journal."""
+    """The job under the supervisor. A preemption takes the supervisor too, and the next goes on from the journal."""
 
     def __init__(self, scenario, faults, flags=RECOMMENDED):
         super().__init__(scenario, faults)
@@ -181,29 +194,34 @@ class Supervised(RestartLoop):
     def begin(self):
         past = journal.Past(list(self.attempts), None)
         start = Start("run", len(self.attempts) + 1, past, dict(self._checkpoints), self.now)
-        self._attempt, self._began, self._first = VirtualAttempt(self.settings, start), self.now, self.step
-        self._requests, self._pacer = SaveRequests(self._attempt.state, self.settings), Pacer()
+        self._attempt = VirtualAttempt(self.settings, start)
+        self._began = self.now
+        self._first = self.step
+        self._requests = SaveRequests(self._attempt.state, self.settings)
+        self._pacer = Pacer()
         self._beat("startup")
 
     def offer(self):
         saves_anyway = super().offer()
         is_due = self._pacer.offer(self.step, self.now, saves_anyway)
+        saves = is_due or saves_anyway
         is_heard = self.step - self._first < _STEPS_IN_FULL or self.step % _STEPS_A_HEARTBEAT == 0
-        if is_heard or is_due or saves_anyway or self._attempt.state.term_at is not None:
+        if is_heard or saves or self._attempt.state.term_at is not None:
             self._beat("step")
-        return is_due or saves_anyway
+        return saves
 
     def save(self):
         self._beat("checkpoint", is_next=True)
         super().save()
         self._beat("step", is_next=True)
-        saved = self._checkpoints["/#"] = Saved(str(self.step), self.step, layouts.STEP, self.now)
+        saved = Saved(str(self.step), self.step, layouts.STEP, self.now)
+        self._checkpoints["/#"] = saved
         self._attempt.save(saved)
 
     def block(self, phase, seconds):
         """The command's own watchdog has the fixed deadlines."""
-        options, began = self.settings.options, self.now
-        deadline = options.step_timeout if phase == "step" else options.slow_timeout
+        began = self.now
+        deadline = self._deadline(phase)
         self._beat(phase)
         while self.now - began < seconds:
             self.idle(min(deadline / 200, seconds))
@@ -221,10 +239,12 @@ class Supervised(RestartLoop):
         attempt = self._attempt.at(self.now - self._began)
         if has_machine and attempt.ending is None:
             attempt.exit(-signal.SIGSEGV)
-        record = attempt_records.so_far(attempt.state, self.settings, attempt.now).to_record()
-        if attempt.ending is not None:
-            record = attempt_records.with_notice(attempt.record(), self.settings).to_record()
-        self.attempts += journal.past_of(self.settings.job, [json.loads(json.dumps(record))]).attempts
+        if attempt.ending is None:
+            record = attempt_records.so_far(attempt.state, self.settings, attempt.now)
+        else:
+            record = attempt_records.with_notice(attempt.record(), self.settings)
+        stored = json.loads(json.dumps(record.to_record()))
+        self.attempts += journal.past_of(self.settings.job, [stored]).attempts
         if has_machine:
             self._back_off()
 
@@ -234,17 +254,31 @@ class Supervised(RestartLoop):
         if decision.restart:
             self.now += decision.delay
         else:  # A job that is given up on loses the rest of the month.
-            self.now, self.step = self.scenario.length, self.saved_step
+            self.now = self.scenario.length
+            self.step = self.saved_step
 
     def _beat(self, phase, is_next=False, idle=0.0):
         """Unless it `is_next`, the heartbeats since the last one are left out, which its count shows."""
-        options, attempt = self.settings.options, self._attempt.at(self.now - self._began)
-        deadline = options.step_timeout if phase == "step" else options.slow_timeout
-        steps = {"first_step": self._first, "step": self.step} if phase != "startup" else {}
-        times = {"idle": idle, "deadline": deadline, "seconds_left": deadline - idle}
-        fields = {"phase": phase, "learns": options.learns_deadlines, "saving": self._pacer.state}
-        attempt.beat(active=1 if is_next or self._is_early() else 1000, **fields, **steps, **times)
+        deadline = self._deadline(phase)
+        heartbeats = 1 if is_next or self._is_early() else _MANY_HEARTBEATS
+        steps = {}
+        if phase != "startup":
+            steps = {"first_step": self._first, "step": self.step}
+        self._attempt.at(self.now - self._began).beat(
+            active=heartbeats,
+            phase=phase,
+            idle=idle,
+            deadline=deadline,
+            seconds_left=deadline - idle,
+            learns=self.settings.options.learns_deadlines,
+            saving=self._pacer.state,
+            **steps,
+        )
         self._follow_supervisor()
+
+    def _deadline(self, phase):
+        options = self.settings.options
+        return options.step_timeout if phase == "step" else options.slow_timeout
 
     def _is_early(self):
         return 0 < self.step - self._first < _STEPS_IN_FULL

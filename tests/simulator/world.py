@@ -1,6 +1,7 @@
 """A job's life under its supervisors: each attempt is acted out, and the product decides what follows it."""
 
 import dataclasses
+import itertools
 import json
 import math
 import random
@@ -19,6 +20,7 @@ from .attempt import VirtualAttempt, make_settings
 from .jobs import DAY, HEARTBEATS, MINUTE, TENSORBOARD
 
 STEP_TIMEOUT = 600
+STARTUP_TIMEOUT = 1800
 WITHOUT_A_MACHINE = 11 * MINUTE
 STALL = Failure("waiting for input, in phase 'step'", ErrorKind.TRANSIENT, "StallError in load, line 3", 75, "input")
 ERRORS = {
@@ -47,18 +49,15 @@ class Result:
 
 
 class World:
+    """One job, with its model folder and its journal, from the first attempt to the last."""
+
     def __init__(self, job, seed):
-        self.job, self.result = job, Result()
+        self.job = job
+        self.result = Result()
         self.chance = random.Random(seed)
         self.checkpoints = {}
         self._journal = []  # As the folder holds it.
-        interval = job.save_every * job.step_seconds
-        self._settings = make_settings(
-            step_timeout=STEP_TIMEOUT,
-            startup_timeout=1800 if job.tells == HEARTBEATS else 1800 + interval,
-            checkpoint_timeout=2 * interval,
-            until_step=job.steps if job.has_target else None,
-        )
+        self._settings = _settings_for(job)
 
     def run(self):
         """A launcher starts another supervisor whenever one is lost."""
@@ -67,10 +66,11 @@ class World:
         return self.result
 
     def _supervise(self):
-        """Whether the job has ended."""
-        result, run = self.result, f"run {self.result.attempts}"
+        """Act out one supervisor's run. Returns True if the job has ended, and False if the supervisor was lost."""
+        result = self.result
+        run = f"run {self.result.attempts}"
         past = journal.past_of(self._settings.job, self._journal)
-        for number in range(1, 10**9):
+        for number in itertools.count(1):
             start = Start(run, number, past, dict(self.checkpoints), started_at=result.seconds)
             attempt = Trainer(self, VirtualAttempt(self._settings, start)).run()
             result.attempts += 1
@@ -81,47 +81,69 @@ class World:
             record, decision = self._conclude(attempt, past.attempts)
             self._write(dataclasses.replace(record, final=policy.is_final(record, decision)).to_record())
             past = past.followed_by([record])
-            result.last, result.reason = record, decision.reason
+            result.last = record
+            result.reason = decision.reason
             result.seconds += decision.delay
             if not decision.restart:
                 break
         return True
 
     def _conclude(self, attempt, earlier):
-        settings, record = self._settings, attempt.record()
+        settings = self._settings
+        record = attempt.record()
         if record.outcome == Outcome.FINISHED and settings.until_step is not None:
             record = attempt.record(outcomes.of_shortfall([*earlier, record], settings.until_step))
-        limits = {"max_restarts": settings.max_restarts, "backoff": settings.backoff}
-        return record, policy.decide([*earlier, record], **limits, jitter=self.chance.random())
+        history = [*earlier, record]
+        decision = policy.decide(
+            history, max_restarts=settings.max_restarts, backoff=settings.backoff, jitter=self.chance.random()
+        )
+        return record, decision
 
     def _write(self, record):
         self._journal.append(json.loads(json.dumps(record)))
+
+
+def _settings_for(job):
+    """The flags that a user would choose for the job."""
+    save_interval = job.save_every * job.step_seconds
+    startup_timeout = STARTUP_TIMEOUT
+    if job.tells != HEARTBEATS:  # The first sign of life is the first checkpoint.
+        startup_timeout += save_interval
+    until_step = job.steps if job.has_target else None
+    return make_settings(STEP_TIMEOUT, startup_timeout, checkpoint_timeout=2 * save_interval, until_step=until_step)
 
 
 class Trainer:
     """Acts out one attempt. It sends a heartbeat only where something changes."""
 
     def __init__(self, world, attempt):
-        self._world, self._job, self._attempt = world, world.job, attempt
+        self._world = world
+        self._job = world.job
+        self._attempt = attempt
         resumes = self._job.defect is None or self._job.defect.resumes
-        self._first = self._step = world.result.saved_step if resumes else 0
+        self._first = world.result.saved_step if resumes else 0
+        self._step = self._first
         self._has_stepped = False
 
     def run(self):
-        job, attempt, result = self._job, self._attempt, self._world.result
+        job = self._job
+        attempt = self._attempt
+        result = self._world.result
         seconds, fault = job.next_random_fault(self._world.chance)
         if job.seconds_until_defect(self._first) < seconds:
-            seconds, fault = job.seconds_until_defect(self._first), job.defect.fault
+            seconds = job.seconds_until_defect(self._first)
+            fault = job.defect.fault
             result.defect_met += 1
         if self._time_of(job.steps) <= seconds:
-            seconds, fault = self._time_of(job.steps), "finish"
+            seconds = self._time_of(job.steps)
+            fault = "finish"
         self._train(seconds)
         if attempt.ending is not None:
             result.healthy_attempts_ended += 1
             return attempt
         self._meet(fault)
         if fault == "notice" and self._has_stepped and job.tells != HEARTBEATS:
-            result.defect_met = 0  # It has saved a higher step, and nothing shows that the defect is still ahead.
+            result.defect_met = 0  # The job saved a higher step, and nothing shows that the defect is still ahead.
         if attempt.ending is None and fault != "lost supervisor":
             result.hangs_missed += 1
         return attempt
@@ -130,23 +152,27 @@ class Trainer:
         return self._job.startup_seconds + (step - self._first) * self._job.step_seconds
 
     def _train(self, seconds):
-        job, attempt = self._job, self._attempt
-        self._beat(phase="startup", seconds_left=1800)
+        job = self._job
+        attempt = self._attempt
+        self._beat(phase="startup", seconds_left=STARTUP_TIMEOUT)
         if seconds >= job.startup_seconds:
             last = self._first + int((seconds - job.startup_seconds) / job.step_seconds + 1e-6)
             self._reach(self._first)
-            for step in range((self._first // job.save_every + 1) * job.save_every, last + 1, job.save_every):
+            next_save = (self._first // job.save_every + 1) * job.save_every
+            for step in range(next_save, last + 1, job.save_every):
                 self._reach(step)
                 self._save()
             self._reach(last)
         self._pass_time(seconds)
-        self._beat(idle=0 if self._has_stepped else seconds)
+        idle = 0 if self._has_stepped else seconds
+        self._beat(idle=idle)
         self._let_another_run_save()
         attempt.wait(0)
 
     def _reach(self, step):
         self._pass_time(self._time_of(step))
-        self._step, self._has_stepped = step, True
+        self._step = step
+        self._has_stepped = True
         self._beat(phase="step", seconds_left=STEP_TIMEOUT, first_step=self._first, step=step)
 
     def _pass_time(self, now):
@@ -161,23 +187,30 @@ class Trainer:
             self._attempt.beat(**fields)
 
     def _save(self):
-        world, step = self._world, self._step
+        world = self._world
+        step = self._step
         world.result.saved_step = step
         written = world.result.seconds + self._attempt.now
-        saved = {
-            jobs.NUMBERED: {"own/#": Saved(f"own/{step}", step, layouts.STEP, written)},
-            jobs.REWRITTEN: {"/last.ckpt": Saved("last.ckpt", written=written)},
-            jobs.UNRECOGNIZED: {},
-        }[self._job.checkpoints]
-        logs = self._job.tells == TENSORBOARD
-        curves = [Curve("events", "loss", self._first + 1, step, None)] if logs else []
+        if self._job.checkpoints == jobs.NUMBERED:
+            name = f"own/{step}"
+            saved = {"own/#": Saved(name, step, layouts.STEP, written)}
+        elif self._job.checkpoints == jobs.REWRITTEN:
+            name = "last.ckpt"
+            saved = {"/last.ckpt": Saved(name, written=written)}
+        else:
+            name = f"{written}/blob"
+            saved = {}
+        curves = []
+        if self._job.tells == TENSORBOARD:
+            curves.append(Curve("events", "loss", self._first + 1, step, None))
         world.checkpoints.update(saved)
-        self._attempt.send(Change(saved, next((one.name for one in saved.values()), f"{written}/blob"), curves))
+        self._attempt.send(Change(saved, name, curves))
         self._let_another_run_save()
 
     def _let_another_run_save(self):
-        """It saves every ten minutes, and is far ahead."""
-        world, attempt = self._world, self._attempt
+        """The other run saves every ten minutes, and is far ahead."""
+        world = self._world
+        attempt = self._attempt
         saves = int((world.result.seconds + attempt.now) / (10 * MINUTE))
         step = 10 * self._job.steps + 100_000 * saves
         saved = Saved(f"other/{step}", step, layouts.STEP, saves)

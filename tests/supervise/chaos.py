@@ -21,13 +21,15 @@ class Chaos:
     """A job in `folder`, on `worker`, that will meet the faults of `plan`: a fault for each of some steps."""
 
     def __init__(self, folder, worker, steps, plan):
-        self.folder, self.model_dir = folder, folder / "model"
+        self.folder = folder
+        self.model_dir = folder / "model"
         self.command = [sys.executable, Path(__file__).with_name("chaos_job.py"), folder, worker.target, steps]
         # What brings the TPU back between attempts: it asks `serve` to, and waits.
         ask = 'touch "$0"; while test -e "$0"; do sleep 0.02; done'
         self.revive = f"sh -c '{ask}' {shlex.quote(str(folder / 'revive'))}"
         self.struck_at = {}  # By fault.
-        self._worker, self._plan = worker, plan
+        self._worker = worker
+        self._plan = plan
         self._worker_is_down = False
         _write_corpus(folder)
         for step, fault in plan.items():
@@ -42,7 +44,9 @@ class Chaos:
 
     def steps(self):
         log = self.folder / "steps"
-        lines = log.read_text().split("\n")[:-1] if log.exists() else []
+        if not log.exists():
+            return []
+        *lines, _unfinished = log.read_text().split("\n")
         return [Step(int(number), int(pid), float(at)) for number, pid, at in map(str.split, lines)]
 
     def output(self):
@@ -62,8 +66,11 @@ class Chaos:
     def _inflict(self, fault, pid):
         if fault == "restarted worker":
             self._worker.start()
-        elif fault.endswith("worker"):
-            self._worker.kill() if fault == "killed worker" else self._worker.freeze()
+        elif fault == "killed worker":
+            self._worker.kill()
+            self._worker_is_down = True
+        elif fault == "frozen worker":
+            self._worker.freeze()
             self._worker_is_down = True
         elif fault == "truncated checkpoint":
             os.truncate(f"{latest_checkpoint(self.model_dir).path}.data-00000-of-00001", 100)
@@ -80,7 +87,8 @@ class Chaos:
 
 def _write_corpus(folder):
     """Enough for about 70 steps an epoch."""
-    words, chance = [f"w{number}" for number in range(30)], random.Random(0)
+    words = [f"w{number}" for number in range(30)]
+    chance = random.Random(0)
     folder.mkdir(exist_ok=True)
     (folder / "vocab.txt").write_text("\n".join(["<S>", "</S>", "<UNK>", *words, ""]))
     for shard in range(3):

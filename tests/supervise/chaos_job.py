@@ -13,8 +13,12 @@ import tensorflow.compat.v1 as tf
 
 from robust_tpu import ShardedLMDataset, Vocabulary
 
-folder, master, steps = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-BATCH_SIZE, NUM_STEPS, SAVE_EVERY = 4, 5, 10
+folder = Path(sys.argv[1])
+master = sys.argv[2]
+steps = int(sys.argv[3])
+BATCH_SIZE = 4
+NUM_STEPS = 5
+SAVE_EVERY = 10
 vocabulary = Vocabulary(str(folder / "vocab.txt"))
 
 
@@ -41,7 +45,8 @@ class MeetFaults(tf.train.SessionRunHook):
             if kind == "SIGSTOP":  # Woken to give its stacks, a job this fast would run on into the next fault.
                 time.sleep(3600)
             if kind == "held GIL":
-                lock, native = ctypes.create_string_buffer(64), ctypes.PyDLL(None)
+                lock = ctypes.create_string_buffer(64)
+                native = ctypes.PyDLL(None)
                 native.pthread_mutex_lock(lock)
                 native.pthread_mutex_lock(lock)
 

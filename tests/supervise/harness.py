@@ -9,7 +9,7 @@ from robust_tpu.model_dir.attempts import LOG_FILE
 from tests.support import processes
 
 # What every script can use: `model`, `attempt` (from 1), `save(step)`, `mark(name)`, `hang()` and `await_signal()`.
-# The last naps, since a signal that comes just before a long sleep is not handled until after it.
+# `await_signal()` takes short naps, since a signal that comes just before a long sleep is handled only after it.
 _PRELUDE = """\
 import os, signal, subprocess, sys, time, robust_tpu
 from pathlib import Path

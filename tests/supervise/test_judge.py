@@ -53,7 +53,8 @@ def test_a_file_from_startup_extends_it_and_never_shortens_it():
 
 def test_the_folder_is_listed_and_the_stacks_are_read_before_a_verdict():
     attempt = VirtualAttempt()
-    state, settings = attempt.state, attempt.settings
+    state = attempt.state
+    settings = attempt.settings
     assert isinstance(judge.judge(state, settings, 1001), events.ListFolder)
     state.apply(events.FolderListed(0), 1001)
     assert isinstance(judge.judge(state, settings, 1001), events.ReadStacks)

@@ -34,8 +34,11 @@ def decide(history, max_restarts=1000, backoff=2.0, jitter=1.0):
 
 def given_up_after(attempts):
     """The number of attempts and the reason, or None if every one is restarted."""
-    decisions = [decide(attempts[:count]) for count in range(1, len(attempts) + 1)]
-    return next(((count, one.reason) for count, one in enumerate(decisions, start=1) if not one.restart), None)
+    for count in range(1, len(attempts) + 1):
+        decision = decide(attempts[:count])
+        if not decision.restart:
+            return count, decision.reason
+    return None
 
 
 @pytest.mark.parametrize("history", ["f", "fs", "ffF", "ffFff", "ffPss", "ffpppp", "p" * 19, "F" * 500, "fiiif"])
