@@ -94,7 +94,7 @@ def test_a_daemon_that_only_sleeps_between_saves_is_not_waited_for(job):
 @pytest.mark.parametrize(("given", "timeouts"), [("stop_on_nan=True", "7.0 70.0"), ("step_timeout=600", "600.0 70.0")])
 def test_guard_all_changes_only_the_options_that_it_is_given(job, given, timeouts):
     script = f"""
-        from robust_tpu.adapters import requested
+        from robust_tpu.watch import requested
         robust_tpu.guard_all({given})
         print(requested.options.step_timeout, requested.options.startup_timeout)
     """
