@@ -20,8 +20,7 @@ from ..model_dir.listing import list_folder
 from ..model_dir.status import HostStatus, Timing
 from ..supervise import advice, channel
 from ..supervise.account import Account, Entry
-from ..supervise.pod.culprit import Verdict
-from ..supervise.pod.shared import DONE, PodStatus
+from ..supervise.pod.pod_status import DONE, PodStatus, Verdict
 from ..watch import time_split
 from . import failure, history
 from .history import Joint

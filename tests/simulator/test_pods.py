@@ -2,7 +2,7 @@
 
 import pytest
 
-from robust_tpu.supervise.pod import arrival, culprit, leader, member, shared
+from robust_tpu.supervise.pod import arrival, culprit, leader, member, pod_status
 from robust_tpu.supervise.policy import Decision
 
 from .pod import world
@@ -22,10 +22,10 @@ def test_no_history_breaks_an_invariant(first_seed):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "violation"),
     [
-        (arrival.Arrival, "_may_be_alive", lambda *_: False, world.TWO_TRAINERS),
-        (arrival.Arrival, "_is_replay", lambda *_: False, world.RAN_AGAIN),
-        (culprit, "judge", lambda _: culprit.Verdict(), world.FALSE_SUCCESS),
-        (shared.PodStatus, "is_led_between_attempts", lambda *_: True, world.LOST_CHECKPOINT),
+        (arrival.Arrival, "_may_be_alive_elsewhere", lambda *_: False, world.TWO_TRAINERS),
+        (arrival.Arrival, "_repeats_finished_job", lambda *_: False, world.RAN_AGAIN),
+        (culprit, "judge", lambda _: pod_status.Verdict(), world.FALSE_SUCCESS),
+        (pod_status.PodStatus, "is_led_between_attempts", lambda *_: True, world.LOST_CHECKPOINT),
         (leader.Leader, "_must_end", lambda *_: False, world.ENDLESS_WAIT),
         (member, "out_of_restarts", lambda _: Decision(True), world.OVER_BUDGET),
     ],

@@ -1,40 +1,41 @@
-"""What the pod's protocol asks for. It does no I/O: its generators yield these, and are sent the results.
+"""The I/O that the pod's protocol asks for.
 
-The supervisor carries them out, and so does the simulator. File names are relative to the status folder.
+The protocol does no I/O itself: its generators yield these actions, and are sent the results. The supervisor carries
+the actions out, and so does the simulator. File names are relative to the status folder.
 """
 
 from __future__ import annotations
 
 from typing import Any, Generator, NamedTuple, Sequence, TypeVar, Union
 
-from .culprit import Verdict
+from .pod_status import Verdict
 
 T = TypeVar("T")
 
 
-class Lock(NamedTuple):
-    """Take this host's lock on this machine, for good. Gives the machine's id, or None while another has the lock."""
+class TakeHostLock(NamedTuple):
+    """Take and keep this host's lock on this machine. Returns the machine's id, or None if another process has it."""
 
 
-class List(NamedTuple):
-    """Gives, for each file's name, a value that changes with each write."""
+class ListFiles(NamedTuple):
+    """Returns, for each file's name, a value that changes with each write."""
 
 
-class Read(NamedTuple):
-    """Gives the content of each file, or None for one that is missing."""
+class ReadFiles(NamedTuple):
+    """Returns the content of each file, or None for a missing file."""
 
     names: Sequence[str]
 
 
-class Replace(NamedTuple):
-    """Write a file if it still holds `old`. Gives whether it did. After an error, the write may yet land."""
+class ReplaceFile(NamedTuple):
+    """Write a file if it still holds `old`, and return whether it did. After an error, the write may still land."""
 
     name: str
     old: bytes | None
     new: bytes
 
 
-class Touch(NamedTuple):
+class TouchFile(NamedTuple):
     """Write an empty file."""
 
     name: str
@@ -49,34 +50,36 @@ class Run(NamedTuple):
 
 
 class Decide(NamedTuple):
-    """Gives the verdict, with whether and when to restart. Only the leader is asked."""
+    """Returns the verdict, completed with whether and when to restart. Only the leader is asked."""
 
     verdict: Verdict
 
 
-class Conclude(NamedTuple):
+class LogAttempt(NamedTuple):
     """Log this host's attempt, if it has made one that is not logged yet."""
 
     verdict: Verdict
 
 
 class BackOff(NamedTuple):
+    """Sleep before a restart."""
+
     seconds: float
 
 
-class BringBack(NamedTuple):
-    """Recreate the TPU. Only the leader is asked."""
+class RecreateTpu(NamedTuple):
+    """Recreate the TPU, if the user has asked for that. Only the leader is asked."""
 
 
-class BeforeRestart(NamedTuple):
-    """Run the user's command."""
+class RunBeforeRestart(NamedTuple):
+    """Run the user's --before-restart command."""
 
 
-class Prepare(NamedTuple):
+class PrepareRound(NamedTuple):
     """Wait for the TPU, and repair the checkpoints. Only the leader is asked."""
 
 
-# The error of a request is raised where it was yielded.
-Request = Union[Lock, List, Read, Replace, Touch]
-Action = Union[Request, Wait, Run, Decide, Conclude, BackOff, BringBack, BeforeRestart, Prepare]
-Steps = Generator[Action, Any, T]
+# Requests go to a file system. The error of a request is raised in the generator that yielded it.
+Request = Union[TakeHostLock, ListFiles, ReadFiles, ReplaceFile, TouchFile]
+Action = Union[Request, Wait, Run, Decide, LogAttempt, BackOff, RecreateTpu, RunBeforeRestart, PrepareRound]
+Steps = Generator[Action, Any, T]  # A part of the protocol, which yields actions and returns a T.

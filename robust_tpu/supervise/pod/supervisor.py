@@ -1,10 +1,11 @@
-"""The supervisor of one host of a pod. It carries out what the pod's protocol asks for."""
+"""The supervisor of one host of a pod. It carries out the actions that the pod's protocol asks for."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
-from typing import Callable
+from typing import Iterator
 
 from ...base.messages import ErrorKind, Failure
 from ...base.output import log
@@ -18,41 +19,49 @@ from ..settings import RunSettings
 from ..signals import FROM_A_KEYBOARD, Interrupted
 from ..supervisor import Ran, Supervisor
 from . import actions
-from .culprit import Verdict
 from .driver import PodPeers
+from .pod_status import Verdict
 
 
 class PodSupervisor(Supervisor):
+    """Replaces the restart loop of a single host with the pod's protocol."""
+
     def __init__(self, settings: RunSettings, tpu: CloudTpu | None = None) -> None:
         self._pod = PodPeers(settings)
         super().__init__(settings, tpu, self._pod)
         self._unlogged: Ran | None = None  # This host's attempt, while it awaits the pod's verdict.
-        self._has_said_why = False
+        self._has_logged_giving_up = False
 
     def _loop(self) -> Ending:
         log.info("This is host %d of %d, by %s.", *self._settings.host)
         try:
-            verdict = self._arrive() or self._pod.live(self._perform)
+            verdict = self._join_pod()
+            if verdict is None:
+                verdict = self._pod.live(self._perform)
         except Interrupted:
-            return self._stop()
-        ending = self._ending(verdict)
-        if ending.outcome != Outcome.FINISHED and not self._has_said_why:
-            log.error("Giving up: %s.", "; ".join(filter(None, [ending.cause, verdict.reason])))
+            return self._leave_after_signal()
+        ending = self._ending_of(verdict)
+        if ending.outcome != Outcome.FINISHED and not self._has_logged_giving_up:
+            reasons = [text for text in (ending.cause, verdict.reason) if text]
+            log.error("Giving up: %s.", "; ".join(reasons))
         return ending
 
-    def _arrive(self) -> Verdict | None:
+    def _join_pod(self) -> Verdict | None:
+        """Returns a verdict if this supervisor must exit instead."""
         with self._signals.interrupting():
             verdict = self._pod.arrive()
             if verdict is None:
                 self._folder.open()
             return verdict
 
-    def _stop(self) -> Ending:
-        """A scheduler's signal takes this host away. One from a keyboard stops the entire pod."""
-        ran, ending = self._unlogged, outcomes.of_signal(self._signals.received[0])
+    def _leave_after_signal(self) -> Ending:
+        """A scheduler's signal takes only this host away. A signal from a keyboard stops the entire pod."""
+        ending = outcomes.of_signal(self._signals.received[0])
+        ran = self._unlogged
         if ran is not None:
-            ending = ran.ending if ran.ending.outcome == Outcome.INTERRUPTED else ending
-            self._conclude(ran.state, ran.record(ending), Decision(False))
+            if ran.ending.outcome == Outcome.INTERRUPTED:
+                ending = ran.ending
+            self._conclude(ran.state, ran.record(ending), Decision(restart=False))
         if ending.cause in FROM_A_KEYBOARD:
             what = f"was stopped: {ending.cause}"
             self._pod.give_up(Verdict(ending.outcome, ending.exit_code, self._settings.host.number, what))
@@ -65,78 +74,103 @@ class PodSupervisor(Supervisor):
         if isinstance(action, actions.Run):
             self._folder.refresh()
             self._unlogged = self._run_command()
-        elif isinstance(action, actions.Conclude):
-            self._log(action.verdict)
+        elif isinstance(action, actions.LogAttempt):
+            self._log_round(action.verdict)
         else:
             with self._signals.interrupting():
-                return self._perform_between_attempts(action)
+                return self._perform_interruptible(action)
         return None
 
-    def _perform_between_attempts(self, action: actions.Action) -> Verdict | None:
+    def _perform_interruptible(self, action: actions.Action) -> Verdict | None:
         if isinstance(action, actions.Decide):
-            return self._decide_for_all(action.verdict)
+            return self._decide_for_pod(action.verdict)
         if isinstance(action, actions.BackOff):
             time.sleep(action.seconds)
-        elif isinstance(action, actions.BringBack):
-            self._for_all(self._recreate_tpu)
-        elif isinstance(action, actions.BeforeRestart):
+        elif isinstance(action, actions.RecreateTpu):
+            with self._ending_pod_on_error():
+                self._recreate_tpu()
+        elif isinstance(action, actions.RunBeforeRestart):
             self._before_restart.run(self._journal.own[-1])
-        elif isinstance(action, actions.Prepare):
-            self._for_all(self._make_ready)
+        elif isinstance(action, actions.PrepareRound):
+            with self._ending_pod_on_error():
+                self._make_ready()
         else:
             self._pod.wait()
         return None
 
-    def _for_all(self, duty: Callable[[], None]) -> None:
+    @contextlib.contextmanager
+    def _ending_pod_on_error(self) -> Iterator[None]:
+        """For work that the leader does on behalf of all hosts."""
         try:
-            duty()
+            yield
         except RobustTPUError as error:
-            self._pod.give_up(Verdict(outcomes.outcome_of(error.exit_code), error.exit_code, None, str(error)))
+            self._pod.give_up(Verdict(outcomes.outcome_of(error.exit_code), error.exit_code, what=str(error)))
             raise
 
-    def _log(self, verdict: Verdict) -> None:
+    def _log_round(self, verdict: Verdict) -> None:
+        """Log this host's attempt in the round, whether this supervisor or a lost one has made it."""
         self._folder.refresh()
-        attempt = self._record(verdict)
-        ran, self._unlogged = self._unlogged, None
+        attempt = self._record_with_culprit(verdict)
+        ran = self._unlogged
+        self._unlogged = None
         if ran is not None:
             self._conclude(ran.state, attempt, Decision(verdict.restart, verdict.delay, verdict.reason))
-            self._has_said_why = bool(verdict.reason)
+            self._has_logged_giving_up = bool(verdict.reason)
         elif self._pod.status.open_attempt is not None:
             log.warning("This host's last supervisor was lost during an attempt. Taking its place.")
             self._folder.log_lost(dataclasses.replace(attempt, final=not verdict.restart))
 
-    def _decide_for_all(self, verdict: Verdict) -> Verdict:
+    def _decide_for_pod(self, verdict: Verdict) -> Verdict:
+        """Apply the restart policy of a single host to the pod's verdict."""
         self._folder.refresh()
-        before = self._ending(verdict)
-        ending = self._reconsider(before, self._own_record)
-        if ending.cause != before.cause:  # The step, a checkpoint or the TPU's state explains it.
-            verdict = dataclasses.replace(verdict, host=None, what=ending.cause)
-        kind = ending.failure.kind if ending.failure else None
-        verdict = dataclasses.replace(
-            verdict, outcome=ending.outcome, error_kind=kind, exit_code=ending.exit_code, rollback=ending.rollback
-        )
-        history = [one for one in self._journal.past.attempts if one.run == self._pod.status.run]
-        decision = self._decide([_with_culprits_steps(one) for one in [*history, self._record(verdict)]])
+        verdict = self._reconsider_verdict(verdict)
+        history = [attempt for attempt in self._journal.past.attempts if attempt.run == self._pod.status.run]
+        history.append(self._record_with_culprit(verdict))
+        decision = self._decide([_with_culprits_steps(attempt) for attempt in history])
         return dataclasses.replace(verdict, **decision._asdict())
 
-    def _record(self, verdict: Verdict) -> Attempt:
-        steps = None if verdict.first_step is None or verdict.step is None else (verdict.first_step, verdict.step)
-        return dataclasses.replace(self._own_record(self._ending(verdict)), culprit=verdict.host, culprit_steps=steps)
+    def _reconsider_verdict(self, verdict: Verdict) -> Verdict:
+        """The step, a checkpoint or the TPU's state may explain the round's end better than the culprit does."""
+        original = self._ending_of(verdict)
+        ending = self._reconsider(original, self._own_record)
+        if ending.cause != original.cause:
+            verdict = dataclasses.replace(verdict, host=None, what=ending.cause)
+        error_kind = ending.failure.kind if ending.failure else None
+        return dataclasses.replace(
+            verdict, outcome=ending.outcome, error_kind=error_kind, exit_code=ending.exit_code, rollback=ending.rollback
+        )
+
+    def _record_with_culprit(self, verdict: Verdict) -> Attempt:
+        culprit_steps = None
+        if verdict.first_step is not None and verdict.step is not None:
+            culprit_steps = (verdict.first_step, verdict.step)
+        attempt = self._own_record(self._ending_of(verdict))
+        return dataclasses.replace(attempt, culprit=verdict.host, culprit_steps=culprit_steps)
 
     def _own_record(self, ending: Ending) -> Attempt:
         if self._unlogged is not None:
             return self._unlogged.record(ending)
         return attempt_records.inherited(self._pod.status, ending)
 
-    def _ending(self, verdict: Verdict) -> Ending:
-        kind = ErrorKind.known(verdict.error_kind)
-        failure = Failure(verdict.what, kind, verdict.error_place, source=verdict.error_source) if kind else None
-        ending = Ending(verdict.outcome, verdict.cause(self._settings.host.number), verdict.exit_code, failure)
-        return ending._replace(is_early=verdict.is_early, suspicion=verdict.suspicion, rollback=verdict.rollback)
+    def _ending_of(self, verdict: Verdict) -> Ending:
+        """The pod's verdict, as this host reports it."""
+        failure = None
+        error_kind = ErrorKind.known(verdict.error_kind)
+        if error_kind:
+            failure = Failure(verdict.what, error_kind, verdict.error_place, source=verdict.error_source)
+        return Ending(
+            outcome=verdict.outcome,
+            cause=verdict.cause(self._settings.host.number),
+            exit_code=verdict.exit_code,
+            failure=failure,
+            is_early=verdict.is_early,
+            suspicion=verdict.suspicion,
+            rollback=verdict.rollback,
+        )
 
 
 def _with_culprits_steps(attempt: Attempt) -> Attempt:
-    """By these, a deterministic error is known."""
+    """The policy recognizes a deterministic error by its steps, so it must see the culprit's, not the leader's."""
     if attempt.culprit_steps is None:
         return attempt
     first, last = attempt.culprit_steps

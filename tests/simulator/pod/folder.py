@@ -22,7 +22,7 @@ class Folder:
         return self.files[name].content if name in self.files else None
 
     def request(self, host, request):
-        is_write = isinstance(request, (actions.Replace, actions.Touch))
+        is_write = isinstance(request, (actions.ReplaceFile, actions.TouchFile))
         fault = self._fault(host)
         seconds = self._chance.uniform(0, 1.5 * self._timeout if fault == history.SLOW else _LATENCY)
         if seconds > self._timeout or (fault == history.LATE and is_write):
@@ -50,11 +50,11 @@ class Folder:
         return name in self.files and self._scheduler.now - self.files[name].written_at < 1
 
     def _answer(self, request):
-        if isinstance(request, actions.List):
+        if isinstance(request, actions.ListFiles):
             return {name: file.written_at for name, file in self.files.items()}
-        if isinstance(request, actions.Read):
+        if isinstance(request, actions.ReadFiles):
             return [self.read(name) for name in request.names]
-        if isinstance(request, actions.Replace) and self.read(request.name) != request.old:
+        if isinstance(request, actions.ReplaceFile) and self.read(request.name) != request.old:
             return False
         if self._is_too_soon(request.name):
             raise ConnectionError("429")

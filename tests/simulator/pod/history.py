@@ -6,7 +6,7 @@ import random
 from typing import NamedTuple
 
 from robust_tpu.model_dir import status
-from robust_tpu.supervise.pod import shared
+from robust_tpu.supervise.pod import pod_status
 
 PATIENCE = 240.0
 STEP_TIMEOUT = 150.0
@@ -18,7 +18,17 @@ SLOW, FAIL, LATE, DENY = "slow", "fail", "late", "deny"
 WIPE = "wipe"  # The status folder is emptied.
 STORAGE_FAULTS = (SLOW, FAIL, LATE, DENY)
 # A fault comes when the pod reaches a stage, when its host does one of these, or at some time.
-MOMENTS = (*shared.STAGES, status.WAITING, status.ENDED, status.EXITED, "finished", "repair", "repair", "any", "any")
+MOMENTS = (
+    *pod_status.STAGES,
+    status.WAITING,
+    status.ENDED,
+    status.EXITED,
+    "finished",
+    "repair",
+    "repair",
+    "any",
+    "any",
+)
 
 
 class Fault(NamedTuple):
@@ -49,11 +59,11 @@ def plan(seed):
         starts[chance.randrange(hosts)] = None
     make = _harmless_fault if is_harmless else _fault
     faults = [make(chance, hosts) for _ in range(chance.randint(1, 2 if is_harmless else 6))]
-    if any(fault.moment in ("repair", shared.RECOVERING) for fault in faults):
-        faults.append(Fault(CRASH, chance.randrange(hosts), shared.RUNNING, chance.uniform(4, 20), 0, False))
+    if any(fault.moment in ("repair", pod_status.RECOVERING) for fault in faults):
+        faults.append(Fault(CRASH, chance.randrange(hosts), pod_status.RUNNING, chance.uniform(4, 20), 0, False))
     # A supervisor that arrives at an emptied folder cannot know of the others.
     if not any(fault.kind in (KILL, TERM, REPLACE, DOUBLE) for fault in faults) and chance.random() < 0.1:
-        faults.append(Fault(WIPE, None, shared.RUNNING, chance.uniform(0, 100), 0, False))
+        faults.append(Fault(WIPE, None, pod_status.RUNNING, chance.uniform(0, 100), 0, False))
         is_harmless = False
     jobs = chance.choice([("train",), ("train", "evaluate")])
     return History(hosts, jobs, chance.random() < 0.7, chance.choice([0, 2, 9, 9]), starts, faults, is_harmless)
@@ -71,6 +81,8 @@ def _fault(chance, hosts):
 def _harmless_fault(chance, hosts):
     """A second supervisor, or an outage of the folder that ends while the hosts are still patient."""
     if chance.random() < 0.5:
-        return Fault(DOUBLE, chance.randrange(hosts), shared.RUNNING, chance.uniform(0, 20), 0, chance.random() < 0.5)
+        return Fault(
+            DOUBLE, chance.randrange(hosts), pod_status.RUNNING, chance.uniform(0, 20), 0, chance.random() < 0.5
+        )
     kind = chance.choice([FAIL, LATE])
-    return Fault(kind, None, shared.RUNNING, chance.uniform(5, 60), chance.uniform(0, PATIENCE / 3), False)
+    return Fault(kind, None, pod_status.RUNNING, chance.uniform(5, 60), chance.uniform(0, PATIENCE / 3), False)

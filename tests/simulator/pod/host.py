@@ -7,11 +7,11 @@ from robust_tpu import ConfigError
 from robust_tpu.model_dir import status
 from robust_tpu.model_dir.attempts import Outcome
 from robust_tpu.model_dir.status import HostStatus
-from robust_tpu.supervise.pod import actions, shared
+from robust_tpu.supervise.pod import actions, pod_status
 from robust_tpu.supervise.pod.arrival import Arrival
 from robust_tpu.supervise.pod.context import Context
-from robust_tpu.supervise.pod.culprit import Verdict
 from robust_tpu.supervise.pod.member import Member
+from robust_tpu.supervise.pod.pod_status import Verdict
 from robust_tpu.supervise.pod.sync import Sync
 
 from . import history
@@ -76,16 +76,16 @@ class Supervisor(Process):
     def _take_part(self):
         plan, scheduler = self._world.plan, self._world.scheduler
         own = HostStatus(self.host, plan.hosts, self.machine, supervisor=self.id, job=self.job, is_newcomer=True)
-        found = yield from self._drive(Arrival(own, self._context).wait())
+        found = yield from self._drive(Arrival(own, self._context).join())
         if isinstance(found, Verdict):
             return found
         self.sync = Sync(found, self._context, scheduler.clock)
         self._member = Member(self.sync, self._context, plan.max_restarts)
         scheduler.start(self._keep_polling(), self)
-        return (yield from self._drive(self._member.life()))
+        return (yield from self._drive(self._member.run()))
 
     def _keep_polling(self):
-        while not self._is_closed or (self.sync.has_unwritten_news and not self._context.is_denied):
+        while not self._is_closed or (self.sync.has_pending_writes and not self._context.is_denied):
             yield self._context.timing.poll
             yield from self._drive(self.sync.poll())
         self._has_flushed = True
@@ -110,9 +110,9 @@ class Supervisor(Process):
                 resume, result = steps.throw, error
 
     def _perform(self, action):
-        if isinstance(action, (actions.List, actions.Read, actions.Replace, actions.Touch)):
+        if isinstance(action, (actions.ListFiles, actions.ReadFiles, actions.ReplaceFile, actions.TouchFile)):
             return (yield from self._world.folder.request(self.host, action))
-        if isinstance(action, actions.Lock):
+        if isinstance(action, actions.TakeHostLock):
             return self._world.lock(self)
         if self.is_terminated:
             raise _Terminated
@@ -120,9 +120,9 @@ class Supervisor(Process):
             yield from self._run()
         elif isinstance(action, actions.Decide):
             return (yield from self._decide(action.verdict))
-        elif isinstance(action, actions.Prepare):
+        elif isinstance(action, actions.PrepareRound):
             yield from self._repair()
-        elif not isinstance(action, actions.Conclude):
+        elif not isinstance(action, actions.LogAttempt):
             yield TICK
         return None
 
@@ -150,6 +150,6 @@ class Supervisor(Process):
             return
         world.reach("repair", self.host)
         yield 10
-        pod = status.decode(shared.PodStatus, world.folder.read(status.POD_FILE))
+        pod = status.decode(pod_status.PodStatus, world.folder.read(status.POD_FILE))
         if pod is not None and pod.is_led_between_attempts(self.sync.own):
             world.set_checkpoint_aside()

@@ -7,7 +7,7 @@ import random
 
 from robust_tpu.model_dir import status
 from robust_tpu.model_dir.attempts import Outcome
-from robust_tpu.supervise.pod import shared
+from robust_tpu.supervise.pod import pod_status
 
 from . import history
 from .events import Scheduler
@@ -112,8 +112,8 @@ class World:
 
     def _wipe(self):
         """As a script might while it runs."""
-        pod = status.decode(shared.PodStatus, self.folder.read(status.POD_FILE))
-        if pod is not None and pod.stage == shared.RUNNING:
+        pod = status.decode(pod_status.PodStatus, self.folder.read(status.POD_FILE))
+        if pod is not None and pod.stage == pod_status.RUNNING:
             self.folder.files.clear()
 
     def _strike_host(self, supervisor, fault):
@@ -153,11 +153,11 @@ class World:
 
     def _on_pod(self, pod):
         self.reach(pod["stage"])
-        if pod["stage"] == shared.RECOVERING and pod["verdict"]["outcome"] != Outcome.INTERRUPTED:
+        if pod["stage"] == pod_status.RECOVERING and pod["verdict"]["outcome"] != Outcome.INTERRUPTED:
             self._restarts[pod["run"]].add(pod["round"])
             if len(self._restarts[pod["run"]]) > self.plan.max_restarts:
                 self.violations.add(OVER_BUDGET)
-        if pod["stage"] == shared.DONE and pod["verdict"]["outcome"] == Outcome.FINISHED:
+        if pod["stage"] == pod_status.DONE and pod["verdict"]["outcome"] == Outcome.FINISHED:
             self._finished_jobs.update(job for job, number in self._finished if number == pod["round"])
 
     # The trainers.
