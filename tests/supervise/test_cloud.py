@@ -11,8 +11,8 @@ from google.cloud import tpu_v2
 
 from robust_tpu import ConfigError, StallError
 from robust_tpu.base import storage
-from robust_tpu.supervise import cloud
-from robust_tpu.supervise.cloud import CloudTpu, api as cloud_api
+from robust_tpu.supervise.cloud import api as cloud_api, states as cloud_states, tpu as cloud_tpu
+from robust_tpu.supervise.cloud.tpu import CloudTpu
 from tests.support import processes
 
 from .tpu_service import PARENT, TpuService, as_json, documented, error
@@ -62,7 +62,7 @@ def queued(state, initiator="SERVICE", **fields):
 
 @pytest.fixture
 def service(monkeypatch):
-    monkeypatch.setattr(cloud, "POLL_SECONDS", 0.005)
+    monkeypatch.setattr(cloud_tpu, "POLL_SECONDS", 0.005)
     with TpuService() as service:
         monkeypatch.setattr(tpu_v2, "TpuClient", service.client)
         service.resources[OTHER] = node("PREEMPTED", OTHER)
@@ -134,7 +134,7 @@ def test_a_suspended_queued_resource_comes_back_with_the_same_settings(service, 
 def test_every_field_that_the_client_calls_output_is_left_out():
     output = documented(tpu_v2.Node, "Output only") | documented(tpu_v2.QueuedResource, "Output only")
     assert {"state", "id"} <= output
-    assert set(cloud_api.with_json_names(dict.fromkeys(output))) <= cloud_api._OUTPUT
+    assert set(cloud_states.with_json_names(dict.fromkeys(output))) <= cloud_states._OUTPUT_FIELDS
 
 
 def outcome(service, bring_back, name):
@@ -297,10 +297,10 @@ CLI = """
 import functools, sys
 from google.cloud import tpu_v2
 from robust_tpu import cli
-from robust_tpu.supervise import cloud
+from robust_tpu.supervise.cloud import tpu
 from tests.supervise.tpu_client import client
 tpu_v2.TpuClient = functools.partial(client, sys.argv[1])
-cloud.POLL_SECONDS = 0.01
+tpu.POLL_SECONDS = 0.01
 sys.exit(cli.main(sys.argv[2:]))
 """
 

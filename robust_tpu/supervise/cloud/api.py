@@ -9,23 +9,21 @@ from __future__ import annotations
 import datetime
 import importlib
 import re
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, TypeVar
 
 from ...base import arguments
 from ...base.blocking import call_with_deadline
 from ...base.extras import require
 from ...errors import StallError
 from . import states
-from .states import Action
+from .states import Json, TpuState
 
 T = TypeVar("T")
 CALL_SECONDS = 60.0
-_NAME = re.compile(r"(projects/[\w.:-]+/locations/[\w-]+)/(nodes|queuedResources)/(\w[\w-]*)", re.ASCII)
-# The fields that the service fills in. All others are settings, including any that it adds later.
-_OUTPUT = {"name", "id", "state", "createTime", "apiVersion", "queuedResource", "multisliceNode"}
-_OUTPUT |= {"health", "healthDescription", "symptoms", "networkEndpoints", "upcomingMaintenance"}
-_FREE_KEYS = ("labels", "metadata")  # The keys of these are the user's, and no field names.
-_REFUSALS = (400, 401, 403)
+_TPU_NAME = re.compile(
+    r"(?P<parent>projects/[\w.:-]+/locations/[\w-]+)/(?P<kind>nodes|queuedResources)/(?P<id>\w[\w-]*)", re.ASCII
+)
+_HTTP_REFUSALS = (400, 401, 403)
 _RPC_REFUSALS = (3, 7, 16)  # The same in an operation: invalid argument, permission denied, unauthenticated.
 
 
@@ -34,152 +32,106 @@ class CallFailed(Exception):
 
     def __init__(self, message: str, refused: bool = False, status: int | None = None) -> None:
         super().__init__(message)
-        self.refused, self.status = refused, status
-
-
-class TpuState(NamedTuple):
-    state: str  # For people.
-    action: Action
-    settings: dict[str, Any] | None = None  # What would create it again, as the service's JSON.
-    advice: str = "Start it, or create it again, then rerun this command."  # For Action.STOP.
+        self.refused = refused
+        self.status = status
 
 
 class TpuApi:
+    """Reads, deletes and creates the TPU called `name`. A method raises CallFailed if its request fails."""
+
     def __init__(self, name: str) -> None:
-        match = _NAME.fullmatch(name)
+        match = _TPU_NAME.fullmatch(name)
         if match is None:
             fix = "Write projects/PROJECT/locations/ZONE/nodes/NAME, or queuedResources in place of nodes."
             arguments.refuse("--cloud-tpu", name, "not the full name of a TPU", fix)
         self.name = name
-        self._collection, self._queued, self._id = f"{match[1]}/{match[2]}", match[2] == "queuedResources", match[3]
-        client = require("google.cloud.tpu_v2", extra="cloud", feature="--cloud-tpu")
+        self._collection = f"{match['parent']}/{match['kind']}"
+        self._is_queued_resource = match["kind"] == "queuedResources"
+        self._id = match["id"]
+        tpu_v2 = require("google.cloud.tpu_v2", extra="cloud", feature="--cloud-tpu")
         try:
-            self._transport = bounded(lambda: client.TpuClient(transport="rest")).transport
+            client = checked_call(lambda: tpu_v2.TpuClient(transport="rest"))
         except CallFailed as error:
             fix = "Sign in, as with: gcloud auth application-default login"
             arguments.refuse("--cloud-tpu", name, f"no client for it could be made ({error})", fix)
+        self._transport = client.transport
 
     def read(self) -> TpuState:
         try:
             reply = self._request("GET", self.name)
         except CallFailed as error:
             if error.status == 404:
-                return TpuState(states.MISSING, Action.STOP, advice="Check the name, or create the TPU.")
+                return states.NOT_FOUND
             raise
-        # The service may give the project's number for its id.
-        if str(reply.get("name")).split("/")[2:] != self.name.split("/")[2:]:
+        # The service may name the project by its number instead of its id.
+        if _without_project(str(reply.get("name"))) != _without_project(self.name):
             raise CallFailed(f"the reply is about {reply.get('name')!r}")
-        return _queued_reading(reply) if self._queued else _node_reading(reply)
+        if self._is_queued_resource:
+            return states.of_queued_resource(reply)
+        return states.of_node(reply)
 
     def delete(self) -> str | None:
-        """Returns the operation's name. Without `force`, a queued resource that has running nodes is refused."""
-        return _unfinished(self._request("DELETE", self.name))
+        """Returns the name of the operation, or None if it is done already.
 
-    def create(self, settings: dict[str, Any]) -> str | None:
-        """Returns the operation's name."""
-        query = {"queuedResourceId" if self._queued else "nodeId": self._id}
-        return _unfinished(self._request("POST", self._collection, params=query, json=_without_past_times(settings)))
+        `force` is not sent, so the service refuses to delete a queued resource that has running nodes.
+        """
+        return _pending_name(self._request("DELETE", self.name))
+
+    def create(self, settings: Json) -> str | None:
+        """Returns the name of the operation, or None if it is done already."""
+        id_parameter = "queuedResourceId" if self._is_queued_resource else "nodeId"
+        body = _without_expired_policy(settings)
+        return _pending_name(self._request("POST", self._collection, params={id_parameter: self._id}, json=body))
 
     def is_done(self, operation: str) -> bool:
-        """Raises CallFailed if the operation failed."""
-        return _unfinished(self._request("GET", operation)) is None
+        """Raises CallFailed if the operation has failed."""
+        return _pending_name(self._request("GET", operation)) is None
 
-    def _request(self, method: str, name: str, **content: Any) -> dict[str, Any]:
-        def send() -> dict[str, Any]:
+    def _request(self, method: str, name: str, **content: Any) -> Json:
+        def send() -> Json:
             url = f"{self._transport._host}/v2/{name}"
             response = self._transport._session.request(method, url, timeout=CALL_SECONDS, **content)
             if response.status_code >= 400:
-                raise importlib.import_module("google.api_core.exceptions").from_http_response(response)
+                exceptions = importlib.import_module("google.api_core.exceptions")
+                raise exceptions.from_http_response(response)
             return dict(response.json())
 
-        return bounded(send)
+        return checked_call(send)
 
 
-def bounded(function: Callable[[], T]) -> T:
-    """Return `function()`, or raise CallFailed. The client's timeout misses credentials, and a reply that trickles."""
+def checked_call(function: Callable[[], T]) -> T:
+    """Return `function()`, or raise CallFailed if it fails or takes too long.
+
+    The client's own timeout covers neither the fetching of credentials nor a reply that trickles in.
+    """
     try:
         return call_with_deadline(function, CALL_SECONDS, phase="Cloud TPU")
     except StallError:
         raise CallFailed(f"no reply within {CALL_SECONDS:g} s") from None
     except Exception as error:
         status = getattr(error, "code", None)
-        raise CallFailed(f"{type(error).__name__}: {error}", status in _REFUSALS, status) from error
+        raise CallFailed(f"{type(error).__name__}: {error}", status in _HTTP_REFUSALS, status) from error
 
 
-def with_json_names(settings: Any) -> Any:
-    """Settings with the client's field names, such as runtime_version, in the service's form: runtimeVersion."""
-    if isinstance(settings, list):
-        return [with_json_names(item) for item in settings]
-    if not isinstance(settings, dict):
-        return settings
-    return {
-        re.sub("_(.)", lambda letter: letter[1].upper(), key): value if key in _FREE_KEYS else with_json_names(value)
-        for key, value in settings.items()
-    }
+def _without_project(name: str) -> list[str]:
+    return name.split("/")[2:]
 
 
-def _unfinished(operation: dict[str, Any]) -> str | None:
+def _pending_name(operation: Json) -> str | None:
     """The operation's name, or None once it has succeeded. Its metadata, whose type varies, is not read."""
     error = operation.get("error")
     if error:
         raise CallFailed(error.get("message", str(error)), refused=error.get("code") in _RPC_REFUSALS)
-    return None if operation.get("done") else operation.get("name")
+    if operation.get("done"):
+        return None
+    return operation.get("name")
 
 
-def _node_reading(node: dict[str, Any]) -> TpuState:
-    state = str(node.get("state", "STATE_UNSPECIFIED"))
-    action = states.node_action(state)
-    if action is not Action.RECREATE:
-        return TpuState(state, action)
-    if node.get("queuedResource"):
-        return TpuState(state, Action.STOP, advice=f"It belongs to {node['queuedResource']}: pass that name instead.")
-    settings = _node_settings(node)
-    return _recreatable(state, settings, [settings])
-
-
-def _queued_reading(resource: dict[str, Any]) -> TpuState:
-    details = resource.get("state", {})
-    state, initiator = str(details.get("state", "STATE_UNSPECIFIED")), details.get("stateInitiator", "nobody known")
-    action = states.queued_action(state, initiator)
-    if state == "SUSPENDED":
-        state += f" by {initiator}"
-    failure = details.get("failedData", {}).get("error", {}).get("message")
-    if failure:
-        state += f" ({failure})"
-    if action is not Action.RECREATE:
-        return TpuState(state, action)
-    settings = {key: value for key, value in resource.items() if key not in _OUTPUT}
-    specs = settings.get("tpu", {}).get("nodeSpec", [])
-    for spec in specs:
-        spec["node"] = _node_settings(spec.get("node", {}))
-    return _recreatable(state, settings, [spec["node"] for spec in specs])
-
-
-def _recreatable(state: str, settings: dict[str, Any], nodes: list[dict[str, Any]]) -> TpuState:
-    if nodes and all(
-        "runtimeVersion" in node and {"acceleratorType", "acceleratorConfig"} & set(node) for node in nodes
-    ):
-        return TpuState(state, Action.RECREATE, settings)
-    return TpuState(f"{state}, in a reply that lacks its settings", Action.ASK_AGAIN)
-
-
-def _node_settings(node: dict[str, Any]) -> dict[str, Any]:
-    """A reply describes some things twice, and a request may give only one of each pair."""
-    settings = {key: value for key, value in node.items() if key not in _OUTPUT and value not in ("", [])}
-    if "acceleratorType" in settings:
-        # A type names the chips, but only a topology says how they are laid out in three dimensions.
-        has_shape = settings.get("acceleratorConfig", {}).get("topology", "").count("x") == 2
-        settings.pop("acceleratorType" if has_shape else "acceleratorConfig", None)
-    if "networkConfig" in settings:
-        settings.pop("networkConfig" if len(settings.get("networkConfigs", [])) > 1 else "networkConfigs", None)
-    if not settings.get("cidrBlock", "").endswith("/29"):  # A request takes no other size.
-        settings.pop("cidrBlock", None)
-    return settings
-
-
-def _without_past_times(settings: dict[str, Any]) -> dict[str, Any]:
-    """A request that is valid only until a time that has passed would fail at once. The service gives times in UTC."""
+def _without_expired_policy(settings: Json) -> Json:
+    """A request whose queueing policy is valid only until a time that has passed would fail at once."""
     policy = settings.get("queueingPolicy", {})
-    until = policy.get("validUntilTime") or policy.get("validInterval", {}).get("endTime")
-    has_passed = until and until < datetime.datetime.now(datetime.timezone.utc).isoformat()
-    return {key: value for key, value in settings.items() if not (has_passed and key == "queueingPolicy")}
+    valid_until = policy.get("validUntilTime") or policy.get("validInterval", {}).get("endTime")
+    now = datetime.datetime.now(datetime.timezone.utc).isoformat()  # The service's times are in UTC too.
+    if valid_until and valid_until < now:
+        return {key: value for key, value in settings.items() if key != "queueingPolicy"}
+    return settings
