@@ -1,13 +1,12 @@
-"""The record of an attempt, the log that keeps these, and the table at the end of a run."""
+"""The record of an attempt, and the log in the model folder that keeps these records."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import re
 import socket
-from typing import Any, Mapping, Sequence
+from typing import Any, Dict, Mapping, Sequence
 
 from ..base import arguments, storage
 from ..base.messages import Code
@@ -15,6 +14,7 @@ from ..base.messages import Code
 FORMAT_VERSION = 1
 LOG_FILE = "robust_tpu_attempts.jsonl"
 LOG_FILES = re.compile(r"robust_tpu_attempts(\.host-\d+)?\.jsonl")  # Each host of a pod has its own.
+Record = Dict[str, Any]  # An Attempt as it is stored.
 
 
 class Outcome(Code):
@@ -38,7 +38,7 @@ class Attempt:
     advanced: bool  # Whether the files show a new, complete checkpoint.
     from_step: int | None
     to_step: int | None
-    last_step: int | None  # The last step that it reported.
+    last_step: int | None  # The last step that was reported. `from_step` and `to_step` are of checkpoints.
     started_at: float
     waited_seconds: float  # Before it started: backing off, and bringing the TPU back.
     seconds: float
@@ -68,29 +68,47 @@ class Attempt:
     waits: dict[str, tuple[int, float]] = dataclasses.field(default_factory=dict)  # By kind: how many, and the longest.
     save_seconds: float | None = None  # For how long an extra save held up the steps.
     own_save_interval: float | None = None
-    saved_on_notice: int | None = None  # The step.
+    saved_on_notice: int | None = None  # The step that was saved on a preemption notice.
     suspicion: dict[str, Any] | None = None  # What speaks against its checkpoints.
-    rollback: dict[str, Any] | None = None  # What was done about that.
+    rollback: dict[str, Any] | None = None  # What was done about the suspicion.
     loss: float | None = None
-    compilations: int = 0  # The most that one function had.
-    first_batch: Sequence[int] = ()  # Digests of its arrays.
-    batch_may_recur: bool = False  # It may rightly come again right after a checkpoint.
+    compilations: int = 0  # The most times that one function was compiled.
+    first_batch: Sequence[int] = ()  # Digests of the batch's arrays.
+    batch_may_recur: bool = False  # The first batch may rightly come again right after a checkpoint.
     shortages: dict[str, str] = dataclasses.field(default_factory=dict)  # By code, the evidence.
     round: int = 0  # On a pod, the same for all hosts.
     host: int = 0
     host_count: int = 1
     culprit: int | None = None
-    culprit_steps: tuple[int, int] | None = None  # That host's first and last.
+    culprit_steps: tuple[int, int] | None = None  # The culprit's first and last step.
     relays: str | None = None  # The run on another machine whose steps it followed.
     split: dict[str, float] = dataclasses.field(default_factory=dict)  # Seconds, by what they went into.
-    spans: list[tuple[str, float]] = dataclasses.field(default_factory=list)  # The same in order, and coarser.
-    unmeasured: Sequence[str] = ()  # The kinds that could not be told apart from the steps.
+    spans: list[tuple[str, float]] = dataclasses.field(default_factory=list)  # `split` in order, and coarser.
+    unmeasured: Sequence[str] = ()  # The kinds of time that could not be told apart from the steps.
     course: dict[str, Any] = dataclasses.field(default_factory=dict)  # The step over time.
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Attempt:
         """Fields that a later release has added are ignored."""
         return arguments.collect(cls, record)
+
+    @classmethod
+    def blank(cls) -> Attempt:
+        """Placeholders for the required fields, from which to build an attempt that is only partly known."""
+        return cls(
+            number=0,
+            outcome="",
+            cause="",
+            exit_code=0,
+            advanced=False,
+            from_step=None,
+            to_step=None,
+            last_step=None,
+            started_at=0.0,
+            waited_seconds=0.0,
+            seconds=0.0,
+            kept_seconds=0.0,
+        )
 
     @property
     def lost_seconds(self) -> float:
@@ -100,12 +118,22 @@ class Attempt:
     def steps_gained(self) -> int | None:
         if self.to_step is None:
             return None
-        return max(self.to_step - (self.from_step or 0), 0) if self.advanced else 0
+        if not self.advanced:
+            return 0
+        return max(self.to_step - (self.from_step or 0), 0)
 
-    def to_record(self) -> dict[str, Any]:
-        record = {"version": FORMAT_VERSION, "hostname": socket.gethostname(), **vars(self)}
-        record.update(steps_gained=self.steps_gained, lost_seconds=self.lost_seconds)
-        return {name: round(value, 3) if isinstance(value, float) else value for name, value in record.items()}
+    def to_record(self) -> Record:
+        record = {
+            "version": FORMAT_VERSION,
+            "hostname": socket.gethostname(),
+            **vars(self),
+            "steps_gained": self.steps_gained,
+            "lost_seconds": self.lost_seconds,
+        }
+        for name, value in record.items():
+            if isinstance(value, float):
+                record[name] = round(value, 3)
+        return record
 
 
 def append(model_dir: str, attempt: Attempt) -> None:
@@ -113,21 +141,29 @@ def append(model_dir: str, attempt: Attempt) -> None:
     storage.append_line(path, json.dumps(attempt.to_record()).encode())
 
 
-def parse(content: bytes) -> list[dict[str, Any]]:
-    """The complete lines of a log."""
+def parse(content: bytes) -> list[Record]:
+    """The records in a log, without any line that is incomplete. Raises a ConfigError for a newer format."""
     records = []
     for line in content.splitlines():
-        with contextlib.suppress(ValueError):
-            records.append(json.loads(line))
-    records = [record for record in records if isinstance(record, dict)]
-    for record in records:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if not isinstance(record, dict):
+            continue
         arguments.format_version("a log of attempts", record.get("version"), FORMAT_VERSION)
-    return [record for record in records if "outcome" in record]
+        if "outcome" in record:
+            records.append(record)
+    return records
 
 
 def log_file(host: int, host_count: int) -> str:
-    return LOG_FILE if host_count == 1 else LOG_FILE.replace(".", f".host-{host}.")
+    if host_count == 1:
+        return LOG_FILE
+    return f"robust_tpu_attempts.host-{host}.jsonl"
 
 
 def describe(attempt: Attempt) -> str:
-    return f"{attempt.outcome}: {attempt.cause}" if attempt.cause else attempt.outcome
+    if attempt.cause:
+        return f"{attempt.outcome}: {attempt.cause}"
+    return attempt.outcome

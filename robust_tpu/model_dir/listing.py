@@ -22,42 +22,48 @@ Listing = Dict[str, FileInfo]  # By relative path. An empty folder is listed too
 
 def list_folder(folder: str) -> Listing:
     """Empty if the folder is missing. Past MAX_ENTRIES, the deepest entries on a disk are left out."""
-    return dict(itertools.islice(_remote(folder) if storage.is_remote(folder) else _local(folder), MAX_ENTRIES))
+    entries = _list_bucket(folder) if storage.is_remote(folder) else _list_disk(folder)
+    return dict(itertools.islice(entries, MAX_ENTRIES))
 
 
-def _local(root: str) -> Iterator[tuple[str, FileInfo]]:
-    waiting, seen = collections.deque([""]), set()
-    while waiting:
-        prefix = waiting.popleft()
+def _list_disk(root: str) -> Iterator[tuple[str, FileInfo]]:
+    """Breadth first. Links are followed, and may form a loop, so each folder is listed only once."""
+    pending = collections.deque([""])
+    visited = set()
+    while pending:
+        prefix = pending.popleft()
         try:
-            info, entries = os.stat(f"{root}/{prefix}"), list(os.scandir(f"{root}/{prefix}"))
+            folder_stat = os.stat(f"{root}/{prefix}")
+            entries = list(os.scandir(f"{root}/{prefix}"))
         except OSError as error:  # A subfolder may be removed at any time, or be unreadable like lost+found.
             if prefix or isinstance(error, FileNotFoundError):
                 continue
             raise
-        if (info.st_dev, info.st_ino) in seen:  # Links are followed, and may form a loop.
+        identity = (folder_stat.st_dev, folder_stat.st_ino)
+        if identity in visited:
             continue
-        seen.add((info.st_dev, info.st_ino))
+        visited.add(identity)
         if prefix and not entries:
             yield prefix, FileInfo(0, 0)
-        for entry in sorted(entries, key=os.DirEntry.is_symlink):
+        for entry in sorted(entries, key=os.DirEntry.is_symlink):  # A folder's own name wins over a link to it.
             if entry.name.endswith(storage.STAGING):
                 continue
             try:
                 if entry.is_dir():
-                    waiting.append(f"{prefix}{entry.name}/")
+                    pending.append(f"{prefix}{entry.name}/")
                 else:
-                    info = entry.stat()
-                    yield prefix + entry.name, FileInfo(info.st_size, info.st_mtime_ns)
+                    file_stat = entry.stat()
+                    yield prefix + entry.name, FileInfo(file_stat.st_size, file_stat.st_mtime_ns)
             except OSError:
                 continue
 
 
-def _remote(folder: str) -> Iterator[tuple[str, FileInfo]]:
-    """One request for each thousand objects, however many folders they are in."""
+def _list_bucket(folder: str) -> Iterator[tuple[str, FileInfo]]:
+    """This takes one request for each thousand objects, however many folders they are in."""
     fs, path = storage.filesystem(folder)
     root = storage.join(path, "")
     for name, info in fs.find(path, detail=True).items():
         if name.startswith(root) and name != root:
+            size = int(info.get("size") or 0)
             written = info.get("generation") or info.get("LastModified") or info.get("mtime") or info.get("created")
-            yield name[len(root) :], FileInfo(int(info.get("size") or 0), str(written).zfill(24))
+            yield name[len(root) :], FileInfo(size, str(written).zfill(24))  # Padded, so that numbers sort as text.

@@ -1,28 +1,35 @@
-"""Just enough of the protocol buffer format to read a few fields without TensorFlow."""
+"""Just enough of the protocol buffer format to read checkpoint indexes and event files without TensorFlow."""
 
 from __future__ import annotations
 
 from typing import Any, Iterator
 
-_VARINT, _FIXED_64, _LENGTH_DELIMITED = 0, 1, 2  # Wire types.
+# Wire types. Any other is read as a fixed 32-bit value.
+_VARINT = 0
+_FIXED_64 = 1
+_LENGTH_DELIMITED = 2
 
 
 class Reader:
-    """Reading past the end raises IndexError."""
+    """A cursor over bytes."""
 
     def __init__(self, content: bytes) -> None:
         self._content = content
-        self._at = 0
+        self._offset = 0
 
-    def __bool__(self) -> bool:
-        return self._at < len(self._content)
+    def has_more(self) -> bool:
+        return self._offset < len(self._content)
 
     def take(self, count: int) -> bytes:
-        self._at += count
-        return self._content[self._at - count : self._at]
+        """The next `count` bytes, or as many as are left."""
+        start = self._offset
+        self._offset += count
+        return self._content[start : self._offset]
 
     def varint(self) -> int:
-        value = shift = 0
+        """The next integer, which is stored as 7 bits in each byte. Raises IndexError past the end."""
+        value = 0
+        shift = 0
         while True:
             byte = self.take(1)[0]
             value |= (byte & 0x7F) << shift
@@ -34,15 +41,17 @@ class Reader:
 def fields(message: bytes) -> Iterator[tuple[int, Any]]:
     """The number and the value of each field: an int for an integer, and bytes for anything else."""
     reader = Reader(message)
-    while reader:
-        field, wire_type = divmod(reader.varint(), 8)
+    while reader.has_more():
+        number, wire_type = divmod(reader.varint(), 8)
         if wire_type == _VARINT:
-            yield field, reader.varint()
+            yield number, reader.varint()
         elif wire_type == _LENGTH_DELIMITED:
-            yield field, reader.take(reader.varint())
+            yield number, reader.take(reader.varint())
+        elif wire_type == _FIXED_64:
+            yield number, reader.take(8)
         else:
-            yield field, reader.take(8 if wire_type == _FIXED_64 else 4)
+            yield number, reader.take(4)
 
 
-def integers(message: bytes) -> Iterator[tuple[int, int]]:
-    return ((field, value) for field, value in fields(message) if isinstance(value, int))
+def integer_fields(message: bytes) -> dict[int, int]:
+    return {number: value for number, value in fields(message) if isinstance(value, int)}

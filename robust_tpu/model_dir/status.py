@@ -1,9 +1,8 @@
-"""The small objects through which a job's hosts, and anyone else, learn how it is doing. Each has one writer."""
+"""The small files through which a job's hosts, and anyone else, learn how it is doing. Each has one writer."""
 
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import dataclasses
 import json
 import logging
@@ -23,10 +22,17 @@ from ..base.output import log_later
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
-FOLDER, POD_FILE = "robust_tpu_status", "pod.json"
-# A host's states. At ENDING it has announced its attempt's end, and at ENDED its processes are gone.
-WAITING, RUNNING, ENDING, ENDED, EXITED = "waiting", "running", "ending", "ended", "exited"
-_READERS = 16
+FOLDER = "robust_tpu_status"
+POD_FILE = "pod.json"
+
+# A host's states.
+WAITING = "waiting"
+RUNNING = "running"
+ENDING = "ending"  # It has announced its attempt's end.
+ENDED = "ended"  # The attempt's processes are gone.
+EXITED = "exited"  # The writer of the status has ended.
+
+_READER_THREADS = 16
 _BRIEF_SECONDS = 0.3  # A shorter phase is not reported to the other hosts.
 
 
@@ -39,7 +45,9 @@ class Timing(NamedTuple):
 
     @classmethod
     def of(cls, model_dir: str) -> Timing:
-        return cls(2.0, 5.0, 30.0) if storage.is_remote(model_dir) else cls(0.25, 1.0, 10.0)
+        if storage.is_remote(model_dir):
+            return cls(poll=2.0, keepalive=5.0, silence=30.0)
+        return cls(poll=0.25, keepalive=1.0, silence=10.0)
 
 
 def new_id() -> str:
@@ -48,7 +56,7 @@ def new_id() -> str:
 
 @dataclass(frozen=True)
 class HostStatus:
-    """Later releases may add fields, and change none."""
+    """How one host is doing. A stored format: later releases may add fields, and change none."""
 
     host: int = 0
     host_count: int = 1
@@ -61,7 +69,9 @@ class HostStatus:
     evaluator: bool = False
     relays: str | None = None  # If its command runs on another machine, the run that writes a status there.
     state: str = WAITING
-    started_at: float | None = None  # This field and the rest describe the current attempt.
+
+    # The current attempt.
+    started_at: float | None = None
     phase: str | None = None
     step: int | None = None
     first_step: int | None = None
@@ -80,6 +90,8 @@ class HostStatus:
     spans: list[tuple[str, float]] = field(default_factory=list)
     unmeasured: Sequence[str] = ()
     course: dict[str, Any] = field(default_factory=dict)
+
+    # How the attempt has ended.
     outcome: str | None = None
     cause: str = ""
     exit_code: int | None = None
@@ -95,19 +107,22 @@ class HostStatus:
     ended_early: bool = False  # At a learned deadline.
     suspicion: dict[str, Any] | None = None  # What speaks against its checkpoints.
     open_attempt: dict[str, Any] | None = None  # Until it is logged: its record, in case this supervisor is lost.
-    # The rest is set on a pod only.
-    supervisor: str = ""  # Which one writes this.
+
+    # These are set on a pod only.
+    supervisor: str = ""  # The id of the supervisor that writes this status.
     machine: str = ""  # Supervisors with the same value exclude each other by a lock.
     job: str = ""
     is_newcomer: bool = False  # This supervisor has not run the command yet.
-    has_finished: bool = False  # The command has, in this round, whatever became of its supervisor.
-    finished_jobs: Sequence[str] = ()  # Those that the pod has finished in this folder before.
+    has_finished: bool = False  # The command has finished in this round, whatever became of its supervisor.
+    finished_jobs: Sequence[str] = ()  # The commands that the pod has finished in this folder before.
     ballot: dict[str, Any] | None = None  # Its part in agreeing on extra saves.
     final: bool = False  # The job has ended, and this supervisor knows it.
 
     @property
     def file_name(self) -> str:
-        return f"host-{self.host}.json" if self.host_count > 1 else f"run-{self.run}.json"
+        if self.host_count > 1:
+            return f"host-{self.host}.json"
+        return f"run-{self.run}.json"
 
     @property
     def situation(self) -> tuple[object, ...]:
@@ -118,7 +133,7 @@ class HostStatus:
 
     @property
     def is_busy(self) -> bool:
-        """Whether it is at work, other than a step, for which the other hosts may have to wait."""
+        """Whether the host is at work, other than a step, for which the other hosts may have to wait."""
         is_at_work = self.state == RUNNING and not self.script_ended and self.stall_code is None
         return is_at_work and self.between_steps > _BRIEF_SECONDS
 
@@ -127,13 +142,14 @@ class HostStatus:
         return self.as_heartbeat().liveness.is_stepping
 
     def as_heartbeat(self) -> Heartbeat:
-        """For a supervisor that follows this host from another machine."""
+        """This status as a heartbeat, for a supervisor that follows this host from another machine."""
         kind = None if self.phase is None else PhaseKind.of(self.phase)
         liveness = Liveness(self.phase, kind, idle=self.idle, step=self.step, first_step=self.first_step, activity=1)
         return Heartbeat(-1, liveness)
 
 
 def path(model_dir: str, name: str = "") -> str:
+    """The path of a file in the status folder or, without a name, of that folder."""
     return storage.join(model_dir, f"{FOLDER}/{name}".rstrip("/"))
 
 
@@ -142,37 +158,41 @@ def encode(record: Any) -> bytes:
 
 
 def decode(cls: Callable[..., T], content: bytes | None) -> T | None:
-    """None for anything but such a record. Raises a ConfigError for one in a newer format."""
+    """The dataclass `cls` that `content` holds, or None if it holds none. Raises a ConfigError for a newer format."""
     try:
         fields = json.loads(content or b"")
         version = fields["version"]
     except (KeyError, TypeError, ValueError):
         return None
     arguments.format_version("a status", version, FORMAT_VERSION)
-    with contextlib.suppress(TypeError):
+    try:
         return arguments.collect(cls, fields)
-    return None
+    except TypeError:  # A required field is missing.
+        return None
 
 
 def read(cls: Callable[..., T], model_dir: str, name: str) -> T | None:
     content = storage.read_if_there(path(model_dir, name))
-    if content is not None and decode(cls, content) is None:  # It may have been caught half rewritten.
-        content = storage.read_if_there(path(model_dir, name))
-    return decode(cls, content)
+    record = decode(cls, content)
+    if content is not None and record is None:  # The file may have been caught half rewritten.
+        record = decode(cls, storage.read_if_there(path(model_dir, name)))
+    return record
 
 
 def read_files(model_dir: str, names: Sequence[str]) -> list[bytes | None]:
+    """The content of each of the named files of the status folder, or None for a missing file."""
     paths = [path(model_dir, name) for name in names]
     if len(paths) < 2:
-        return list(map(storage.read_if_there, paths))
-    with concurrent.futures.ThreadPoolExecutor(_READERS) as readers:
+        return [storage.read_if_there(file) for file in paths]
+    with concurrent.futures.ThreadPoolExecutor(_READER_THREADS) as readers:
         return list(readers.map(storage.read_if_there, paths))
 
 
 def read_hosts(model_dir: str, names: Iterable[str]) -> list[HostStatus]:
-    """Those of the named statuses that can be read, in the same order."""
-    with concurrent.futures.ThreadPoolExecutor(_READERS) as readers:
-        return list(filter(None, readers.map(lambda name: read(HostStatus, model_dir, name), names)))
+    """The named statuses in the same order, without any that is missing or damaged."""
+    with concurrent.futures.ThreadPoolExecutor(_READER_THREADS) as readers:
+        hosts = readers.map(lambda name: read(HostStatus, model_dir, name), names)
+        return [host for host in hosts if host is not None]
 
 
 class StatusWriter:
@@ -180,12 +200,16 @@ class StatusWriter:
 
     def __init__(self, model_dir: str, status: HostStatus) -> None:
         self.status = status
-        self._model_dir, self._timing = model_dir, Timing.of(model_dir)
-        self._name = status.file_name
-        self._written: HostStatus | None = None
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._model_dir = model_dir
+        self._file_name = status.file_name
+        self._timing = Timing.of(model_dir)
+        self._last_written: HostStatus | None = None
+        self._serial = 0
+        self._file_exists = False
+        self._has_warned = False
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
         self._thread = threads.Thread(target=self._keep_writing, name="robust_tpu status", daemon=True)
-        self._serial, self._has_warned, self._exists = 0, False, False
 
     def start(self) -> None:
         if self._thread.ident is None:
@@ -196,7 +220,7 @@ class StatusWriter:
             self.status = dataclasses.replace(self.status, **fields)
 
     def close(self, **fields: Any) -> None:
-        """Write a last status, unless none has been written."""
+        """Write a last status, unless the writer was never started."""
         self.update(state=EXITED, **fields)
         self._closed.set()
         if self._thread.ident is not None:
@@ -205,9 +229,10 @@ class StatusWriter:
     def _keep_writing(self) -> None:
         written_at = -self._timing.keepalive
         while True:
-            is_last, status = self._closed.is_set(), self.status
-            is_news = self._written is None or status.situation != self._written.situation
-            if is_news or time.monotonic() - written_at >= self._timing.keepalive:
+            is_last = self._closed.is_set()  # Read before the status, so that the last write has the final fields.
+            status = self.status
+            has_changed = self._last_written is None or status.situation != self._last_written.situation
+            if has_changed or time.monotonic() - written_at >= self._timing.keepalive:
                 written_at = time.monotonic()
                 self._try_writing(status)
             if is_last:
@@ -215,32 +240,44 @@ class StatusWriter:
             time.sleep(self._timing.poll / 2)
 
     def _try_writing(self, status: HostStatus) -> None:
-        def write() -> None:
-            self._write(path(self._model_dir, self._name), encode(stamped))
-
         self._serial += 1
         stamped = dataclasses.replace(status, serial=self._serial, updated_at=time.time())
         try:
-            call_with_deadline(write, self._timing.silence / 3, phase="status", cause=causes.STORAGE)
-            self._written = status
+            call_with_deadline(
+                lambda: self._write(stamped), self._timing.silence / 3, phase="status", cause=causes.STORAGE
+            )
+            self._last_written = status
         except Exception as error:
             if not self._has_warned:
-                log_later(
-                    logging.WARNING, "Could not write the job's status, and will try again: %s", why_it_failed(error)
-                )
+                why = why_it_failed(error)
+                log_later(logging.WARNING, "Could not write the job's status, and will try again: %s", why)
             self._has_warned = True
 
-    def _write(self, file: str, content: bytes) -> None:
-        """On a disk, it is rewritten in place: a new file would fail a script that is deleting the folder.
+    def _write(self, status: HostStatus) -> None:
+        """On a disk, the file is rewritten in place: a new file would fail a script that is deleting the folder.
 
-        BackupAndRestore does that when training ends. So a file that has vanished is made again only the next time.
+        BackupAndRestore deletes the folder when training ends. So a file that has vanished is created again only by
+        the next write, or by the last one.
         """
-        if self._exists and not storage.is_remote(file):
-            self._exists = False
-            with contextlib.suppress(FileNotFoundError), open(file, "r+b", buffering=0) as existing:
-                existing.write(content.ljust(os.fstat(existing.fileno()).st_size))
-                self._exists = True
-            if self._exists or not self._closed.is_set():
+        file = path(self._model_dir, self._file_name)
+        content = encode(status)
+        if self._file_exists and not storage.is_remote(file):
+            self._file_exists = False  # After any error below, the next write creates the file anew.
+            if _overwrite_in_place(file, content):
+                self._file_exists = True
+                return
+            if not self._closed.is_set():
                 return
         storage.write_bytes(file, content)
-        self._exists = True
+        self._file_exists = True
+
+
+def _overwrite_in_place(file: str, content: bytes) -> bool:
+    """Returns False if the file is missing. Spaces cover what is left of a longer content."""
+    try:
+        with open(file, "r+b", buffering=0) as existing:
+            old_size = os.fstat(existing.fileno()).st_size
+            existing.write(content.ljust(old_size))
+    except FileNotFoundError:
+        return False
+    return True
