@@ -5,91 +5,126 @@ from __future__ import annotations
 import html
 import pkgutil
 import time
-from typing import Any, Sequence
+from typing import Container
 
 from ..base.failures import printable
 from . import tables, timeline
+from .summary import Json
 from .tables import Rows
 
-_MOST_ATTEMPTS, _MOST_HOSTS, _MOST_LANES = 500, 256, 12
+_MAX_ATTEMPTS = 500
+_MAX_HOSTS = 256
+_MAX_LANES = 12
 
 
-def render(job: dict[str, Any]) -> str:
-    state, folder = _text(job["state"]), _text(job["model_dir"])
+def render(job: Json) -> str:
+    state = _escape(job["state"])
+    folder = _escape(job["model_dir"])
     style = (pkgutil.get_data(__name__, "page.css") or b"").decode()
-    written = f"{tables.clock(job['written_at'])} {time.strftime('%Z', time.localtime(job['written_at']))}"
-    culprits = [tables.is_culprit(job, host) for host in tables.chosen_hosts(job, _MOST_HOSTS)]
+    time_zone = time.strftime("%Z", time.localtime(job["written_at"]))
+    written_at = _escape(f"{tables.format_time(job['written_at'])} {time_zone}")
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{state}: {folder}</title><style>{style}</style></head><body>
 <h1><span class="state {state}">{state}</span> {folder}</h1>
-<p class="note">Written at {_text(written)}. This page does not update itself.</p>
-{_failure(job)}{_list(tables.facts(job))}{_advice(job["advice"])}
-<h2>Where the time went</h2>{_split(job)}
-{_timeline(job)}
-<h2>Attempts</h2>{_note(tables.attempts_left_out(job, _MOST_ATTEMPTS))}
-{_table("attempts", tables.attempts(job, _MOST_ATTEMPTS))}
-<h2>Hosts</h2>{_note(tables.hosts_left_out(job, _MOST_HOSTS))}
-{_table("hosts", tables.hosts(job, _MOST_HOSTS), culprits)}
+<p class="note">Written at {written_at}. This page does not update itself.</p>
+{_failure_section(job)}{_definition_list(tables.facts(job))}{_advice_section(job)}
+{_time_section(job)}
+{_timeline_section(job)}
+{_attempts_section(job)}
+{_hosts_section(job)}
 </body></html>
 """
 
 
-def _failure(job: dict[str, Any]) -> str:
+def _failure_section(job: Json) -> str:
     if job["failure"] is None:
         return ""
-    stack = "\n".join(map(_text, job["failure"]["stack"]))
-    return f'<section class="failure">{_list(tables.failure(job))}{stack and f"<pre>{stack}</pre>"}</section>'
+    content = _definition_list(tables.failure(job))
+    stack = "\n".join(_escape(frame) for frame in job["failure"]["stack"])
+    if stack:
+        content += f"<pre>{stack}</pre>"
+    return f'<section class="failure">{content}</section>'
 
 
-def _advice(advice: Sequence[dict[str, Any]]) -> str:
-    return "".join(f'<p class="advice"><b>{_text(one["code"])}</b>: {_text(one["text"])}</p>' for one in advice)
+def _advice_section(job: Json) -> str:
+    paragraphs = []
+    for advice in job["advice"]:
+        code = _escape(advice["code"])
+        text = _escape(advice["text"])
+        paragraphs.append(f'<p class="advice"><b>{code}</b>: {text}</p>')
+    return "".join(paragraphs)
 
 
-def _split(job: dict[str, Any]) -> str:
-    measured = [(kind, seconds) for kind, seconds in job["time"].items() if seconds]
-    bar = timeline.blocks(measured, 0.0, 100 / (job["total_seconds"] or 1.0))
-    legend = [
-        f'<li><i class="{kind}"></i>{label} <span>{", ".join(filter(None, amounts))}</span></li>'
-        for kind, (label, *amounts) in zip(job["time"], tables.shares(job)[1:])
-    ]
-    return f'<div class="bar">{bar}</div><ul>{"".join(legend)}</ul>'
+def _time_section(job: Json) -> str:
+    spans = [(kind, seconds) for kind, seconds in job["time"].items() if seconds]
+    bar = timeline.blocks(spans, left=0.0, scale=100 / (job["total_seconds"] or 1.0))
+    _header, *rows = tables.shares(job)
+    legend = ""
+    for kind, (label, duration, share) in zip(job["time"], rows):
+        amount = f"{duration}, {share}" if share else duration
+        legend += f'<li><i class="{kind}"></i>{label} <span>{amount}</span></li>'
+    return f'<h2>Where the time went</h2><div class="bar">{bar}</div><ul>{legend}</ul>'
 
 
-def _timeline(job: dict[str, Any]) -> str:
+def _timeline_section(job: Json) -> str:
     attempts = job["history"]
     if not attempts:
         return ""
-    shown = attempts[-_MOST_ATTEMPTS:]
+    shown = attempts[-_MAX_ATTEMPTS:]
     axis = timeline.Axis(shown, first_number=len(attempts) - len(shown) + 1)
-    lanes = [
-        timeline.lane(axis, _text(tables.host_name(job, host)), host["timeline"], tables.is_culprit(job, host))
-        for host in tables.chosen_hosts(job, _MOST_LANES)
+    parts = ["<h2>Timeline</h2>", timeline.attempt_numbers(axis), timeline.step_chart(axis)]
+    for host in tables.shown_hosts(job, _MAX_LANES):
+        name = _escape(tables.host_name(job, host))
+        parts.append(timeline.host_lane(axis, name, host["timeline"], tables.is_culprit(job, host)))
+    parts += [
+        timeline.wait_labels(axis),
+        timeline.start_and_end(axis),
+        _note(tables.attempts_left_out(job, _MAX_ATTEMPTS)),
+        _note(tables.hosts_left_out(job, _MAX_LANES)),
     ]
-    parts = [timeline.numbers(axis), timeline.chart(axis), *lanes, timeline.waits(axis), timeline.ends(axis)]
-    notes = _note(tables.attempts_left_out(job, _MOST_ATTEMPTS)) + _note(tables.hosts_left_out(job, _MOST_LANES))
-    return f"<h2>Timeline</h2>{''.join(parts)}{notes}"
+    return "".join(parts)
 
 
-def _list(rows: Rows) -> str:
-    return "<dl>" + "".join(f"<dt>{name}</dt><dd>{_text(value)}</dd>" for name, value in rows) + "</dl>"
+def _attempts_section(job: Json) -> str:
+    note = _note(tables.attempts_left_out(job, _MAX_ATTEMPTS))
+    table = _table("attempts", tables.attempts(job, _MAX_ATTEMPTS))
+    return f"<h2>Attempts</h2>{note}\n{table}"
 
 
-def _table(name: str, rows: Rows, culprits: Sequence[bool] = ()) -> str:
-    """On a narrow screen each row becomes a paragraph, in which a cell shows its column's name."""
-    header, *body = rows
-    lines = []
-    for at, row in enumerate(body):
-        cells = "".join(f'<td data-name="{column}">{_text(cell)}</td>' for column, cell in zip(header, row))
-        lines.append(f'<tr class="culprit">{cells}</tr>' if any(culprits[at : at + 1]) else f"<tr>{cells}</tr>")
-    head = "".join(f"<th>{column}</th>" for column in header)
-    return f'<table class="{name}"><thead><tr>{head}</tr></thead><tbody>{"".join(lines)}</tbody></table>'
+def _hosts_section(job: Json) -> str:
+    note = _note(tables.hosts_left_out(job, _MAX_HOSTS))
+    hosts = tables.shown_hosts(job, _MAX_HOSTS)
+    culprit_rows = [index for index, host in enumerate(hosts) if tables.is_culprit(job, host)]
+    table = _table("hosts", tables.hosts(job, _MAX_HOSTS), culprit_rows)
+    return f"<h2>Hosts</h2>{note}\n{table}"
+
+
+def _definition_list(rows: Rows) -> str:
+    items = "".join(f"<dt>{name}</dt><dd>{_escape(value)}</dd>" for name, value in rows)
+    return f"<dl>{items}</dl>"
+
+
+def _table(css_class: str, rows: Rows, culprit_rows: Container[int] = ()) -> str:
+    """On a narrow screen each row becomes a paragraph, in which a cell shows its column's name from `data-name`."""
+    columns, *body_rows = rows
+    head = "".join(f"<th>{column}</th>" for column in columns)
+    body = ""
+    for index, row in enumerate(body_rows):
+        cells = "".join(f'<td data-name="{column}">{_escape(cell)}</td>' for column, cell in zip(columns, row))
+        if index in culprit_rows:
+            body += f'<tr class="culprit">{cells}</tr>'
+        else:
+            body += f"<tr>{cells}</tr>"
+    return f'<table class="{css_class}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
 
 
 def _note(text: str | None) -> str:
-    return f'<p class="note">{text}</p>' if text else ""
+    if not text:
+        return ""
+    return f'<p class="note">{text}</p>'
 
 
-def _text(value: object) -> str:
+def _escape(value: object) -> str:
     return html.escape(printable(str(value)))
