@@ -196,7 +196,7 @@ def _is_pointer_file(path: str) -> bool:
 
 
 def _shows_life(folder: str, path: str, before: FileInfo | None, now: FileInfo) -> bool:
-    """Whether a change of this file shows that the job is alive. Any file's does, but for our own and text logs."""
+    """Whether a change of this file shows that the job is alive. Our own files and text logs do not count."""
     if OWN_FILES.search(path):
         return False
     if path.endswith(".wandb"):  # This log grows with the machine's load figures.

@@ -92,7 +92,7 @@ def _hdf5_size(head: bytes) -> int:
 
 def _check_orbax_json(folder: str, path: str, size: int) -> Result:
     if size == 0:
-        if path.endswith(ORBAX_METADATA):  # An empty one of these is no sign of damage.
+        if path.endswith(ORBAX_METADATA):  # Only the other two files count as damaged when empty.
             return _UNKNOWN
         return _damaged(f"{path} is empty")
     try:

@@ -231,8 +231,7 @@ def _sorted_with_gaps(members: list[Saved]) -> list[Saved]:
     members = sorted(members, key=lambda saved: (saved.number or 0, saved.written))
     numbers = [saved.number or 0 for saved in members]
     gaps = [after - before for before, after in zip(numbers, numbers[1:])]
-    # A number with no label is a step if it rises by a regular interval above 1, as no epoch or save count does.
-    looks_like_steps = bool(gaps) and gaps[0] > 1 and numbers[0] % gaps[0] == 0 and 0 not in gaps
+    looks_like_steps = _rises_like_steps(numbers[0], gaps)
     result = []
     for saved, gap in zip(members, [None, *gaps]):
         meaning = saved.meaning
@@ -240,3 +239,11 @@ def _sorted_with_gaps(members: list[Saved]) -> list[Saved]:
             meaning = LIKELY_STEP
         result.append(saved._replace(gap=gap, meaning=meaning))
     return result
+
+
+def _rises_like_steps(first_number: int, gaps: list[int]) -> bool:
+    """A number with no label is a step if it rises by a regular interval above 1, as no epoch or save count does."""
+    if not gaps or 0 in gaps:
+        return False
+    interval = gaps[0]
+    return interval > 1 and first_number % interval == 0

@@ -332,7 +332,7 @@ def _had_supervisor(item: JobAttempt) -> bool:
 
 
 def _with_checkpoint(item: JobAttempt, checkpoint: Json | None) -> Attempt:
-    """Nobody has followed the files of a script with no supervisor, so the folder's newest checkpoint counts as its."""
+    """Credit the newest checkpoint to a script with no supervisor, since nobody has followed that script's files."""
     if _had_supervisor(item) or checkpoint is None:
         return item.attempt
     course = {**item.attempt.course, "unsaved_seconds": 0.0}

@@ -37,13 +37,18 @@ def train(at_step_24=lambda: None, steps=40):
 class Pod(contextlib.ExitStack):
     def __init__(self, folder, count=3):
         super().__init__()
-        self.folder, self.model_dir, self.count = folder, folder / "model", count
-        self.command, self.flags, self.env = [], [], None
+        self.folder = folder
+        self.model_dir = folder / "model"
+        self.count = count
+        self.command = []
+        self.flags = []
+        self.env = None
         self.supervisors = {}
 
     def script(self, code, *flags):
         (self.folder / "train.py").write_text(_PRELUDE + textwrap.dedent(code))
-        self.command, self.flags = [sys.executable, self.folder / "train.py"], flags
+        self.command = [sys.executable, self.folder / "train.py"]
+        self.flags = flags
 
     def start(self, *hosts):
         for host in hosts or range(self.count):
@@ -58,8 +63,13 @@ class Pod(contextlib.ExitStack):
 
     def starts(self):
         """By host, how often its script has started."""
-        files = [self.folder / f"starts-{host}" for host in range(self.count)]
-        return [file.stat().st_size if file.exists() else 0 for file in files]
+        return [self._start_count(host) for host in range(self.count)]
+
+    def _start_count(self, host):
+        file = self.folder / f"starts-{host}"
+        if not file.exists():
+            return 0
+        return file.stat().st_size
 
     def wait(self, timeout=120):
         """The exit codes."""
@@ -77,7 +87,9 @@ class Pod(contextlib.ExitStack):
 
     def logged(self, host, field):
         log = self.model_dir / f"robust_tpu_attempts.host-{host}.jsonl"
-        return [json.loads(line)[field] for line in log.read_text().splitlines()] if log.exists() else []
+        if not log.exists():
+            return []
+        return [json.loads(line)[field] for line in log.read_text().splitlines()]
 
     def status(self):
         result = processes.cli("status", self.model_dir, "--json")

@@ -162,14 +162,18 @@ def test_a_file_from_a_newer_version_is_refused(pod):
 @pytest.mark.parametrize("stays_so", [pytest.param(True, marks=pytest.mark.long), False])
 def test_read_only_credentials_are_refused_unless_they_recover(pod, stays_so):
     with Bucket() as bucket:
-        pod.model_dir, pod.env = bucket.url("model"), {**os.environ, **bucket.gcsfs_env()}
+        pod.model_dir = bucket.url("model")
+        pod.env = {**os.environ, **bucket.gcsfs_env()}
         bucket.permissions -= {"create", "delete"}
-        pod.script("", *(["--recovery-timeout", 1] if stays_so else []))
+        flags = ["--recovery-timeout", 1] if stays_so else []
+        pod.script("", *flags)
         pod.start()
         wait_until(lambda: all("not authorized" in pod.output(host) for host in range(2)))
-        if not stays_so:
+        if stays_so:
+            assert (pod.wait(), pod.starts()) == ([78, 78], [0, 0]), pod.outputs()
+        else:
             bucket.permissions |= {"create", "delete"}
-        assert (pod.wait(), pod.starts()) == (([78, 78], [0, 0]) if stays_so else ([0, 0], [1, 1])), pod.outputs()
+            assert (pod.wait(), pod.starts()) == ([0, 0], [1, 1]), pod.outputs()
     assert ("cannot be written" in pod.output(0)) == stays_so
 
 

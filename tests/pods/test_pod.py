@@ -203,7 +203,8 @@ def test_a_slow_host_is_named_in_a_warning(pod):
 @pytest.mark.long
 def test_in_a_bucket_an_outage_ends_nothing_and_the_shared_object_is_not_written_twice_in_a_second(pod):
     with Bucket() as bucket:
-        pod.model_dir, pod.env = bucket.url("model"), {**os.environ, **bucket.gcsfs_env()}
+        pod.model_dir = bucket.url("model")
+        pod.env = {**os.environ, **bucket.gcsfs_env()}
         script = """
             for step in range(10**6):
                 (here / "stepped").touch()

@@ -21,7 +21,9 @@ HOSTILE = "<script>alert(1)</script>\x1b]0;owned\x07"
 
 def status(folder, *flags):
     result = processes.cli("status", folder, *flags)
-    return result.returncode, json.loads(result.stdout) if "--json" in flags else result.stdout
+    if "--json" in flags:
+        return result.returncode, json.loads(result.stdout)
+    return result.returncode, result.stdout
 
 
 def test_a_run_is_seen_while_it_runs_and_afterwards_with_its_time_split(job):

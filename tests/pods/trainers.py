@@ -12,8 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-STEPS, SAVE_EVERY = 70, 5
-FOLDER, PORTS, HOST, COUNT = Path(sys.argv[2]), sys.argv[3].split(","), int(sys.argv[4]), int(sys.argv[5])
+STEPS = 70
+SAVE_EVERY = 5
+FOLDER = Path(sys.argv[2])
+PORTS = sys.argv[3].split(",")
+HOST = int(sys.argv[4])
+COUNT = int(sys.argv[5])
 MODEL_DIR = FOLDER / "model"
 
 
@@ -55,7 +59,8 @@ def with_jax():
     hurry_if_alone()
     jax.distributed.initialize(f"127.0.0.1:{PORTS[0]}", COUNT, HOST, coordinator_bind_address=f"127.0.0.1:{PORTS[0]}")
     mesh = Mesh(jax.devices(), ("data",))
-    by_rows, everywhere = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())
+    by_rows = NamedSharding(mesh, PartitionSpec("data"))
+    everywhere = NamedSharding(mesh, PartitionSpec())
 
     @jax.jit
     def train_step(weights, x, y):
@@ -66,7 +71,9 @@ def with_jax():
     manager = ocp.CheckpointManager(MODEL_DIR, options=options)
     state = {"weights": jax.make_array_from_process_local_data(everywhere, np.zeros([3, 1], "float32"))}
     start = manager.latest_step() or 0
-    weights = (manager.restore(start, args=ocp.args.StandardRestore(state)) if start else state)["weights"]
+    if start:
+        state = manager.restore(start, args=ocp.args.StandardRestore(state))
+    weights = state["weights"]
     for step, *batch in batches(start):
         weights, loss = train_step(weights, *(jax.make_array_from_process_local_data(by_rows, x) for x in batch))
         float(loss)
@@ -95,7 +102,8 @@ def with_tensorflow():
 
         strategy.run(replica)
 
-    for step, x, y in batches(int(latest.rpartition("-")[2]) if latest else 0):
+    start = int(latest.rpartition("-")[2]) if latest else 0
+    for step, x, y in batches(start):
         train_step(x, y)
         if "robust_tpu" in sys.modules:
             sys.modules["robust_tpu"].beat(step)
@@ -105,4 +113,5 @@ def with_tensorflow():
 
 
 if __name__ == "__main__":
-    np.save(FOLDER / f"weights-{HOST}.npy", globals()[f"with_{sys.argv[1]}"]())
+    train = {"jax": with_jax, "tensorflow": with_tensorflow}[sys.argv[1]]
+    np.save(FOLDER / f"weights-{HOST}.npy", train())

@@ -11,7 +11,8 @@ from robust_tpu.supervise.outcomes import Ending
 from robust_tpu.supervise.state import Start
 from tests.simulator.attempt import VirtualAttempt, make_settings
 
-CRASH, FINISH = Ending("failed", "killed by SIGKILL", 137), Ending("finished", "", 0)
+CRASH = Ending("failed", "killed by SIGKILL", 137)
+FINISH = Ending("finished", "", 0)
 HANG = Ending("stalled", "waiting for input, in phase 'step'", 75)
 LAUNCH = 1_780_000_000.0
 
@@ -20,14 +21,18 @@ class Job:
     """Its steps take a second each. `history` has the attempts that have ended."""
 
     def __init__(self):
-        self.history, self.checkpoints, self.clock = [], {}, LAUNCH
+        self.history = []
+        self.checkpoints = {}
+        self.clock = LAUNCH
 
     def start(self, step=0, startup=10, wait=0.0, run="run"):
         """A `wait` before an attempt of a new `run` is time with no supervisor."""
         own = [attempt for attempt in self.history if attempt.run == run]
         self.clock += wait
-        start = Start(run, len(own) + 1, Past(self.history, None), dict(self.checkpoints), self.clock, wait * bool(own))
-        self.attempt, self.step = VirtualAttempt(make_settings(600, 1800), start), step
+        own_wait = wait if own else 0.0
+        start = Start(run, len(own) + 1, Past(self.history, None), dict(self.checkpoints), self.clock, own_wait)
+        self.attempt = VirtualAttempt(make_settings(600, 1800), start)
+        self.step = step
         self.attempt.beat(phase="startup", seconds_left=1800).at(startup)
         return self.beat(phase="step", first_step=step, step=step, input_share=0.0)
 
@@ -48,7 +53,13 @@ class Job:
         return self
 
     def save(self, folder="", number=None):
-        name, meaning = (f"step-{self.step}", layouts.STEP) if number is None else (f"epoch-{number}", layouts.COUNT)
+        """The checkpoint is named after the step or, given a `number`, after that epoch."""
+        if number is None:
+            name = f"step-{self.step}"
+            meaning = layouts.STEP
+        else:
+            name = f"epoch-{number}"
+            meaning = layouts.COUNT
         saved = Saved(f"{folder}/{name}".lstrip("/"), number or self.step, meaning, self.clock + self.attempt.now)
         self.checkpoints[layouts.series_of(saved.name)] = saved
         self.attempt.save(saved, layouts.series_of(saved.name))
@@ -67,11 +78,13 @@ class Job:
 
     def files(self, hosts=1, skew=0.0, culprit=None):
         """What its supervisors would have left, by path. Each host's clock is `skew` ahead of the one before."""
-        files, last = {}, self.history[-1]
+        files = {}
+        last = self.history[-1]
         for host in range(hosts):
             lines = []
             for round, attempt in enumerate(self.history, start=1):
-                place = {"host": host, "host_count": hosts, "round": round * (hosts > 1), "culprit": culprit}
+                pod_round = round if hosts > 1 else 0
+                place = {"host": host, "host_count": hosts, "round": pod_round, "culprit": culprit}
                 moved = dataclasses.replace(attempt, started_at=attempt.started_at + host * skew, **place)
                 lines.append(json.dumps(moved.to_record()))
             files[attempts.log_file(host, hosts)] = "\n".join([*lines, ""]).encode()

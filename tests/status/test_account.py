@@ -11,13 +11,19 @@ from .jobs import FINISH, HANG, Job
 GIB = 1 << 30
 
 
+def account_of(job, is_live):
+    if is_live:
+        return Account([*job.history, job.so_far()], is_live=True)
+    return Account(job.history)
+
+
 def seconds(job, is_live=False):
-    account = Account(job.history + [job.so_far()] * is_live, is_live)
+    account = account_of(job, is_live)
     return {kind: round(value) for kind, value in account.seconds.items() if round(value)}
 
 
 def codes(job, is_live=False):
-    return [one.code for one in advice.advise(Account(job.history + [job.so_far()] * is_live, is_live))]
+    return [one.code for one in advice.advise(account_of(job, is_live))]
 
 
 def test_steps_are_kept_only_while_they_are_live_or_saved():

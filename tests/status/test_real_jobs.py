@@ -7,7 +7,8 @@ import pytest
 from tests.support import processes
 
 pytestmark = pytest.mark.stacks("estimator", "current")
-on_estimator, on_current = pytest.mark.stacks("estimator"), pytest.mark.stacks("current")
+on_estimator = pytest.mark.stacks("estimator")
+on_current = pytest.mark.stacks("current")
 
 
 def status(folder):

@@ -17,7 +17,9 @@ from tests.support import processes
 
 from .tpu_service import PARENT, TpuService, as_json, documented, error
 
-NODE, QUEUED, OTHER = f"{PARENT}/nodes/mine", f"{PARENT}/queuedResources/mine", f"{PARENT}/nodes/mine-2"
+NODE = f"{PARENT}/nodes/mine"
+QUEUED = f"{PARENT}/queuedResources/mine"
+OTHER = f"{PARENT}/nodes/mine-2"
 SETTINGS = {
     "description": "é",
     "accelerator_type": "v3-8",
@@ -81,7 +83,20 @@ def bring_back(service, tmp_path):
 def replies(service, method, *answers):
     """Give the next requests of that method these answers. None is the normal one."""
     queue = list(answers)
-    service.before = lambda asked, _: queue.pop(0) if asked == method and queue else None
+
+    def next_answer(asked, _name):
+        if asked == method and queue:
+            return queue.pop(0)
+        return None
+
+    service.before = next_answer
+
+
+def node_within(resource):
+    """The node of a queued resource, or else the resource itself."""
+    if "tpu" in resource:
+        return resource["tpu"]["nodeSpec"][0]["node"]
+    return resource
 
 
 @pytest.mark.parametrize("state", ["PREEMPTED", "TERMINATED"])
@@ -97,10 +112,10 @@ def test_a_preempted_node_comes_back_with_the_same_settings(service, bring_back,
 def test_settings_that_are_newer_than_the_client_are_kept(service, bring_back, name):
     newer = {"bootDiskConfig": {"customerEncryptionKey": {"kmsKeyName": "k"}}}
     resource = service.resources[name] = node("PREEMPTED") if name == NODE else queued("SUSPENDED")
-    (resource if name == NODE else resource["tpu"]["nodeSpec"][0]["node"]).update(newer)
+    node_within(resource).update(newer)
     bring_back(name)
     (body,) = service.bodies
-    assert (body if name == NODE else body["tpu"]["nodeSpec"][0]["node"]).items() >= newer.items()
+    assert node_within(body).items() >= newer.items()
 
 
 def test_an_operations_error_reaches_the_user(service, bring_back):
@@ -153,7 +168,12 @@ def outcome(service, bring_back, name):
 @pytest.mark.parametrize("state", sorted(set(tpu_v2.Node.State.__members__) - {"PREEMPTED", "TERMINATED"}))
 def test_a_node_is_deleted_in_no_other_state(service, bring_back, state, tmp_path):
     service.resources[NODE] = node(state)
-    expected = "run" if state == "READY" else "wait" if state in {*WAITING, "STATE_UNSPECIFIED"} else "stop"
+    if state == "READY":
+        expected = "run"
+    elif state in WAITING or state == "STATE_UNSPECIFIED":
+        expected = "wait"
+    else:
+        expected = "stop"
     assert outcome(service, bring_back, NODE) == expected
     assert not list(tmp_path.iterdir())  # Saving the settings is the first step to a deletion.
 
@@ -162,8 +182,13 @@ def test_a_node_is_deleted_in_no_other_state(service, bring_back, state, tmp_pat
 @pytest.mark.parametrize("state", sorted(tpu_v2.QueuedResourceState.State.__members__))
 def test_a_queued_resource_is_deleted_in_no_other_state(service, bring_back, state, initiator, tmp_path):
     service.resources[QUEUED] = queued(state, initiator)
-    stops = state == "FAILED" or (state, initiator) == ("SUSPENDED", "USER")
-    assert outcome(service, bring_back, QUEUED) == ("run" if state == "ACTIVE" else "stop" if stops else "wait")
+    if state == "ACTIVE":
+        expected = "run"
+    elif state == "FAILED" or (state, initiator) == ("SUSPENDED", "USER"):
+        expected = "stop"
+    else:
+        expected = "wait"
+    assert outcome(service, bring_back, QUEUED) == expected
     assert not list(tmp_path.iterdir())
 
 
@@ -205,7 +230,8 @@ def test_a_tpu_that_someone_else_has_just_brought_back_is_not_deleted(service, b
     ids=["not asked to", "part of a queued resource", "missing"],
 )
 def test_it_stops_and_explains(service, bring_back, resource, recreate, advice):
-    service.resources.update({NODE: resource} if resource else {})
+    if resource is not None:
+        service.resources[NODE] = resource
     with pytest.raises(ConfigError, match=advice):
         bring_back(recreate=recreate)
     assert not service.changes
@@ -261,7 +287,8 @@ def test_saved_settings_that_cannot_be_read_are_not_overwritten(service, bring_b
 def test_every_call_has_a_deadline(service, bring_back, monkeypatch, silent, caplog):
     monkeypatch.setattr(cloud_api, "CALL_SECONDS", 0.5)
     service.resources[NODE] = node("PREEMPTED")
-    held, over = [], threading.Event()
+    held = []
+    over = threading.Event()
 
     def hold_the_first(method, name):
         if f"{method} {name}".startswith(silent) and not held:

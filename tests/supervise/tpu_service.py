@@ -64,7 +64,9 @@ class TpuService:
         return [request for request in self.requests if request[0] != "GET"]
 
     def answer(self, method, url, body):
-        name, query = urlsplit(url).path[len("/v2/") :], dict(parse_qsl(urlsplit(url).query))
+        parts = urlsplit(url)
+        name = parts.path[len("/v2/") :]
+        query = dict(parse_qsl(parts.query))
         self.requests.append((method, name))
         if "force" in query:
             self.violations.append("a forced deletion")
@@ -96,12 +98,13 @@ class TpuService:
             self.violations.append(violation)
             return error(400)
         if self.operation_errors:
-            return self._start(lambda: None, error=self.operation_errors.pop())
+            return self._start(_do_nothing, error=self.operation_errors.pop())
         self.created.append(message)
         self.bodies.append(json.loads(body))
         self.resources[name] = {**as_json(message), "name": name}
         self._set_state(name, "CREATING")
-        return self._start(lambda: self._set_state(name, "READY" if message_type is tpu_v2.Node else "ACTIVE"))
+        ready = "READY" if message_type is tpu_v2.Node else "ACTIVE"
+        return self._start(lambda: self._set_state(name, ready))
 
     def _set_state(self, name, state):
         self.resources[name]["state"] = state if "/nodes/" in name else {"state": state}
@@ -109,13 +112,21 @@ class TpuService:
     def _start(self, finish, **result):
         name = f"{PARENT}/operations/{len(self._operations)}"
         self._operations[name] = {"name": name, "metadata": _METADATA}
-        self._pending += [lambda: None] * 2 + [finish, lambda: self._operations[name].update(result, done=True)]
+
+        def mark_done():
+            self._operations[name].update(result, done=True)
+
+        self._pending += [_do_nothing, _do_nothing, finish, mark_done]
         return 200, self._operations[name]
 
     def _advance(self):
         """Time passes with each request, so an operation is done a few requests later."""
         if self._pending:
             self._pending.pop(0)()
+
+
+def _do_nothing():
+    pass
 
 
 def error(status):

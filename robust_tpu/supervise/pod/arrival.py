@@ -93,7 +93,7 @@ class Arrival:
         self._note_other_supervisor(previous, holds_lock=machine is None)
         if machine is None or self._may_be_alive_elsewhere(machine):
             return self._stand_by()
-        if self._has_seen_duplicate and previous and previous.final and previous.job == self._own.job:
+        if previous and self._has_duplicate_ended_job(previous):
             return Verdict(str(previous.outcome), previous.exit_code or 0, what=previous.cause)
         self._own = dataclasses.replace(self._own, machine=machine)
         return (yield from self._take_vacant_place(previous, pod))
@@ -127,6 +127,10 @@ class Arrival:
         is_alive = self._host_file.has_changed or (holds_lock and previous.state != status.EXITED)
         if is_alive and previous.job == self._own.job:
             self._has_seen_duplicate = True
+
+    def _has_duplicate_ended_job(self, previous: HostStatus) -> bool:
+        """Whether this supervisor has stood by for another that has seen the job end. Both then exit alike."""
+        return self._has_seen_duplicate and previous.final and previous.job == self._own.job
 
     def _may_be_alive_elsewhere(self, machine: str) -> bool:
         """Whether this host's last supervisor may still run. On this machine, the free lock shows that it does not."""

@@ -13,6 +13,8 @@ class Process:
 
 
 class Scheduler:
+    """Runs threads on a virtual clock."""
+
     def __init__(self):
         self.now = 0.0
         self._queue = []
@@ -36,10 +38,12 @@ class Scheduler:
         """Returns whether every thread has ended by then."""
         while self._queue and self.now <= until:
             self.now, _, thread, process = heapq.heappop(self._queue)
-            if process.is_alive and process.frozen_until > self.now:
-                self.start(thread, process, after=max(process.frozen_until - self.now, 1e-6))
-            elif process.is_alive:
-                seconds = next(thread, None)
-                if seconds is not None:
-                    self.start(thread, process, after=seconds)
+            if not process.is_alive:
+                continue
+            if process.frozen_until > self.now:
+                seconds = max(process.frozen_until - self.now, 1e-6)
+            else:
+                seconds = next(thread, None)  # None once the thread has ended.
+            if seconds is not None:
+                self.start(thread, process, after=seconds)
         return not self._queue

@@ -16,15 +16,21 @@ class Folder:
     def __init__(self, scheduler, chance, timeout, on_write):
         self.files = {}
         self.faults = []  # Each with the time at which it ends.
-        self._scheduler, self._chance, self._timeout, self._on_write = scheduler, chance, timeout, on_write
+        self._scheduler = scheduler
+        self._chance = chance
+        self._timeout = timeout
+        self._on_write = on_write
 
     def read(self, name):
-        return self.files[name].content if name in self.files else None
+        if name not in self.files:
+            return None
+        return self.files[name].content
 
     def request(self, host, request):
         is_write = isinstance(request, (actions.ReplaceFile, actions.TouchFile))
         fault = self._fault(host)
-        seconds = self._chance.uniform(0, 1.5 * self._timeout if fault == history.SLOW else _LATENCY)
+        max_seconds = 1.5 * self._timeout if fault == history.SLOW else _LATENCY
+        seconds = self._chance.uniform(0, max_seconds)
         if seconds > self._timeout or (fault == history.LATE and is_write):
             self._scheduler.call(lambda: self._land_unseen(request), after=self._chance.uniform(0, 4 * self._timeout))
             yield min(seconds, self._timeout)
@@ -39,8 +45,11 @@ class Folder:
         return answer
 
     def _fault(self, host):
-        now = self._scheduler.now
-        return next((fault.kind for fault, end in self.faults if now < end and fault.host in (None, host)), None)
+        """The kind of fault that this host's requests meet now, if any."""
+        for fault, ends_at in self.faults:
+            if self._scheduler.now < ends_at and fault.host in (None, host):
+                return fault.kind
+        return None
 
     def _land_unseen(self, request):
         if not self._is_too_soon(getattr(request, "name", "")):

@@ -11,10 +11,20 @@ from robust_tpu.supervise.pod import pod_status
 PATIENCE = 240.0
 STEP_TIMEOUT = 150.0
 SIZES = [2] * 6 + [3] * 5 + [4] * 4 + [5, 6, 8, 8, 16]
-# To a supervisor or its trainer.
-KILL, TERM, REPLACE, FREEZE, DOUBLE, CRASH = "kill", "term", "replace", "freeze", "double", "crash"
-# To its requests. A late write lands after its caller has got an error.
-SLOW, FAIL, LATE, DENY = "slow", "fail", "late", "deny"
+
+# Faults of a supervisor or its trainer.
+KILL = "kill"
+TERM = "term"
+REPLACE = "replace"  # The supervisor is frozen, and the launcher starts another.
+FREEZE = "freeze"
+DOUBLE = "double"  # The launcher starts a second supervisor beside a healthy one.
+CRASH = "crash"  # The trainer fails, and leaves a truncated checkpoint.
+
+# Faults of the storage.
+SLOW = "slow"
+FAIL = "fail"
+LATE = "late"  # A write lands after its caller has got an error.
+DENY = "deny"
 WIPE = "wipe"  # The status folder is emptied.
 STORAGE_FAULTS = (SLOW, FAIL, LATE, DENY)
 # A fault comes when the pod reaches a stage, when its host does one of these, or at some time.
@@ -52,13 +62,16 @@ class History(NamedTuple):
 
 def plan(seed):
     chance = random.Random(f"pod {seed}")
-    hosts = chance.randint(17, 64) if chance.random() < 0.03 else chance.choice(SIZES)
+    is_large = chance.random() < 0.03
+    hosts = chance.randint(17, 64) if is_large else chance.choice(SIZES)
     is_harmless = chance.random() < 0.15
     starts = [chance.uniform(0, chance.choice([1, 1, 20, 80])) for _ in range(hosts)]
     if not is_harmless and chance.random() < 0.03:
         starts[chance.randrange(hosts)] = None
-    make = _harmless_fault if is_harmless else _fault
-    faults = [make(chance, hosts) for _ in range(chance.randint(1, 2 if is_harmless else 6))]
+    if is_harmless:
+        faults = [_harmless_fault(chance, hosts) for _ in range(chance.randint(1, 2))]
+    else:
+        faults = [_fault(chance, hosts) for _ in range(chance.randint(1, 6))]
     if any(fault.moment in ("repair", pod_status.RECOVERING) for fault in faults):
         faults.append(Fault(CRASH, chance.randrange(hosts), pod_status.RUNNING, chance.uniform(4, 20), 0, False))
     # A supervisor that arrives at an emptied folder cannot know of the others.
@@ -66,14 +79,17 @@ def plan(seed):
         faults.append(Fault(WIPE, None, pod_status.RUNNING, chance.uniform(0, 100), 0, False))
         is_harmless = False
     jobs = chance.choice([("train",), ("train", "evaluate")])
-    return History(hosts, jobs, chance.random() < 0.7, chance.choice([0, 2, 9, 9]), starts, faults, is_harmless)
+    in_step = chance.random() < 0.7
+    max_restarts = chance.choice([0, 2, 9, 9])
+    return History(hosts, jobs, in_step, max_restarts, starts, faults, is_harmless)
 
 
 def _fault(chance, hosts):
     kind = chance.choice([KILL, TERM, REPLACE, FREEZE, FREEZE, DOUBLE, CRASH, CRASH, CRASH, *STORAGE_FAULTS])
     host = chance.choice([0, 0, None, *(chance.randrange(hosts) for _ in range(4))])
     moment = chance.choice(MOMENTS)
-    delay = chance.uniform(0, 200 if moment == "any" else chance.choice([0.1, 2, 10]))
+    max_delay = 200 if moment == "any" else chance.choice([0.1, 2, 10])
+    delay = chance.uniform(0, max_delay)
     seconds = chance.uniform(0, chance.choice([3, 40, 150, 150, 400]))
     return Fault(kind, host, moment, delay, seconds, chance.random() < 0.5)
 

@@ -1,6 +1,7 @@
 """A supervisor of one host. The protocol is the product's own. Its command, and its I/O, are made up."""
 
 import dataclasses
+import functools
 import math
 
 from robust_tpu import ConfigError
@@ -48,16 +49,21 @@ class _Terminated(Exception):
 class Supervisor(Process):
     def __init__(self, world, host, machine, job):
         super().__init__()
-        self.host, self.machine, self.job = host, machine, job
+        self.host = host
+        self.machine = machine
+        self.job = job
         self.id = f"supervisor {len(world.supervisors)}"
-        self.sync = self.trainer = self.verdict = None
+        self.sync = None
+        self.trainer = None
+        self.verdict = None
         self.is_terminated = False
         self.wrote_at = -math.inf
         self.warnings = {}
         self._world = world
         self._context = Context(MODEL_DIR, history.PATIENCE, world.scheduler.clock, self._warn_once)
         self._member = None
-        self._is_closed = self._has_flushed = False
+        self._is_closed = False
+        self._has_flushed = False
 
     def main(self):
         try:
@@ -74,7 +80,8 @@ class Supervisor(Process):
         self.warnings.setdefault(key or text, text)
 
     def _take_part(self):
-        plan, scheduler = self._world.plan, self._world.scheduler
+        plan = self._world.plan
+        scheduler = self._world.scheduler
         own = HostStatus(self.host, plan.hosts, self.machine, supervisor=self.id, job=self.job, is_newcomer=True)
         found = yield from self._drive(Arrival(own, self._context).join())
         if isinstance(found, Verdict):
@@ -98,16 +105,17 @@ class Supervisor(Process):
                 yield 1
 
     def _drive(self, steps):
-        resume, result = steps.send, None
+        resume = functools.partial(next, steps)
         while True:
             try:
-                action = resume(result)
+                action = resume()
             except StopIteration as end:
                 return end.value
             try:
-                resume, result = steps.send, (yield from self._perform(action))
+                result = yield from self._perform(action)
+                resume = functools.partial(steps.send, result)
             except OSError as error:
-                resume, result = steps.throw, error
+                resume = functools.partial(steps.throw, error)
 
     def _perform(self, action):
         if isinstance(action, (actions.ListFiles, actions.ReadFiles, actions.ReplaceFile, actions.TouchFile)):
@@ -132,7 +140,12 @@ class Supervisor(Process):
             phase = "step" if trainer.step else "startup"
             self.sync.update(phase=phase, first_step=0, step=trainer.step, idle=trainer.idle, rate=1 / TICK)
             yield TICK
-        outcome = trainer.outcome or (Outcome.INTERRUPTED if self.is_terminated else Outcome.STALLED)
+        if trainer.outcome:
+            outcome = trainer.outcome
+        elif self.is_terminated:
+            outcome = Outcome.INTERRUPTED
+        else:
+            outcome = Outcome.STALLED
         self.sync.update(state=status.ENDING, outcome=outcome, bystander=not trainer.outcome, **_ENDINGS[outcome])
         yield self._world.chance.uniform(0, TICK)
         self._world.end_trainer(trainer)

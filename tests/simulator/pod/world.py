@@ -35,13 +35,15 @@ def simulate(seed):
 
 class World:
     def __init__(self, plan, seed):
-        self.plan, self.chance, self.scheduler = plan, random.Random(seed), Scheduler()
+        self.plan = plan
+        self.chance = random.Random(seed)
+        self.scheduler = Scheduler()
         self.folder = Folder(self.scheduler, self.chance, _SILENCE, self._on_write)
         self.supervisors = []
         self.violations = set()
         self.struck = []  # The faults that have come.
         self.is_checkpoint_cut = False
-        self._has_new_checkpoint = False  # Under the name of the one that was cut.
+        self._has_new_checkpoint = False  # It has the name of the checkpoint that was truncated.
         self._pending = list(plan.faults)
         self._trainers = []
         self._locks = {}
@@ -54,7 +56,7 @@ class World:
     def run(self):
         for host, at in enumerate(self.plan.starts):
             if at is not None:
-                self._launch(host, self._new_machine(), after=at)
+                self._launch(host, self._new_machine(), self.plan.jobs, after=at)
         self.reach("any")
         if not self.scheduler.run(until=_HORIZON):
             self.violations.add(ENDLESS_WAIT)
@@ -65,8 +67,8 @@ class World:
     def _new_machine(self):
         return f"machine {next(self._machines)}"
 
-    def _launch(self, host, machine, after, jobs=None):
-        jobs = self.plan.jobs if jobs is None else jobs
+    def _launch(self, host, machine, jobs, after):
+        """Run a supervisor for each of the jobs in turn, as long as they succeed."""
 
         def shell(supervisor):
             yield from supervisor.main()
@@ -74,7 +76,7 @@ class World:
             if supervisor.verdict.exit_code == 0:
                 self._check_success(supervisor.job)
                 if jobs[1:] and not supervisor.is_terminated:
-                    self._launch(host, machine, self.chance.uniform(0.2, 1), jobs[1:])
+                    self._launch(host, machine, jobs[1:], after=self.chance.uniform(0.2, 1))
 
         def start():
             supervisor = Supervisor(self, host, machine, jobs[0])
@@ -111,7 +113,7 @@ class World:
                 self._strike_host(supervisor, fault)
 
     def _wipe(self):
-        """As a script might while it runs."""
+        """Empty the status folder, as a script might while it runs."""
         pod = status.decode(pod_status.PodStatus, self.folder.read(status.POD_FILE))
         if pod is not None and pod.stage == pod_status.RUNNING:
             self.folder.files.clear()
@@ -131,12 +133,13 @@ class World:
         if fault.kind != history.FREEZE:
             machine = self._new_machine() if fault.elsewhere else supervisor.machine
             after = fault.seconds if fault.kind in (history.KILL, history.TERM) else 0
-            self._launch(supervisor.host, machine, after + self.chance.random())
+            self._launch(supervisor.host, machine, self.plan.jobs, after=after + self.chance.random())
 
     def _crash(self, trainer):
         if trainer in self._trainers and trainer.outcome is None:
             trainer.outcome = Outcome.FAILED
-            self.is_checkpoint_cut, self._has_new_checkpoint = True, False
+            self.is_checkpoint_cut = True
+            self._has_new_checkpoint = False
 
     def _on_write(self, name, content):
         if not content:
@@ -202,9 +205,11 @@ class World:
             if trainer.idle > history.STEP_TIMEOUT:
                 trainer.outcome = Outcome.STALLED
             return
-        trainer.step, trainer.idle = trainer.step + 1, 0.0
+        trainer.step += 1
+        trainer.idle = 0.0
         if has_all:
-            self.is_checkpoint_cut, self._has_new_checkpoint = False, True
+            self.is_checkpoint_cut = False
+            self._has_new_checkpoint = True
         if trainer.step == trainer.last_step:
             trainer.outcome = Outcome.FINISHED
             self._finished[trainer.supervisor.job, trainer.round].add(trainer.supervisor.host)
