@@ -1,17 +1,18 @@
 """A supervisor of one host. The protocol is the product's own. Its command, and its I/O, are made up."""
 
 import dataclasses
+import functools
 import math
 
 from robust_tpu import ConfigError
 from robust_tpu.model_dir import status
 from robust_tpu.model_dir.attempts import Outcome
 from robust_tpu.model_dir.status import HostStatus
-from robust_tpu.supervise.pod import actions, shared
+from robust_tpu.supervise.pod import actions, pod_status
 from robust_tpu.supervise.pod.arrival import Arrival
 from robust_tpu.supervise.pod.context import Context
-from robust_tpu.supervise.pod.culprit import Verdict
 from robust_tpu.supervise.pod.member import Member
+from robust_tpu.supervise.pod.pod_status import Verdict
 from robust_tpu.supervise.pod.sync import Sync
 
 from . import history
@@ -48,16 +49,21 @@ class _Terminated(Exception):
 class Supervisor(Process):
     def __init__(self, world, host, machine, job):
         super().__init__()
-        self.host, self.machine, self.job = host, machine, job
+        self.host = host
+        self.machine = machine
+        self.job = job
         self.id = f"supervisor {len(world.supervisors)}"
-        self.sync = self.trainer = self.verdict = None
+        self.sync = None
+        self.trainer = None
+        self.verdict = None
         self.is_terminated = False
         self.wrote_at = -math.inf
         self.warnings = {}
         self._world = world
         self._context = Context(MODEL_DIR, history.PATIENCE, world.scheduler.clock, self._warn_once)
         self._member = None
-        self._is_closed = self._has_flushed = False
+        self._is_closed = False
+        self._has_flushed = False
 
     def main(self):
         try:
@@ -74,18 +80,19 @@ class Supervisor(Process):
         self.warnings.setdefault(key or text, text)
 
     def _take_part(self):
-        plan, scheduler = self._world.plan, self._world.scheduler
+        plan = self._world.plan
+        scheduler = self._world.scheduler
         own = HostStatus(self.host, plan.hosts, self.machine, supervisor=self.id, job=self.job, is_newcomer=True)
-        found = yield from self._drive(Arrival(own, self._context).wait())
+        found = yield from self._drive(Arrival(own, self._context).join())
         if isinstance(found, Verdict):
             return found
         self.sync = Sync(found, self._context, scheduler.clock)
         self._member = Member(self.sync, self._context, plan.max_restarts)
         scheduler.start(self._keep_polling(), self)
-        return (yield from self._drive(self._member.life()))
+        return (yield from self._drive(self._member.run()))
 
     def _keep_polling(self):
-        while not self._is_closed or (self.sync.has_unwritten_news and not self._context.is_denied):
+        while not self._is_closed or (self.sync.has_pending_writes and not self._context.is_denied):
             yield self._context.timing.poll
             yield from self._drive(self.sync.poll())
         self._has_flushed = True
@@ -98,21 +105,22 @@ class Supervisor(Process):
                 yield 1
 
     def _drive(self, steps):
-        resume, result = steps.send, None
+        resume = functools.partial(next, steps)
         while True:
             try:
-                action = resume(result)
+                action = resume()
             except StopIteration as end:
                 return end.value
             try:
-                resume, result = steps.send, (yield from self._perform(action))
+                result = yield from self._perform(action)
+                resume = functools.partial(steps.send, result)
             except OSError as error:
-                resume, result = steps.throw, error
+                resume = functools.partial(steps.throw, error)
 
     def _perform(self, action):
-        if isinstance(action, (actions.List, actions.Read, actions.Replace, actions.Touch)):
+        if isinstance(action, (actions.ListFiles, actions.ReadFiles, actions.ReplaceFile, actions.TouchFile)):
             return (yield from self._world.folder.request(self.host, action))
-        if isinstance(action, actions.Lock):
+        if isinstance(action, actions.TakeHostLock):
             return self._world.lock(self)
         if self.is_terminated:
             raise _Terminated
@@ -120,9 +128,9 @@ class Supervisor(Process):
             yield from self._run()
         elif isinstance(action, actions.Decide):
             return (yield from self._decide(action.verdict))
-        elif isinstance(action, actions.Prepare):
+        elif isinstance(action, actions.PrepareRound):
             yield from self._repair()
-        elif not isinstance(action, actions.Conclude):
+        elif not isinstance(action, actions.LogAttempt):
             yield TICK
         return None
 
@@ -132,7 +140,12 @@ class Supervisor(Process):
             phase = "step" if trainer.step else "startup"
             self.sync.update(phase=phase, first_step=0, step=trainer.step, idle=trainer.idle, rate=1 / TICK)
             yield TICK
-        outcome = trainer.outcome or (Outcome.INTERRUPTED if self.is_terminated else Outcome.STALLED)
+        if trainer.outcome:
+            outcome = trainer.outcome
+        elif self.is_terminated:
+            outcome = Outcome.INTERRUPTED
+        else:
+            outcome = Outcome.STALLED
         self.sync.update(state=status.ENDING, outcome=outcome, bystander=not trainer.outcome, **_ENDINGS[outcome])
         yield self._world.chance.uniform(0, TICK)
         self._world.end_trainer(trainer)
@@ -150,6 +163,6 @@ class Supervisor(Process):
             return
         world.reach("repair", self.host)
         yield 10
-        pod = status.decode(shared.PodStatus, world.folder.read(status.POD_FILE))
+        pod = status.decode(pod_status.PodStatus, world.folder.read(status.POD_FILE))
         if pod is not None and pod.is_led_between_attempts(self.sync.own):
             world.set_checkpoint_aside()
