@@ -1,1 +1,1 @@
-"""The watchdog fitted to plain loops and to each framework."""
+"""The watchdog fitted to each library: one module or package for each."""

@@ -4,7 +4,7 @@ from tests.support import processes
 
 JOB = """
 import hashlib, os, subprocess, sys, threading, time
-from robust_tpu.adapters.estimator import cpu
+from robust_tpu.adapters.estimator import workers
 
 def work():
     os.nice(19)  # On Linux, of this thread alone.
@@ -14,7 +14,7 @@ os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 rival = subprocess.Popen([sys.executable, "-c", "while True: pass"], stdout=subprocess.DEVNULL)
 threading.Thread(target=work, daemon=True).start()
 time.sleep(1)
-print(cpu.is_busy(), flush=True)
+print(workers.is_cpu_busy(), flush=True)
 rival.kill()
 os._exit(0)
 """

@@ -22,14 +22,14 @@ from .hooks import GuardHook, RequireDeviceHook, StallHook
 E = TypeVar("E")
 T = TypeVar("T")
 
-# The parameters that each method takes first, up to the last one that matters here.
+# For each guarded method, its leading parameters, up to the last one that is read here.
 _PARAMETERS = {
     "train": ("input_fn", "hooks", "steps", "max_steps"),
     "evaluate": ("input_fn", "steps", "hooks"),
     "predict": ("input_fn", "predict_keys", "hooks"),
 }
-_MODES = {"train": "train", "evaluate": "eval", "predict": "predict"}
-_END = object()
+_MODES = {"train": "train", "evaluate": "eval", "predict": "predict"}  # As `validate_tpu_config` names them.
+_END = object()  # Stands for the end of the predictions.
 _open_predictions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
 
@@ -85,28 +85,33 @@ def guard(
 
 
 def guard_estimators(module: types.ModuleType, options: Options) -> None:
-    """Guard every instance of the module's class. Where guards nest, all check, and the outermost's timeouts hold."""
+    """Guard every instance of the module's Estimator or TPUEstimator class.
+
+    Where guards nest, each makes its checks, and the timeouts of the outermost apply.
+    """
     requested.uses_sessions = True
     cls = getattr(module, "TPUEstimator", None) or module.Estimator
     for name in _PARAMETERS:
         setattr(cls, name, _guarded(getattr(cls, name), name, options, automatic=True))
 
 
-def _validate(estimator: Any, options: Options, also_ignore: Iterable[str] = (), **call: Any) -> None:
-    if tf_internals.is_tpu_estimator(estimator):
-        from ...validate.config import validate_tpu_config
+def _validate(estimator: Any, options: Options, also_ignore: Iterable[str] = (), **call_settings: Any) -> None:
+    if not tf_internals.is_tpu_estimator(estimator):
+        return
+    from ...validate.config import validate_tpu_config
 
-        requested.unchecked.discard("tpu_type")
-        validate_tpu_config(estimator, tpu_type=options.tpu_type, ignore=[*options.ignore, *also_ignore], **call)
+    requested.unchecked.discard("tpu_type")
+    ignore = [*options.ignore, *also_ignore]
+    validate_tpu_config(estimator, tpu_type=options.tpu_type, ignore=ignore, **call_settings)
 
 
 def _guarded(method: Callable[..., Any], name: str, options: Options, automatic: bool) -> Callable[..., Any]:
     @functools.wraps(method)
     def guarded(estimator: Any, *args: Any, **kwargs: Any) -> Any:
-        call = _Call(method, name, estimator, options, automatic, args, kwargs)
-        outer = next((hook for hook in call.hooks if isinstance(hook, GuardHook)), None)
-        if outer is not None:
-            return call.join(outer)
+        call = _GuardedCall(method, name, estimator, options, automatic, args, kwargs)
+        for hook in call.user_hooks:
+            if isinstance(hook, GuardHook):
+                return call.run_inside_guard(hook)
         if name != "predict":
             return call.run()
         predictions = call.iterate()
@@ -117,7 +122,7 @@ def _guarded(method: Callable[..., Any], name: str, options: Options, automatic:
 
 
 @dataclasses.dataclass
-class _Call:
+class _GuardedCall:
     """One call of train, evaluate or predict."""
 
     method: Callable[..., Any]
@@ -129,40 +134,27 @@ class _Call:
     kwargs: dict[str, Any]
 
     def __post_init__(self) -> None:
-        self._given = {**dict(zip(_PARAMETERS[self.name], self.args)), **self.kwargs}
-        self.hooks = list(self._given.get("hooks") or [])
-
-    def make(self, *ours: Any) -> Any:
-        """Call the stock method, with these hooks and the device check ahead of the user's."""
-        device = self.options.require_device
-        unchecked = device is None or (self.name == "evaluate" and tf_internals.evaluates_off_tpu(self.estimator))
-        hooks = [*ours, *([] if unchecked else [RequireDeviceHook(str(device))]), *self.hooks]
-        requested.unchecked.discard("require_device")
-        if self.name == "train":
-            requested.announce_loss("the Estimator's loss")
-        at = _PARAMETERS[self.name].index("hooks")
-        if len(self.args) > at:
-            return self.method(self.estimator, *self.args[:at], hooks, *self.args[at + 1 :], **self.kwargs)
-        return self.method(self.estimator, *self.args, **{**self.kwargs, "hooks": hooks})
-
-    def join(self, outer: GuardHook) -> Any:
-        """Inside another guard, which does the watching, add only the checks."""
-        self._validate(also_ignore=outer.ignore)
-        return self.make()
+        arguments_by_name = dict(zip(_PARAMETERS[self.name], self.args))
+        arguments_by_name.update(self.kwargs)
+        self.user_hooks = list(arguments_by_name.get("hooks") or [])
+        self._steps = arguments_by_name.get("steps")
+        self._max_steps = arguments_by_name.get("max_steps")
 
     def run(self) -> Any:
+        """Train or evaluate on the monitor's call thread."""
         with self._monitored() as monitor:
-            return _wait_for(scopes.carry(lambda: self._begin(monitor)), monitor)
+            return _wait_for(scopes.carry(lambda: self._call_with_guard_hook(monitor)), monitor)
 
     def iterate(self) -> Generator[Any, None, None]:
-        state = scopes.capture()
+        """Predict on the monitor's call thread. The clock is paused while the caller handles a prediction."""
+        callers_scopes = scopes.capture()
 
-        def on_call_thread() -> Generator[Any, None, None]:
-            with state:
-                yield from self._begin(monitor)
+        def on_call_thread(monitor: Monitor) -> Generator[Any, None, None]:
+            with callers_scopes:
+                yield from self._call_with_guard_hook(monitor)
 
         with self._monitored() as monitor:
-            predictions = on_call_thread()
+            predictions = on_call_thread(monitor)
             while True:
                 prediction = _wait_for(lambda: next(predictions, _END), monitor)
                 if prediction is _END:
@@ -176,18 +168,24 @@ class _Call:
                     raise
                 monitor.resume()
 
+    def run_inside_guard(self, outer: GuardHook) -> Any:
+        """Add only this guard's checks, since the outer guard does the watching."""
+        self._validate(also_ignore=outer.ignore)
+        return self._call_stock_method(first_hooks=[])
+
     def _validate(self, also_ignore: Iterable[str] = ()) -> None:
-        steps = {key: self._given.get(key) for key in ("steps", "max_steps")}
-        _validate(self.estimator, self.options, also_ignore, mode=_MODES[self.name], **steps)
+        mode = _MODES[self.name]
+        _validate(self.estimator, self.options, also_ignore, mode=mode, steps=self._steps, max_steps=self._max_steps)
 
     @contextlib.contextmanager
     def _monitored(self) -> Iterator[Monitor]:
+        """Validate the call, and keep a monitor running for the length of the block."""
         self._validate()
         if self.name == "train":
-            heartbeat.report_lifecycle(evaluator=False, relative_steps=self._given.get("steps") is not None)
+            heartbeat.report_lifecycle(evaluator=False, relative_steps=self._steps is not None)
         options = dataclasses.replace(self.options, model_dir=self.options.model_dir or self.estimator.model_dir)
-        is_automatic = self.automatic and not any(isinstance(hook, StallHook) for hook in self.hooks)
-        monitor = Monitor(options, work=self.name, automatic=is_automatic)
+        has_stall_hook = any(isinstance(hook, StallHook) for hook in self.user_hooks)
+        monitor = Monitor(options, work=self.name, automatic=self.automatic and not has_stall_hook)
         restore_ctrl_c = signal_handlers.remember_ctrl_c()
         try:
             yield monitor
@@ -196,28 +194,56 @@ class _Call:
             monitor.stop()
             restore_ctrl_c()
 
-    def _begin(self, monitor: Monitor) -> Any:
-        config = self.estimator.config
-        master = config.evaluation_master if self.name == "evaluate" else config.master
-        if tf_internals.uses_tpu(self.estimator) and workers.is_remote(master) and not self._already_trained():
-            # TPUEstimator's own search for the TPU holds the GIL while it waits, so no error could be raised.
-            workers.wait_for(master, config.session_config, monitor)
+    def _call_with_guard_hook(self, monitor: Monitor) -> Any:
+        self._wait_for_tpu(monitor)
         hook = GuardHook(monitor)
-        result = self.make(hook)
-        if self.name == "train" and not hook.has_begun and self._already_trained():
-            shortfall.nothing_to_do(
-                f"the checkpoint in the model folder has reached max_steps={self._given['max_steps']}"
-            )
+        result = self._call_stock_method(first_hooks=[hook])
+        if self.name == "train" and not hook.has_begun and self._has_reached_max_steps():
+            shortfall.nothing_to_do(f"the checkpoint in the model folder has reached max_steps={self._max_steps}")
         return result
 
-    def _already_trained(self) -> bool:
+    def _wait_for_tpu(self, monitor: Monitor) -> None:
+        """TPUEstimator's own search for the TPU holds the GIL while it waits, so no error could be raised there."""
+        config = self.estimator.config
+        master = config.evaluation_master if self.name == "evaluate" else config.master
+        has_remote_tpu = tf_internals.uses_tpu(self.estimator) and workers.is_remote(master)
+        if has_remote_tpu and not self._has_reached_max_steps():
+            workers.wait_for(master, config.session_config, monitor)
+
+    def _has_reached_max_steps(self) -> bool:
         """Whether the checkpoint is at max_steps, so that train returns without needing the TPU."""
-        max_steps = self._given.get("max_steps")
-        checkpoint = latest_checkpoint(self.estimator.model_dir) if max_steps else None
-        return bool(checkpoint and checkpoint.step and max_steps and checkpoint.step >= max_steps)
+        if not self._max_steps:
+            return False
+        checkpoint = latest_checkpoint(self.estimator.model_dir)
+        if not checkpoint or not checkpoint.step:
+            return False
+        return bool(checkpoint.step >= self._max_steps)
+
+    def _call_stock_method(self, first_hooks: list[Any]) -> Any:
+        """Call the Estimator's own method, with `first_hooks` and the device check ahead of the user's hooks."""
+        hooks = first_hooks + self._device_hooks() + self.user_hooks
+        requested.unchecked.discard("require_device")
+        if self.name == "train":
+            requested.announce_loss("the Estimator's loss")
+        args = list(self.args)
+        kwargs = dict(self.kwargs)
+        position = _PARAMETERS[self.name].index("hooks")
+        if position < len(args):
+            args[position] = hooks
+        else:
+            kwargs["hooks"] = hooks
+        return self.method(self.estimator, *args, **kwargs)
+
+    def _device_hooks(self) -> list[Any]:
+        if self.options.require_device is None:
+            return []
+        if self.name == "evaluate" and tf_internals.evaluates_off_tpu(self.estimator):
+            return []
+        return [RequireDeviceHook(self.options.require_device)]
 
 
 def _wait_for(function: Callable[[], T], monitor: Monitor) -> T:
+    """Call `function` on the monitor's call thread, and return its result."""
     with signal_handlers.signal_handlers_settable():
         return monitor.call(function)
 
@@ -226,5 +252,5 @@ def _wait_for(function: Callable[[], T], monitor: Monitor) -> T:
 def _close_predictions() -> None:
     """Close unfinished predict generators while their threads still run."""
     for predictions in list(_open_predictions):
-        with contextlib.suppress(ValueError):  # Another thread is inside it.
+        with contextlib.suppress(ValueError):  # Another thread is running the generator.
             predictions.close()

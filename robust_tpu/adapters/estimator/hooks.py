@@ -9,11 +9,24 @@ from ...base.storage import PathLike
 from ...errors import ConfigError, Problem
 from ...watch.monitor import Monitor
 from ...watch.options import GRACE, REPORT_EVERY, STARTUP_TIMEOUT, STEP_TIMEOUT, OnStall, Options, StepTimeout
-from . import tf_internals, workers
+from . import tf_internals
 from .session import SessionWatch
 from .tf_internals import tf
 
 _Hook: Any = tf.train.SessionRunHook
+
+_HEAVY_OP_PREFIXES = ("MatMul", "BatchMatMul", "Conv", "Einsum")  # The ops that should run on an accelerator.
+_FIX_FOR_ABSENT_DEVICE = {
+    "GPU": (
+        "Check the driver (nvidia-smi), CUDA_VISIBLE_DEVICES, and TensorFlow's log for CUDA libraries that it could "
+        "not load."
+    ),
+    "TPU": "Point the RunConfig's master or cluster at the TPU, and pass use_tpu=True.",
+}
+_FIX_FOR_UNUSED_DEVICE = {
+    "GPU": "Remove the tf.device('/cpu:0') around the model.",
+    "TPU": "Pass use_tpu=True.",
+}
 
 
 class StallHook(_Hook):
@@ -52,22 +65,29 @@ class StallHook(_Hook):
         self._options = Options.of(locals())
 
     def begin(self) -> None:
-        origin = tf_internals.find_origin()
-        ours = [hook for hook in origin.hooks if isinstance(hook, StallHook)]
-        # A session is watched once. A user's own hook overrides the settings of guard's, but shares its monitor.
-        guards = [hook for hook in ours if isinstance(hook, GuardHook)]
-        chosen = next((hook for hook in ours if hook not in guards), self)
-        if guards and chosen not in guards:
-            guards[0].monitor.automatic = False
-        if not tf_internals.is_watched(origin.session):
-            SessionWatch(origin, chosen._options, guards[0].monitor if guards else None)
+        context = tf_internals.find_session_context()
+        stall_hooks = [hook for hook in context.hooks if isinstance(hook, StallHook)]
+        guard_hooks = [hook for hook in stall_hooks if isinstance(hook, GuardHook)]
+        user_hooks = [hook for hook in stall_hooks if not isinstance(hook, GuardHook)]
+
+        # A session is watched once. A user's own hook overrides guard's settings, but shares guard's monitor.
+        chosen = user_hooks[0] if user_hooks else self
+        guard_monitor = None
+        if guard_hooks:
+            guard_monitor = guard_hooks[0].monitor
+            if chosen not in guard_hooks:
+                guard_monitor.automatic = False
+        if not tf_internals.is_watched(context.session):
+            SessionWatch(context, chosen._options, guard_monitor).install()
 
 
 class GuardHook(StallHook):
-    """The StallHook that `guard` adds to one call. A guard further in finds it among the hooks."""
+    """The StallHook that `guard` adds to one call. A nested guard finds it among the call's hooks."""
 
     def __init__(self, monitor: Monitor) -> None:
-        self.monitor, self._options, self.ignore = monitor, monitor.options, monitor.options.ignore
+        self._options = monitor.options
+        self.monitor = monitor
+        self.ignore = monitor.options.ignore
         self.has_begun = False
 
     def begin(self) -> None:
@@ -97,24 +117,26 @@ class RequireDeviceHook(_Hook):
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         devices = session.list_devices()
-        found = f"the devices found are {', '.join(device.name for device in devices)}"
+        found = "the devices found are " + ", ".join(device.name for device in devices)
         if not any(device.device_type == self._type for device in devices):
-            self._refuse(f"the session has no {self._type}, so the job would run on the CPU; {found}", present=False)
+            rule = f"the session has no {self._type}, so the job would run on the CPU; {found}"
+            raise self._error(rule, _FIX_FOR_ABSENT_DEVICE[self._type])
         if not self._is_used_by(session.graph.get_operations()):
-            self._refuse(f"the graph does not use the {self._type}, so it would run on the CPU; {found}", present=True)
+            rule = f"the graph does not use the {self._type}, so it would run on the CPU; {found}"
+            raise self._error(rule, _FIX_FOR_UNUSED_DEVICE[self._type])
 
     def _is_used_by(self, ops: list[Any]) -> bool:
-        if self._type == "TPU":  # Nothing goes there by default.
-            return any(op.type.startswith("TPU") or "TPU" in op.device.upper().partition("DEVICE:")[2] for op in ops)
-        heavy = workers.heavy_ops(ops)
-        return not heavy or any("CPU:" not in op.device.upper() for op in heavy)
+        if self._type == "TPU":  # TensorFlow places no op on a TPU by default.
+            return any(_is_tpu_op(op) for op in ops)
+        heavy_ops = [op for op in ops if op.type.startswith(_HEAVY_OP_PREFIXES)]
+        if not heavy_ops:
+            return True
+        return any("CPU:" not in op.device.upper() for op in heavy_ops)
 
-    def _refuse(self, rule: str, present: bool) -> None:
-        fix = {
-            ("GPU", False): "Check the driver (nvidia-smi), CUDA_VISIBLE_DEVICES, and TensorFlow's log for CUDA "
-            "libraries that it could not load.",
-            ("GPU", True): "Remove the tf.device('/cpu:0') around the model.",
-            ("TPU", False): "Point the RunConfig's master or cluster at the TPU, and pass use_tpu=True.",
-            ("TPU", True): "Pass use_tpu=True.",
-        }[self._type, present]
-        raise ConfigError([Problem("missing-device", "require_device", self._type, rule, fix)])
+    def _error(self, rule: str, fix: str) -> ConfigError:
+        return ConfigError([Problem("missing-device", "require_device", self._type, rule, fix)])
+
+
+def _is_tpu_op(op: Any) -> bool:
+    device = op.device.upper().partition("DEVICE:")[2]  # The job's name, which comes before, may contain "tpu" too.
+    return op.type.startswith("TPU") or "TPU" in device

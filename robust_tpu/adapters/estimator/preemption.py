@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import types
+from typing import Any
 
 from ...base import heartbeat
 from ...base.patches import Patches
@@ -16,5 +17,7 @@ def follow_preempted_hook(module: types.ModuleType, _options: object) -> None:
         heartbeat.report_lifecycle(notice="CloudTPUPreemptedHook found the TPU preempted")
         os._exit(code)
 
-    if hasattr(module, "os"):
-        Patches().replace(module, os=types.SimpleNamespace(**{**vars(os), "_exit": exit_now}))
+    if hasattr(module, "os"):  # The hook's module gets a copy of `os`, so that no other code is affected.
+        patched_os: Any = types.SimpleNamespace(**vars(os))
+        patched_os._exit = exit_now
+        Patches().replace(module, os=patched_os)

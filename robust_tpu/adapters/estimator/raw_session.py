@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import queue
 import threading
 import time
@@ -15,92 +16,65 @@ from ...base.patches import Patches
 from ...errors import StallError
 from ...watch.diagnosis import Evidence, input_thread
 from ...watch.monitor import Monitor
-from . import cpu, tf_internals, workers
-from .input_wait import InputSampler
-from .pipelines import hidden_iterators, input_ops, take_next
+from . import input_pipelines, tf_internals, workers
 from .tf_internals import INFEED_THREAD, OUTFEED_THREAD, tf
 
-# What a stall's diagnosis may take. The error is due within 2 s.
-PING_SECONDS = 0.35
-PROBE_SECONDS = 0.3  # For the input to give one more element.
-CANCEL_SECONDS = 0.15
-ANSWER_SECONDS = 0.9  # For a cancelled run to say where it was.
-_ROUND_TRIPS = 6  # A ping or a probe takes several.
-_RUNS_ON_A_TPU = 3  # The steps, the infeed and the outfeed.
+# The time that each part of a stall's diagnosis may take. The StallError is due within 2 s of the deadline.
+_PING_SECONDS = 0.35
+_PROBE_SECONDS = 0.3  # For the input to give one more element.
+_CANCEL_SECONDS = 0.15
+_CANCELLED_RUN_SECONDS = 0.9  # For a cancelled run to fail, and so to name the op in which it was blocked.
+
+_ROUND_TRIPS_PER_PROBE = 6  # A ping or a probe of a remote worker takes several.
+_CONCURRENT_RUNS_ON_TPU = 3  # The steps, the infeed and the outfeed.
 
 
-class RawSession:
+class RawSessionWatch:
+    """Wraps `run` and `close` of the tf.Session that is inside a MonitoredSession."""
+
     def __init__(self, session: Any, master: str, config: Any, monitor: Monitor) -> None:
-        self.watched_thread: int | None = None  # The one inside the MonitoredSession.
-        self.close_within: float | None = None  # Set for the final close, which may be abandoned without an error.
+        self.watched_thread: int | None = None  # The thread that is in a method of the MonitoredSession.
+        self.close_timeout: float | None = None  # Set for the final close, which may be abandoned without an error.
         self.last_error: Exception | None = None
-        self._close, self._graph = session.close, session.graph
-        self._master, self._config, self._monitor = master, config, monitor
-        self._stock_run, self._is_remote = session.run, workers.is_remote(master)
+
+        self._master = master
+        self._config = config
+        self._monitor = monitor
+        self._graph = session.graph
+        self._stock_run = session.run
+        self._stock_close = session.close
+        self._is_remote = workers.is_remote(master)
+
         began = time.monotonic()
         self._devices = session.list_devices()
-        self._round_trip = time.monotonic() - began if self._is_remote else 0.0
-        hidden = hidden_iterators(session.graph)
-        self._input_ops = {op.name for op in [*input_ops(session.graph), *hidden]}
-        self._errors_name_the_input = not self._is_remote and not hidden
-        self._sampler = InputSampler(self._input_ops, monitor.pace, self._is_remote)
-        self._has_infeed = self._cancelled = self._in_call = False
-        self._blocked_in: queue.Queue[str | None] = queue.Queue()  # The op, for each cancelled run.
+        round_trip = time.monotonic() - began if self._is_remote else 0.0
+        self._network_allowance = _ROUND_TRIPS_PER_PROBE * round_trip
+
+        in_functions = input_pipelines.iterators_read_in_functions(self._graph)
+        self._input_op_names = {op.name for op in input_pipelines.input_ops(self._graph) + in_functions}
+        self._errors_name_input_ops = not self._is_remote and not in_functions
+        self._sampler = input_pipelines.InputWaitSampler(self._input_op_names, monitor.pace, self._is_remote)
+
+        self._has_infeed = False
+        self._is_cancelled = False
+        self._is_in_call = False
+        self._blocked_ops: queue.Queue[str | None] = queue.Queue()  # For each cancelled run, the name of its op.
+
         self._patches = Patches()
         self._patches.wrap(session, "run", self._run)
-        self._patches.wrap(session, "close", self._close_bounded)
+        self._patches.wrap(session, "close", self._close)
         self.run = session.run
         self.close = session.close
 
     def cancel(self) -> None:
         """Close the session from outside, which ends the runs that can be ended."""
-        if not self._cancelled:
-            self._cancelled = True
-            with contextlib.suppress(StallError, tf.errors.OpError):
-                call_with_deadline(self._close, CANCEL_SECONDS, phase="cancel")
+        if self._is_cancelled:
+            return
+        self._is_cancelled = True
+        with contextlib.suppress(StallError, tf.errors.OpError):
+            call_with_deadline(self._stock_close, _CANCEL_SECONDS, phase="cancel")
 
-    def add_evidence(self, evidence: Evidence) -> None:
-        """This cancels the session. Unless that is remote, the run's error then names the op that was blocked."""
-        evidence.in_session_call = self._in_call
-        evidence.details["devices"] = ", ".join(sorted({device.device_type for device in self._devices}))
-        if self._is_remote:
-            evidence.worker_silent = not self._master_answers()
-        if evidence.worker_silent:
-            evidence.details["master"] = self._master
-        elif self._in_call and not workers.has_accelerator(self._devices):
-            evidence.busy_without_accelerator = cpu.is_busy()
-        may_be_input = evidence.in_session_call and not evidence.worker_silent and not input_thread(evidence.stacks)
-        is_dry = may_be_input and self._input_is_dry()
-        self.cancel()
-        if may_be_input:
-            evidence.blocked_on_input = self._was_in_input(is_dry) if self._errors_name_the_input else is_dry
-
-    def _was_in_input(self, is_dry: bool) -> bool:
-        try:
-            for _ in range(_RUNS_ON_A_TPU if self._has_infeed else 1):
-                if self._blocked_in.get(timeout=ANSWER_SECONDS) in self._input_ops:
-                    return True
-        except queue.Empty:  # A pipeline that spins may be slow to notice. So may one huge op.
-            return is_dry
-        return False
-
-    def _input_is_dry(self) -> bool:
-        """Whether asking for one more element blocks too. A run that takes nothing shows how slow the worker is."""
-        if not self._input_ops or self._cancelled:
-            return False
-        nothing, element = tf_internals.add_to_finalized(self._graph, lambda: (tf.no_op(), take_next(self._graph)))
-        began = time.monotonic()
-        if not returns_within(lambda: self._stock_run(nothing), PROBE_SECONDS + _ROUND_TRIPS * self._round_trip):
-            return False
-        return not returns_within(lambda: self._stock_run(element), PROBE_SECONDS + time.monotonic() - began)
-
-    def _master_answers(self) -> bool:
-        patience = PING_SECONDS + _ROUND_TRIPS * self._round_trip
-        try:
-            call_with_deadline(lambda: workers.ping(self._master, self._config), patience, phase="ping")
-        except (StallError, tf.errors.OpError):
-            return False
-        return True
+    # Running and closing.
 
     def _run(
         self,
@@ -110,69 +84,137 @@ class RawSession:
         options: Any = None,
         run_metadata: Any = None,
     ) -> Any:
-        request = (fetches, feed_dict, options, run_metadata)
+        arguments = (fetches, feed_dict, options, run_metadata)
         if threading.get_ident() != self.watched_thread:
-            return self._run_elsewhere(run, request)
-        if self._sampler.is_due() and not self._has_infeed and tf_internals.is_hooked_run(fetches):
-            return self._call(self._sampler.run, run, *request)
+            return self._run_on_other_thread(run, *arguments)
+        if self._sampler.is_due() and not self._has_infeed and tf_internals.is_users_run(fetches):
+            return self._call_watched(self._sampler.run, run, *arguments)
         if tf_internals.is_saver_run(fetches):
             with self._monitor.phase("checkpoint", self._monitor.options.slow_timeout):
-                return self._call(run, *request)
-        return self._call(run, *request)
+                return self._call_watched(run, *arguments)
+        return self._call_watched(run, *arguments)
 
-    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        if self._cancelled:
-            raise self._monitor.error or tf.errors.CancelledError(None, None, "The run was interrupted.")
-        self._in_call = True
-        try:
-            return self._monitor.call(self._noting_errors, function, args)
-        finally:
-            self._in_call = False
-
-    def _noting_errors(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        try:
-            return function(*args)
-        except Exception as error:
-            self._note(error)
-            raise
-
-    def _note(self, error: Exception) -> None:
-        if not self._cancelled:
-            self.last_error = error
-        else:
-            self._blocked_in.put(getattr(getattr(error, "node_def", None), "name", None))
-
-    def _run_elsewhere(self, run: Callable[..., Any], request: tuple[Any, ...]) -> Any:
-        """On a TPU one run is many steps, and each batch that the feed threads move shows that it advances."""
-        thread = threading.current_thread().name
-        if thread not in (INFEED_THREAD, OUTFEED_THREAD):
-            return run(*request)
+    def _run_on_other_thread(self, run: Callable[..., Any], fetches: Any, *args: Any) -> Any:
+        """On a TPU one run is many steps, and each batch that the feed threads move shows that the run advances."""
+        thread_name = threading.current_thread().name
+        if thread_name not in (INFEED_THREAD, OUTFEED_THREAD):
+            return run(fetches, *args)
         self._has_infeed = True
         try:
-            sampled = thread == INFEED_THREAD and self._sampler.is_due()
-            result = self._sampler.run(run, *request) if sampled else run(*request)
+            if thread_name == INFEED_THREAD and self._sampler.is_due():
+                result = self._sampler.run(run, fetches, *args)
+            else:
+                result = run(fetches, *args)
         except Exception as error:
-            self._note(error)
-            if self._cancelled:  # TPUEstimator ignores this error. Any other could be raised in place of ours.
+            self._record_error(error)
+            if self._is_cancelled:
+                # TPUEstimator ignores an AbortedError. It could raise any other error in place of the StallError.
                 raise tf.errors.AbortedError(None, None, "The session was cancelled.") from error
             raise
         if not self._monitor.timers.unmoved_steps:
             self._monitor.touch()
-        if thread == OUTFEED_THREAD and tf.nest.flatten(request[0]):  # With nothing to fetch, it waits for no step.
+        if thread_name == OUTFEED_THREAD and tf.nest.flatten(fetches):  # An empty outfeed waits for no step.
             self._monitor.warmed_up()
         return result
 
-    def _close_bounded(self, close: Callable[[], None]) -> None:
-        """With a dead worker `close` never returns: this is where a preempted job freezes."""
+    def _close(self, close: Callable[[], None]) -> None:
+        """With a dead worker, `close` never returns: this is where a preempted job freezes."""
         if threading.get_ident() != self.watched_thread:
-            return close()
-        if self._cancelled:
-            return self.cancel()
+            close()
+            return
+        if self._is_cancelled:  # Cancelling has closed the session.
+            return
         self._patches.undo()
-        if self.close_within is None:
-            return self._call(close)
+        if self.close_timeout is None:
+            self._call_watched(close)
+            return
         try:
-            with self._monitor.phase("close", float("inf")):
-                call_with_deadline(close, self.close_within, phase="close")
+            with self._monitor.phase("close", math.inf):
+                call_with_deadline(close, self.close_timeout, phase="close")
         except StallError:
             log_later(logging.WARNING, "the session on %r did not close, and is left behind", self._master)
+
+    def _call_watched(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Make the call on the monitor's call thread, so that it can be abandoned."""
+        if self._is_cancelled:
+            raise self._monitor.error or tf.errors.CancelledError(None, None, "The run was interrupted.")
+        self._is_in_call = True
+        try:
+            return self._monitor.call(self._call_and_record_error, function, args)
+        finally:
+            self._is_in_call = False
+
+    def _call_and_record_error(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        try:
+            return function(*args)
+        except Exception as error:
+            self._record_error(error)
+            raise
+
+    def _record_error(self, error: Exception) -> None:
+        if self._is_cancelled:
+            node = getattr(error, "node_def", None)
+            self._blocked_ops.put(getattr(node, "name", None))
+        else:
+            self.last_error = error
+
+    # Diagnosing a stall.
+
+    def cancel_and_add_evidence(self, evidence: Evidence) -> None:
+        """Cancelling is part of the diagnosis: in a local session, the run's error names the op that was blocked."""
+        evidence.in_session_call = self._is_in_call
+        self._add_evidence_about_worker(evidence)
+        if not evidence.in_session_call or evidence.worker_silent or input_thread(evidence.stacks):
+            self.cancel()
+            return
+        probe_blocks = self._input_probe_blocks()
+        self.cancel()
+        if self._errors_name_input_ops:
+            evidence.blocked_on_input = self._was_blocked_in_input_op(default=probe_blocks)
+        else:
+            evidence.blocked_on_input = probe_blocks
+
+    def _add_evidence_about_worker(self, evidence: Evidence) -> None:
+        device_types = {device.device_type for device in self._devices}
+        evidence.details["devices"] = ", ".join(sorted(device_types))
+        if self._is_remote:
+            evidence.worker_silent = not self._master_answers()
+        if evidence.worker_silent:
+            evidence.details["master"] = self._master
+        elif self._is_in_call and not workers.has_accelerator(self._devices):
+            evidence.busy_without_accelerator = workers.is_cpu_busy()
+
+    def _master_answers(self) -> bool:
+        timeout = _PING_SECONDS + self._network_allowance
+        try:
+            call_with_deadline(lambda: workers.ping(self._master, self._config), timeout, phase="ping")
+        except (StallError, tf.errors.OpError):
+            return False
+        return True
+
+    def _input_probe_blocks(self) -> bool:
+        """Whether asking the input for one more element blocks too."""
+        if not self._input_op_names or self._is_cancelled:
+            return False
+        tf_internals.unfinalize(self._graph)
+        with self._graph.as_default():
+            no_op = tf.no_op()
+            probes = input_pipelines.add_probe_ops(self._graph)
+        # A run that takes no input shows how slow the worker is.
+        began = time.monotonic()
+        if not returns_within(lambda: self._stock_run(no_op), _PROBE_SECONDS + self._network_allowance):
+            return False
+        no_op_seconds = time.monotonic() - began
+        return not returns_within(lambda: self._stock_run(probes), _PROBE_SECONDS + no_op_seconds)
+
+    def _was_blocked_in_input_op(self, default: bool) -> bool:
+        """Whether the error of a cancelled run names an input op. `default` applies if a run does not end in time."""
+        runs = _CONCURRENT_RUNS_ON_TPU if self._has_infeed else 1
+        for _ in range(runs):
+            try:
+                op_name = self._blocked_ops.get(timeout=_CANCELLED_RUN_SECONDS)
+            except queue.Empty:  # A spinning pipeline, or one huge op, may be slow to notice the cancellation.
+                return default
+            if op_name in self._input_op_names:
+                return True
+        return False

@@ -1,4 +1,4 @@
-"""Signal handlers, for code that runs on a call thread and expects the main one."""
+"""Signal handlers for an Estimator, whose code runs on the monitor's call thread but expects the main thread."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from ...watch import interrupt
 
 @contextlib.contextmanager
 def signal_handlers_settable() -> Iterator[None]:
-    """Let other threads call `signal.signal`, as TPUEstimator and users' hooks do, by passing it to the main one."""
-    if threading.current_thread() is not threading.main_thread():
+    """Let any thread call `signal.signal`, as TPUEstimator and users' hooks do. The main thread makes the call."""
+    if not _is_main_thread():
         yield
         return
     stock = signal.signal
 
     def set_handler(number: int, handler: Any) -> Any:
-        if threading.current_thread() is threading.main_thread():
+        if _is_main_thread():
             return stock(number, handler)
         previous = signal.getsignal(number)
         if previous is not handler:
-            _on_main_thread(lambda: stock(number, handler))
+            _run_on_main_thread(lambda: stock(number, handler))
         return previous
 
     with Patches().replace(signal, signal=set_handler):
@@ -33,18 +33,27 @@ def signal_handlers_settable() -> Iterator[None]:
 
 
 def remember_ctrl_c() -> Callable[[], None]:
-    """TPUEstimator makes Ctrl-C kill the process, and undoes that only on success. The function returned undoes it."""
+    """Return a function that restores the current handler of Ctrl-C.
+
+    TPUEstimator makes Ctrl-C kill the process, and undoes that only if it succeeds.
+    """
     handler = signal.getsignal(signal.SIGINT)
 
     def restore() -> None:
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if on_main_thread and callable(handler) and signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
+        if not _is_main_thread() or not callable(handler):
+            return
+        if signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
             signal.signal(signal.SIGINT, handler)
 
     return restore
 
 
-def _on_main_thread(function: Callable[[], object]) -> None:
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _run_on_main_thread(function: Callable[[], object]) -> None:
+    """Wait until the main thread has called `function`, and raise its error here."""
     outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
 
     def run() -> None:
