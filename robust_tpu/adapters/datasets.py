@@ -10,6 +10,7 @@ from ..watch.implicit import watchdog
 
 
 def install(module: ModuleType, _options: object) -> None:
+    """Replace the function through which every dataset hands out its batches."""
     Patches().replace(module, hand_out=_counted)
 
 

@@ -1,10 +1,11 @@
-"""Reports to the supervisor that this process waits for another's checkpoints."""
+"""Reports to the supervisor that this process waits for the checkpoints of another process, as an evaluator does."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from ..base import heartbeat, storage
 from ..base.patches import Patches
@@ -13,41 +14,49 @@ from ..watch.implicit import watchdog
 
 
 def follow_waits(module: Any, _options: object) -> None:
-    """For TensorFlow's and Orbax's modules, whose `checkpoints_iterator` calls this function."""
+    """Wrap the function that `checkpoints_iterator` waits in, in a module of TensorFlow or of Orbax."""
 
     def wait(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return _waiting(args[0] if args else kwargs.get("checkpoint_dir"), lambda: stock(*args, **kwargs))
+        folder = args[0] if args else kwargs.get("checkpoint_dir")
+        with _reported_as_waiting(folder):
+            return stock(*args, **kwargs)
 
-    name = next((name for name in ("_wait_for_new_checkpoint", "wait_for_new_checkpoint") if hasattr(module, name)), "")
-    if name:
-        Patches().wrap(module, name, wait)
+    for name in ("_wait_for_new_checkpoint", "wait_for_new_checkpoint"):
+        if hasattr(module, name):
+            Patches().wrap(module, name, wait)
+            return
 
 
 def follow_evaluator_task(module: Any, _options: object) -> None:
-    """`train_and_evaluate` on the task "evaluator". Each evaluation in it has a watchdog."""
+    """Wrap what `train_and_evaluate` does on the task "evaluator". Each evaluation in there has its own watchdog."""
 
     def evaluate(stock: Callable[..., Any], executor: Any) -> Any:
-        return _waiting(executor._estimator.model_dir, lambda: stock(executor))
+        with _reported_as_waiting(executor._estimator.model_dir):
+            return stock(executor)
 
     Patches().wrap(module._TrainingExecutor, "_start_continuous_evaluation", evaluate)
 
 
-def _waiting(folder: Any, wait: Callable[[], Any]) -> Any:
-    if threading.current_thread() is not threading.main_thread():  # The main one may well be training.
-        return wait()
+@contextlib.contextmanager
+def _reported_as_waiting(folder: Any) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # The main thread may well be training.
+        yield
+        return
     watchdog.disarm()
-    if _is_supervised(folder):
+    if _is_in_supervised_dir(folder):  # A job may also wait for another model's checkpoint, and then train.
         heartbeat.report_lifecycle(evaluator=True)
     heartbeat.report_lifecycle(waiting=True)
     try:
-        return wait()
+        yield
     finally:
         heartbeat.report_liveness(active=True)
         heartbeat.report_lifecycle(waiting=False)
 
 
-def _is_supervised(folder: Any) -> bool:
-    """Whether the folder is --model-dir or inside it. A job may also wait for another model, and then train."""
-    if not (reports.supervised_dir and isinstance(folder, (str, os.PathLike))):
+def _is_in_supervised_dir(folder: Any) -> bool:
+    """Whether the folder is --model-dir, or inside it."""
+    if not reports.supervised_dir or not isinstance(folder, (str, os.PathLike)):
         return False
-    return storage.join(storage.absolute(folder), "").startswith(storage.join(reports.supervised_dir, ""))
+    folder_with_slash = storage.join(storage.absolute(folder), "")
+    model_dir_with_slash = storage.join(reports.supervised_dir, "")
+    return folder_with_slash.startswith(model_dir_with_slash)

@@ -1,10 +1,13 @@
-"""Finds the TFDS datasets, data files and vocabularies behind a seqio task or mixture."""
+"""Finds the TFDS datasets, data files and vocabularies behind a seqio task or mixture.
+
+Every private name of seqio that this package relies on is in this file.
+"""
 
 from __future__ import annotations
 
 import difflib
 import os
-from typing import Any, Iterable, Iterator, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 from ...base import arguments
 from ...base.extras import import_user_module, require
@@ -16,27 +19,28 @@ _T5_MIXTURES = "t5.data.mixtures"
 _PUBLIC_BUCKET = "gs://t5-data/"  # T5's own vocabularies are there.
 
 
+class TfdsDataset(NamedTuple):
+    name: str
+    data_dir: str | None  # The task's own, if it has one.
+
+
 class Sources(NamedTuple):
-    datasets: list[tuple[str, str | None]]  # Each TFDS name, with the task's own data_dir.
-    uninspectable: list[str]
-    files: dict[str, str]  # Each path or pattern, and what first needs it.
+    """What the tasks of a mixture read."""
+
+    datasets: list[TfdsDataset]
+    uninspectable: list[str]  # A description of each source whose data cannot be listed.
+    files: dict[str, str]  # By path or pattern, a description of what needs it first.
 
 
 def mixture_sources(name: str, modules: Iterable[str] = ()) -> Sources:
-    """Import the modules that register it, or else T5's own, and look through its tasks."""
+    """Import the modules that register the mixture, or else T5's own, and look through the mixture's tasks."""
     repairs.install()
     seqio = require("seqio", extra="t5", feature="--mixture")
     for module in list(modules) or [_T5_MIXTURES]:
         import_user_module(module)
-    sources = Sources([], [], {})
+    sources = Sources(datasets=[], uninspectable=[], files={})
     for task in seqio.get_subtasks(_look_up(seqio, name)):
-        datasets = list(_tfds_datasets(task.source)) if isinstance(task.source, seqio.TfdsDataSource) else []
-        sources.datasets.extend(found for found in datasets if found[0] and found not in sources.datasets)
-        patterns = dict(_data_files(task))
-        for path, purpose in (*patterns.items(), *_vocabularies(task)):
-            sources.files.setdefault(path, f"{purpose} of task {task.name!r}")
-        if not patterns and (not datasets or not all(dataset for dataset, _ in datasets)):
-            sources.uninspectable.append(f"the {type(task.source).__name__} of task {task.name!r}")
+        _add_sources_of_task(seqio, task, sources)
     return sources
 
 
@@ -46,45 +50,79 @@ def missing_files(files: dict[str, str], offline: bool, meter: Meter) -> list[st
 
     missing = []
     for pattern in meter.count("verify", "files", len(files)).each(files):
+        purpose = files[pattern]
         if pattern.startswith(_PUBLIC_BUCKET) or (offline and is_remote(pattern)):
-            meter.note(f"not checking {pattern}, {files[pattern]}")
+            meter.note(f"not checking {pattern}, {purpose}")
             continue
         try:
-            found = tf.io.gfile.glob(pattern)
+            matches = tf.io.gfile.glob(pattern)
         except tf.errors.NotFoundError:
-            found = []
-        if not found:
-            missing.append(f"no file matches {pattern}, {files[pattern]}")
+            matches = []
+        if not matches:
+            missing.append(f"no file matches {pattern}, {purpose}")
     return missing
 
 
-def _data_files(task: Any) -> Iterator[tuple[str, str]]:
-    for split, patterns in getattr(task.source, "_split_to_filepattern", {}).items():
-        for pattern in [patterns] if isinstance(patterns, (str, os.PathLike)) else patterns:
-            yield os.fspath(pattern), f"the {split} split"
-
-
-def _vocabularies(task: Any) -> Iterator[tuple[str, str]]:
-    for name, feature in task.output_features.items():
-        for attribute in ("_sentencepiece_model_file", "_vocab_lookup_table"):
-            path = getattr(getattr(feature, "vocabulary", None), attribute, None)
-            if isinstance(path, (str, os.PathLike)):
-                yield os.fspath(path), f"the vocabulary for {name!r}"
+def builder_kwargs(loader: Any) -> Any:
+    """The arguments that a LazyTfdsLoader passes to its dataset's builder."""
+    return getattr(loader, "_builder_kwargs", None)
 
 
 def _look_up(seqio: Any, name: str) -> Any:
     names = [*seqio.MixtureRegistry.names(), *seqio.TaskRegistry.names()]
     if name not in names:
-        similar = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, names, n=1))
-        fix = f"Name the module that registers it with --module-import.{similar}"
+        fix = "Name the module that registers it with --module-import."
+        similar = difflib.get_close_matches(name, names, n=1)
+        if similar:
+            fix += f" Did you mean {similar[0]!r}?"
         arguments.refuse("--mixture", name, "no such task or mixture is registered", fix)
     return seqio.get_mixture_or_task(name)
 
 
-def _tfds_datasets(source: Any) -> Iterator[tuple[Any, str | None]]:
-    """A split may come from a dataset of its own, or from a folder, which has no name."""
+def _add_sources_of_task(seqio: Any, task: Any, sources: Sources) -> None:
+    datasets = _tfds_datasets(seqio, task.source)
+    for dataset in datasets:
+        if dataset.name and dataset not in sources.datasets:
+            sources.datasets.append(dataset)
+
+    data_files = _data_files(task.source)
+    for path, purpose in [*data_files.items(), *_vocabulary_files(task).items()]:
+        sources.files.setdefault(path, f"{purpose} of task {task.name!r}")
+
+    has_only_named_datasets = bool(datasets) and all(dataset.name for dataset in datasets)
+    if not data_files and not has_only_named_datasets:
+        sources.uninspectable.append(f"the {type(task.source).__name__} of task {task.name!r}")
+
+
+def _tfds_datasets(seqio: Any, source: Any) -> list[TfdsDataset]:
+    """A split may come from a dataset of its own, or from a folder. A folder's dataset has no name."""
+    if not isinstance(source, seqio.TfdsDataSource):
+        return []
     loader = source.tfds_dataset
-    if getattr(loader, "_builder_kwargs", None):  # A name alone would build something else.
-        return
-    for split in loader.tfds_splits or [None]:
-        yield loader.get_split_params(split)
+    if builder_kwargs(loader):  # The name alone would build a different dataset.
+        return []
+    splits = loader.tfds_splits or [None]
+    return [TfdsDataset(*loader.get_split_params(split)) for split in splits]
+
+
+def _data_files(source: Any) -> dict[str, str]:
+    """By file pattern, what it is for."""
+    purposes = {}
+    for split, patterns in getattr(source, "_split_to_filepattern", {}).items():
+        if isinstance(patterns, (str, os.PathLike)):
+            patterns = [patterns]
+        for pattern in patterns:
+            purposes[os.fspath(pattern)] = f"the {split} split"
+    return purposes
+
+
+def _vocabulary_files(task: Any) -> dict[str, str]:
+    """By path, what it is for."""
+    purposes: dict[str, str] = {}
+    for name, feature in task.output_features.items():
+        vocabulary = getattr(feature, "vocabulary", None)
+        for attribute in ("_sentencepiece_model_file", "_vocab_lookup_table"):
+            path = getattr(vocabulary, attribute, None)
+            if isinstance(path, (str, os.PathLike)):
+                purposes.setdefault(os.fspath(path), f"the vocabulary for {name!r}")
+    return purposes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from types import ModuleType
 from typing import Any, Callable
@@ -11,17 +10,35 @@ from ...base.patches import Patches
 from ...watch import extra_saves, saves
 from ...watch.implicit import SAVER, watchdog
 from ...watch.options import Options
+from . import tf_internals
 
 
 def follow_manager(module: ModuleType, _options: object) -> None:
+    """Report the steps that a CheckpointManager is offered."""
+
     def save(stock: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
-        watchdog.stepped(_integer(args[0] if args else kwargs.get("checkpoint_number")), SAVER)
+        number = args[0] if args else kwargs.get("checkpoint_number")
+        watchdog.stepped(_int_or_none(number), SAVER)
         return stock(manager, *args, **kwargs)
 
     Patches().wrap(module.CheckpointManager, "save", save)
 
 
+def follow_saves(module: ModuleType, _options: object) -> None:
+    """Report when a Checkpoint is writing. An asynchronous save is seen twice: when queued, and on a daemon thread."""
+
+    def write(stock: Callable[..., Any], checkpoint: Any, file_prefix: Any, *args: Any, **kwargs: Any) -> Any:
+        if not sys.modules["tensorflow"].executing_eagerly():
+            return stock(checkpoint, file_prefix, *args, **kwargs)
+        with saves.writing(file_prefix):
+            return watchdog.losses.before_save(stock, checkpoint, file_prefix, *args, **kwargs)
+
+    tf_internals.wrap_checkpoint_write(module, write)
+
+
 def control_manager(module: ModuleType, options: Options) -> None:
+    """Give a CheckpointManager the extra saves and the rollbacks that the supervisor's flags ask for."""
+
     def save(
         stock: Callable[..., Any],
         manager: Any,
@@ -30,39 +47,35 @@ def control_manager(module: ModuleType, options: Options) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        is_due = _offer(manager, check_interval)
-        if options.rollback_on_nan and manager._max_to_keep:
-            manager._max_to_keep = max(manager._max_to_keep, saves.KEPT_FOR_ROLLBACK)
-        return stock(manager, checkpoint_number, check_interval and not is_due, *args, **kwargs)
+        is_due = _offer_step(manager, check_interval)
+        if is_due:
+            check_interval = False
+        if options.rollback_on_nan:
+            tf_internals.keep_at_least(manager, saves.KEPT_FOR_ROLLBACK)
+        return stock(manager, checkpoint_number, check_interval, *args, **kwargs)
 
     Patches().wrap(module.CheckpointManager, "save", save)
 
 
-def _offer(manager: Any, check_interval: bool) -> bool:
-    """Without `checkpoint_interval`, a manager saves whenever it is called, and so is not offered the other steps."""
+def _offer_step(manager: Any, check_interval: bool) -> bool:
+    """Offer the manager's step for an extra save. Returns whether a save is due.
+
+    A manager without `checkpoint_interval` saves whenever it is called, so the script calls it at no other step.
+    """
     if extra_saves.follower is None or manager.checkpoint_interval is None:
         return False
-    step, last = _integer(manager._step_counter), manager._last_checkpoint_step
-    if step is None or step == last:
+    step = _int_or_none(tf_internals.step_counter(manager))
+    last_step = tf_internals.last_checkpoint_step(manager)
+    if step is None or step == last_step:
         return False
-    saves_anyway = last is None or not check_interval or step >= last + manager.checkpoint_interval
-    return extra_saves.offer(step, extra_saves.MANAGER, bool(saves_anyway), keeps_all=not manager._max_to_keep)
+    saves_anyway = last_step is None or not check_interval or step >= last_step + manager.checkpoint_interval
+    keeps_all = tf_internals.keeps_all_checkpoints(manager)
+    return extra_saves.offer(step, extra_saves.MANAGER, bool(saves_anyway), keeps_all)
 
 
-def follow_saves(module: ModuleType, _options: object) -> None:
-    """An asynchronous save comes through here twice: once to be queued, and once on a daemon thread."""
-
-    def write(stock: Callable[..., Any], checkpoint: Any, file_prefix: Any, *args: Any, **kwargs: Any) -> Any:
-        if not sys.modules["tensorflow"].executing_eagerly():
-            return stock(checkpoint, file_prefix, *args, **kwargs)
-        with saves.writing(file_prefix):
-            return watchdog.losses.before_save(stock, checkpoint, file_prefix, *args, **kwargs)
-
-    Patches().wrap(module.Checkpoint, "_write", write)
-
-
-def _integer(number: Any) -> int | None:
-    """It may be a variable or a tensor, which has no value in a graph."""
-    with contextlib.suppress(Exception):
+def _int_or_none(number: Any) -> int | None:
+    """The number may be a variable or a tensor, which has no value in a graph."""
+    try:
         return int(number)
-    return None
+    except Exception:
+        return None
