@@ -9,7 +9,7 @@ from ..base import arguments
 from ..errors import Problem
 from . import cluster_rules, hardware, loop_rules, replica_rules, storage_rules, tf_internals
 from .problems import as_warning, conclude, has_error, remaining, silenced_codes
-from .settings import MODES, UNKNOWN, TpuSettings, mode_name
+from .settings import MODES, UNKNOWN, TpuSettings, is_given, mode_name
 
 ANY_MODE = "any"
 
@@ -69,80 +69,104 @@ def validate_tpu_config(
         >>> robust_tpu.validate_tpu_config(config, tpu_type="v3-8", train_batch_size=128)
         []
     """
-    silenced, modes = silenced_codes(ignore), parse_modes(mode)
-    one_call = len(modes) == 1 and modes != [ANY_MODE]
-    if not one_call and any(limit is not None and limit is not UNKNOWN for limit in (steps, max_steps)):
+    silenced = silenced_codes(ignore)
+    modes = _read_modes(mode)
+    is_one_call = len(modes) == 1 and modes != [ANY_MODE]
+    if not is_one_call and (is_given(steps) or is_given(max_steps)):
         arguments.refuse("mode", mode, "steps and max_steps belong to one call", "Pass mode='train' or mode='eval'.")
     if paths is not None and not isinstance(paths, Mapping):
         arguments.refuse("paths", paths, "must map names to paths", "For example, pass {'init_checkpoint': path}.")
-    texts = {"tpu_type": tpu_type, "tpu_name": tpu_name, "zone": zone, "project": project}
-    texts.update(runtime_version=runtime_version)
-    for name, text in texts.items():
-        if text is not None and not isinstance(text, str):
-            arguments.refuse(name, text, "must be a string", "Pass a string, or None.")
-
-    found = tf_internals.read_settings(config)
-    sizes = zip(MODES, (train_batch_size, eval_batch_size, predict_batch_size))
-    found.update(
-        texts,
-        batch_sizes={**found.get("batch_sizes", {}), **{name: size for name, size in sizes if size is not None}},
-        paths={**found.get("paths", {}), **(paths or {})},
-        tpu_vm=hardware.on_tpu_vm() if tpu_vm is None else tpu_vm,
-        tf_version=tf_internals.loaded_version(),
-        environ=os.environ,
+    names = _require_strings(
+        tpu_type=tpu_type, tpu_name=tpu_name, zone=zone, project=project, runtime_version=runtime_version
     )
+
+    # The arguments add to the config's own settings, or override them.
+    fields = tf_internals.read_settings(config)
+    fields.update(names)
+    batch_sizes = fields.setdefault("batch_sizes", {})
+    for name, size in zip(MODES, (train_batch_size, eval_batch_size, predict_batch_size)):
+        if size is not None:
+            batch_sizes[name] = size
+    fields.setdefault("paths", {}).update(paths or {})
     if use_tpu is not None:
-        found.update(use_tpu=use_tpu)
-    if one_call:
-        found.update(steps=steps, max_steps=max_steps)
-    return conclude(config_problems(TpuSettings(**found), modes, silenced), silenced)
+        fields["use_tpu"] = use_tpu
+    if is_one_call:
+        fields.update(steps=steps, max_steps=max_steps)
+    if tpu_vm is None:
+        tpu_vm = hardware.on_tpu_vm()
+    settings = TpuSettings(**fields, tpu_vm=tpu_vm, tf_version=tf_internals.loaded_version(), environ=os.environ)
+    return conclude(config_problems(settings, modes, silenced), silenced)
 
 
-def parse_modes(mode: str | Sequence[str] | None) -> list[str]:
-    given = [] if mode is None else list(mode) if isinstance(mode, (list, tuple)) else [mode]
-    return [ANY_MODE] if given == [ANY_MODE] else [mode_name(name) for name in given]
+def _read_modes(mode: str | Sequence[str] | None) -> list[str]:
+    if mode is None:
+        return []
+    given = list(mode) if isinstance(mode, (list, tuple)) else [mode]
+    if given == [ANY_MODE]:
+        return [ANY_MODE]
+    return [mode_name(name) for name in given]
+
+
+def _require_strings(**values: str | None) -> dict[str, str | None]:
+    for name, value in values.items():
+        if value is not None and not isinstance(value, str):
+            arguments.refuse(name, value, "must be a string", "Pass a string, or None.")
+    return values
 
 
 def config_problems(settings: TpuSettings, modes: Sequence[str], silenced: frozenset[str]) -> list[Problem]:
+    problems: list[Problem] = []
+    for mode in _modes_to_check(settings, modes):
+        problems += _check_mode(settings, mode)
+    if ANY_MODE not in modes:
+        return problems
+    usable_modes = [mode for mode in MODES if not has_error(remaining(_check_mode(settings, mode), silenced))]
+    if not usable_modes:
+        return problems
+    reason = f"not a problem if only {' or '.join(usable_modes)} runs"
+    return [as_warning(problem, reason) for problem in problems]
+
+
+def _modes_to_check(settings: TpuSettings, modes: Sequence[str]) -> list[str]:
     named = [mode for mode in modes if mode != ANY_MODE]
-    chosen = named or [mode for mode in MODES if mode in settings.batch_sizes] or ["train"]
-    problems = [problem for mode in chosen for problem in _mode_problems(settings, mode)]
-    if ANY_MODE in modes:
-        usable = [mode for mode in MODES if not has_error(remaining(_mode_problems(settings, mode), silenced))]
-        if usable:
-            return [as_warning(problem, f"not a problem if only {' or '.join(usable)} runs") for problem in problems]
-    return problems
+    if named:
+        return named
+    with_batch_size = [mode for mode in MODES if mode in settings.batch_sizes]
+    return with_batch_size or ["train"]
 
 
-def _mode_problems(settings: TpuSettings, mode: str) -> Iterator[Problem]:
-    yield from cluster_rules.resolver_arguments(settings)
-    yield from cluster_rules.master_form(settings, mode)
-    yield from storage_rules.spelling(settings)
-    yield from loop_rules.tpu_config(settings)
-    yield from loop_rules.model_fn(settings)
-    yield from _on_tpu(settings, mode) if settings.on_tpu(mode) else _off_tpu(settings, mode)
+def _check_mode(settings: TpuSettings, mode: str) -> Iterator[Problem]:
+    yield from cluster_rules.check_resolver_arguments(settings)
+    yield from cluster_rules.check_master(settings, mode)
+    yield from storage_rules.check_spelling(settings)
+    yield from loop_rules.check_tpu_config_type(settings)
+    yield from loop_rules.check_model_fn(settings)
+    if settings.runs_on_tpu(mode):
+        yield from _check_on_tpu(settings, mode)
+    else:
+        yield from _check_off_tpu(settings, mode)
 
 
-def _on_tpu(settings: TpuSettings, mode: str) -> Iterator[Problem]:
+def _check_on_tpu(settings: TpuSettings, mode: str) -> Iterator[Problem]:
     yield from hardware.type_problems(settings.tpu_type)
-    yield from cluster_rules.target(settings, mode)
-    yield from cluster_rules.job_name(settings, mode)
-    yield from cluster_rules.versions(settings)
-    yield from replica_rules.counts(settings)
-    yield from replica_rules.input_mode(settings, mode)
-    yield from replica_rules.batch_presence(settings, mode)
-    yield from replica_rules.partitions(settings, mode)
-    yield from replica_rules.against_hardware(settings, mode)
-    yield from storage_rules.reach(settings, mode)
-    yield from loop_rules.iterations(settings)
-    yield from loop_rules.feeding(settings, mode)
-    yield from loop_rules.steps(settings, mode)
-    yield from loop_rules.checkpoints(settings, mode)
+    yield from cluster_rules.check_tpu_is_given(settings, mode)
+    yield from cluster_rules.check_job_name(settings, mode)
+    yield from cluster_rules.check_versions(settings)
+    yield from replica_rules.check_counts(settings)
+    yield from replica_rules.check_input_mode(settings, mode)
+    yield from replica_rules.check_batch_sizes_are_set(settings, mode)
+    yield from replica_rules.check_partition_dims(settings, mode)
+    yield from replica_rules.check_against_hardware(settings, mode)
+    yield from storage_rules.check_tpu_can_open_paths(settings, mode)
+    yield from loop_rules.check_iterations_per_loop(settings)
+    yield from loop_rules.check_hook_settings(settings, mode)
+    yield from loop_rules.check_step_limits(settings, mode)
+    yield from loop_rules.check_checkpoint_interval(settings, mode)
 
 
-def _off_tpu(settings: TpuSettings, mode: str) -> Iterator[Problem]:
-    yield from cluster_rules.unused_tpu(settings, mode)
-    yield from replica_rules.sliced_off_tpu(settings, mode)
-    for problem in cluster_rules.job_name(settings, mode):
+def _check_off_tpu(settings: TpuSettings, mode: str) -> Iterator[Problem]:
+    yield from cluster_rules.check_tpu_is_used(settings, mode)
+    yield from replica_rules.check_not_sliced(settings, mode)
+    for problem in cluster_rules.check_job_name(settings, mode):
         if problem.code == "bad-job-name" and not settings.use_tpu:
             yield as_warning(problem, "not a problem until use_tpu is true")

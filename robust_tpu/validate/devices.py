@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import re
-from typing import Iterator, NoReturn
 
 from ..base import arguments
 from ..errors import ConfigError, Problem
@@ -15,9 +14,9 @@ from .problems import error
 NAME = re.compile("[A-Za-z][A-Za-z0-9_]*")
 NAME_RULE = "holds only ASCII letters, digits and '_', and starts with a letter"
 
-_SHORT_TYPES = ("CPU", "GPU", "TPU", "CUSTOM", "EPU")  # These need no "device:" before them.
+_TYPES_WITHOUT_PREFIX = ("CPU", "GPU", "TPU", "CUSTOM", "EPU")  # These need no "device:" before them.
 _LARGEST_NUMBER = 2**64 - 1
-_FORM = "/job:NAME/replica:N/task:N/device:TYPE:N"
+_KINDS = ("job", "replica", "task", "device")  # The parts of a name, in their canonical order.
 
 
 def validate_device_spec(spec: str) -> str:
@@ -41,80 +40,96 @@ def validate_device_spec(spec: str) -> str:
     """
     if not isinstance(spec, str):
         arguments.refuse("spec", spec, "must be a string", "For a tf.DeviceSpec, pass its to_string().")
-    parts: dict[str, str] = {}
-    faults: dict[str, Problem] = {}
-    for column, text in _components(spec):
-        kind = text.partition(":")[0] if re.match("(job|replica|task):", text) else "device"
+    parts: dict[str, str] = {}  # By kind, in canonical form.
+    # A later job, replica or task replaces an earlier one, even one with a bad value. Such a fault is kept under its
+    # kind, so that it can be withdrawn. Any other fault is kept under its column.
+    faults: dict[str | int, Problem] = {}
+    for match in re.finditer("[^/]+", spec):
+        text = match[0]
+        if text.startswith(":"):  # TensorFlow drops such a part.
+            continue
+        column = match.start() + 1
+        kind = _kind_of(text)
         try:
-            part = _READERS[kind](text.split(":"))
+            part = _read_part(kind, text.split(":"))
             if kind == "device" and kind in parts:
                 raise _BadPart("a name holds only one device", "Remove one of them.")
-            parts[kind] = part
-            faults.pop(kind, None)  # The last job, replica or task replaces the earlier ones.
         except _BadPart as bad:
-            rule, fix = bad.args
-            replaceable = kind != "device" and text.count(":") == 1
-            rule = f"in {text!r} at column {column}, {rule}"
-            faults[kind if replaceable else str(column)] = error("bad-device-spec", "spec", spec, rule, fix)
+            is_replaceable = kind != "device" and text.count(":") == 1
+            key = kind if is_replaceable else column
+            faults[key] = error("bad-device-spec", "spec", spec, f"in {text!r} at column {column}, {bad.rule}", bad.fix)
+        else:
+            parts[kind] = part
+            faults.pop(kind, None)
     if faults:
         raise ConfigError(faults.values())
-    return "".join(parts.get(kind, "") for kind in _READERS)
+    return "".join(parts.get(kind, "") for kind in _KINDS)
 
 
 def nearest_valid_name(name: str) -> str:
     """The valid job or device type name that is nearest to `name`."""
-    return re.sub("[^A-Za-z0-9_]+", "_", name).lstrip("0123456789_").rstrip("_") or "worker"
+    with_valid_characters = re.sub("[^A-Za-z0-9_]+", "_", name)
+    trimmed = with_valid_characters.lstrip("0123456789_").rstrip("_")
+    return trimmed or "worker"
 
 
 class _BadPart(Exception):
-    """A malformed part of a device name. Its arguments are a rule and a fix."""
+    """A malformed part of a device name."""
+
+    def __init__(self, rule: str, fix: str) -> None:
+        super().__init__(rule, fix)
+        self.rule = rule
+        self.fix = fix
 
 
-def _components(spec: str) -> Iterator[tuple[int, str]]:
-    """The parts between slashes, each with its column. TensorFlow drops one that starts with a colon."""
-    return ((match.start() + 1, match[0]) for match in re.finditer("[^/]+", spec) if match[0][0] != ":")
+def _unknown_form() -> _BadPart:
+    return _BadPart("the form is unknown", "Use parts of /job:NAME/replica:N/task:N/device:TYPE:N.")
 
 
-def _job(words: list[str]) -> str:
+def _kind_of(text: str) -> str:
+    if text.startswith(("job:", "replica:", "task:")):
+        return text.partition(":")[0]
+    return "device"
+
+
+def _read_part(kind: str, words: list[str]) -> str:
+    """The canonical form of one part, given the words between its colons."""
+    if kind == "device":
+        return _read_device(words)
     if len(words) != 2:
-        _unknown_form()
-    return f"/job:{_name(words[1], 'job name')}"
+        raise _unknown_form()
+    if kind == "job":
+        _check_name(words[1], "job name")
+        return f"/job:{words[1]}"
+    return f"/{kind}:{_read_number(words[1])}"
 
 
-def _numbered(words: list[str]) -> str:
-    if len(words) != 2:
-        _unknown_form()
-    return f"/{words[0]}:{_number(words[1])}"
-
-
-def _device(words: list[str]) -> str:
-    if len(words) <= 2 and words[0].upper() in _SHORT_TYPES:
-        device_type, index = words[0].upper(), words[1] if len(words) == 2 else "*"
+def _read_device(words: list[str]) -> str:
+    if len(words) <= 2 and words[0].upper() in _TYPES_WITHOUT_PREFIX:
+        device_type = words[0].upper()
+        index = words[1] if len(words) == 2 else "*"
     elif len(words) == 3 and words[0] == "device":
-        device_type, index = words[1].upper() if words[1] in ("cpu", "gpu") else words[1], words[2]
+        _, device_type, index = words
+        if device_type in ("cpu", "gpu"):
+            device_type = device_type.upper()
     else:
-        _unknown_form()
-    return f"/device:{_name(device_type, 'device type')}:{index if index == '*' else _number(index)}"
+        raise _unknown_form()
+    _check_name(device_type, "device type")
+    if index != "*":
+        index = str(_read_number(index))
+    return f"/device:{device_type}:{index}"
 
 
-def _name(text: str, what: str) -> str:
+def _check_name(text: str, what: str) -> None:
     if text != "*" and not NAME.fullmatch(text):
         raise _BadPart(f"a {what} {NAME_RULE}", f"Use a name such as {nearest_valid_name(text)!r}.")
-    return text
 
 
-def _number(text: str) -> int:
+def _read_number(text: str) -> int:
     try:
         number = int(text)  # As TensorFlow does, so "+1" and " 1" pass.
     except ValueError:
-        number = -1
-    if not 0 <= number <= _LARGEST_NUMBER:
+        number = None
+    if number is None or not 0 <= number <= _LARGEST_NUMBER:
         raise _BadPart(f"{text!r} is not an integer from 0 to 2**64 - 1", "Use an index such as 0.")
     return number
-
-
-def _unknown_form() -> NoReturn:
-    raise _BadPart("the form is unknown", f"Use parts of {_FORM}.")
-
-
-_READERS = {"job": _job, "replica": _numbered, "task": _numbered, "device": _device}

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple
 
 from ..base import arguments
 
 MODES = ("train", "eval", "predict")
-PER_SHARD_V1, PER_HOST_V1, PER_HOST_V2, BROADCAST, SLICED = 1, 2, 3, 4, 5  # TensorFlow's InputPipelineConfig
-INPUT_MODES = {
+
+# The constants of TensorFlow's InputPipelineConfig.
+PER_SHARD_V1 = 1
+PER_HOST_V1 = 2
+PER_HOST_V2 = 3
+BROADCAST = 4
+SLICED = 5
+
+INPUT_MODES = {  # Those that `per_host_input_for_training` can have.
     "PER_SHARD_V1": PER_SHARD_V1,
     "PER_HOST_V1": PER_HOST_V1,
     "PER_HOST_V2": PER_HOST_V2,
@@ -25,11 +32,22 @@ class _Unknown:
 UNKNOWN: Any = _Unknown()  # For settings where None has a meaning of its own.
 
 
+def is_given(value: Any) -> bool:
+    return value is not None and value is not UNKNOWN
+
+
 def mode_name(mode: Any) -> str:
-    """One of MODES. ModeKeys.PREDICT is spelled "infer"."""
-    if mode not in (*MODES, "infer"):
+    """The one of MODES that `mode` stands for."""
+    if mode == "infer":  # The value of ModeKeys.PREDICT.
+        return "predict"
+    if mode not in MODES:
         arguments.refuse("mode", mode, "not a mode", "Use 'train', 'eval' or 'predict'.")
-    return "predict" if mode == "infer" else mode
+    return mode
+
+
+class Master(NamedTuple):
+    field: str  # "master" or "evaluation_master".
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -48,7 +66,7 @@ class TpuSettings:
     experimental_host_call_every_n_steps: Any = 1
     experimental_feed_hook: Any = None
     # RunConfig
-    stray_tpu_config: Any = None  # What stands in place of a TPUConfig.
+    stray_tpu_config: Any = None  # The value of `tpu_config`, if it is not a TPUConfig.
     master: Any = UNKNOWN
     evaluation_master: Any = UNKNOWN
     cluster: Mapping[str, int] = field(default_factory=dict)  # The number of tasks in each job.
@@ -63,7 +81,7 @@ class TpuSettings:
     model_fn_arguments: tuple[str, ...] | None = None
     steps: Any = UNKNOWN
     max_steps: Any = UNKNOWN
-    paths: Mapping[str, Any] = field(default_factory=dict)  # Others that the TPU's hosts open.
+    paths: Mapping[str, Any] = field(default_factory=dict)  # What the TPU's hosts open, beside `model_dir`.
     # The surroundings
     tpu_type: str | None = None
     tpu_vm: bool = False
@@ -78,20 +96,31 @@ class TpuSettings:
     def input_mode(self) -> int:
         """The mode in effect. TensorFlow compares with `is`, so what is not one of its constants is PER_HOST_V1."""
         given = self.per_host_input_for_training
-        return given if type(given) is int and given in INPUT_MODES.values() else PER_HOST_V1
+        if type(given) is int and given in INPUT_MODES.values():
+            return given
+        return PER_HOST_V1
 
     @property
     def sliced(self) -> bool:
         return self.eval_training_input_configuration is SLICED
 
-    def on_tpu(self, mode: str) -> bool:
-        return bool(self.use_tpu and (mode != "eval" or self.eval_on_tpu))
+    def is_sliced_in(self, mode: str) -> bool:
+        return self.sliced and mode != "train"
 
-    def master_for(self, mode: str) -> tuple[str, Any]:
-        """The name and the value of the master that `mode` connects to."""
-        separate = mode == "eval" and self.evaluation_master not in (UNKNOWN, self.master)
-        name, master = ("evaluation_master", self.evaluation_master) if separate else ("master", self.master)
-        return name, master.decode(errors="replace") if isinstance(master, bytes) else master
+    def runs_on_tpu(self, mode: str) -> bool:
+        if not self.use_tpu:
+            return False
+        return mode != "eval" or bool(self.eval_on_tpu)
+
+    def master_for(self, mode: str) -> Master:
+        """The master that `mode` connects to."""
+        field_name = "master"
+        if mode == "eval" and self.evaluation_master not in (UNKNOWN, self.master):
+            field_name = "evaluation_master"
+        value = getattr(self, field_name)
+        if isinstance(value, bytes):
+            value = value.decode(errors="replace")
+        return Master(field_name, value)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def test_a_topology_that_does_not_exist_is_unknown(name):
 def test_the_chips_are_those_that_jax_knows():
     from jax._src import hardware_utils
 
-    assert set(hardware._TPU_CHIPS) == set(hardware_utils._TPU_PCI_DEVICE_IDS)
+    assert set(hardware._TPU_PCI_DEVICE_IDS) == set(hardware_utils._TPU_PCI_DEVICE_IDS)
 
 
 @pytest.mark.stacks("current")

@@ -14,7 +14,7 @@ from ...base.blocking import call_with_deadline
 from ...base.extras import tensorflow
 from ...datafiles import tfrecord
 from ...validate.inputs import files
-from ...validate.inputs.diagnosis import files_in
+from ...validate.inputs.root_cause import files_in
 from ..tf2 import eager
 
 _SEARCH_SECONDS = 20.0

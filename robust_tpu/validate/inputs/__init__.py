@@ -1,1 +1,1 @@
-"""Trying an input pipeline on the CPU."""
+"""check_input_fn and check_dataset: dry runs of input pipelines on the CPU."""

@@ -1,4 +1,4 @@
-"""check_input_fn and check_dataset: an input pipeline tried on the CPU, before a TPU waits for it."""
+"""check_input_fn and check_dataset: a dry run of an input pipeline on the CPU, before a TPU waits for it."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import Any, Callable, Iterable, Sequence
 from ...base import arguments, storage
 from ...errors import ConfigError, Problem
 from .. import hardware
-from ..problems import conclude, either, error, has_error, nearest_multiples, remaining, silenced_codes
-from ..settings import INPUT_MODES, PER_HOST_V1, PER_SHARD_V1, UNKNOWN, mode_name
-from .dataset import DatasetTrial
-from .input_fn import InputFnTrial
-from .trial import Trial
+from ..problems import conclude_with_cause, either, error, has_error, indivisible_batch, remaining, silenced_codes
+from ..settings import INPUT_MODES, PER_HOST_V1, PER_SHARD_V1, UNKNOWN, is_given, mode_name
+from .dataset import Cluster, DatasetDryRun
+from .input_fn import InputFnDryRun
 
 
 def check_input_fn(
@@ -59,27 +58,20 @@ def check_input_fn(
         >>> robust_tpu.check_input_fn(ones, batch_size=128)
         []
     """
-    silenced, patterns = silenced_codes(ignore), _patterns(files, scan)
+    silenced = silenced_codes(ignore)
+    patterns = _read_patterns(files, scan)
     if not callable(input_fn):
         arguments.refuse("input_fn", input_fn, "not a function", "Pass a function of params that returns the dataset.")
-    if steps is not None and steps is not UNKNOWN:
+    if is_given(steps):
         arguments.integer("steps", steps)
-    if isinstance(input_mode, bool):
-        input_mode = PER_HOST_V1 if input_mode else PER_SHARD_V1
-    if input_mode not in (None, *INPUT_MODES.values()):
-        arguments.refuse(
-            "input_mode", input_mode, "not an input mode", f"Use InputPipelineConfig's {either(INPUT_MODES)}."
-        )
-    trial = InputFnTrial(
-        input_fn,
-        arguments.integer("batch_size", batch_size),
-        params,
-        mode_name(mode),
-        arguments.seconds("timeout", timeout),
-    )
-    return _conclude(
-        trial, patterns, progress if scan else None, silenced, lambda: trial.check_pipeline(input_mode, steps)
-    )
+    input_mode = _read_input_mode(input_mode)
+    batch_size = arguments.integer("batch_size", batch_size)
+    dry_run = InputFnDryRun(input_fn, batch_size, params, mode_name(mode), arguments.seconds("timeout", timeout))
+
+    problems = dry_run.check_files(patterns, scan, progress)
+    if _are_files_usable(problems, silenced):
+        problems += dry_run.check_pipeline(input_mode, steps)
+    return conclude_with_cause(problems, silenced, dry_run.failure)
 
 
 def check_dataset(
@@ -128,57 +120,64 @@ def check_dataset(
         >>> robust_tpu.check_dataset(numbers, global_batch_size=256, tpu_type="v3-8", steps=16)
         []
     """
-    silenced, patterns = silenced_codes(ignore), _patterns(files, scan)
-    size = arguments.integer("global_batch_size", global_batch_size)
-    found = hardware.type_problems(tpu_type, tensorflow=False)
-    hosts, replicas = _hosts_and_replicas(tpu_type, host_count, replica_count)
+    silenced = silenced_codes(ignore)
+    patterns = _read_patterns(files, scan)
+    batch_size = arguments.integer("global_batch_size", global_batch_size)
+    setting_problems = hardware.type_problems(tpu_type, tensorflow=False)
+    cluster = _read_cluster(tpu_type, host_count, replica_count)
     if steps is not None:
         arguments.integer("steps", steps)
-    trial = DatasetTrial(dataset, size, hosts, replicas, mode_name(mode), arguments.seconds("timeout", timeout))
+    rule = f"not divisible by the {cluster.replicas} replicas"
+    setting_problems += indivisible_batch("global_batch_size", batch_size, cluster.replicas, rule)
+    dry_run = DatasetDryRun(dataset, batch_size, cluster, mode_name(mode), arguments.seconds("timeout", timeout))
 
-    def check() -> list[Problem]:
-        if size % replicas:
-            rule, fix = f"not divisible by the {replicas} replicas", f"Use {either(nearest_multiples(size, replicas))}."
-            found.append(error("indivisible-batch", "global_batch_size", size, rule, fix))
-        return found if has_error(remaining(found, silenced)) else found + trial.check_hosts(steps, progress)
+    problems = dry_run.check_files(patterns, scan, progress)
+    if _are_files_usable(problems, silenced):
+        problems += setting_problems
+        if not has_error(remaining(setting_problems, silenced)):
+            problems += dry_run.check_hosts(steps, progress)
+    return conclude_with_cause(problems, silenced, dry_run.failure)
 
-    return _conclude(trial, patterns, progress if scan else None, silenced, check)
+
+def _are_files_usable(file_problems: list[Problem], silenced: frozenset[str]) -> bool:
+    """Whether reading the pipeline could show anything more. It can with a corrupt file, but not with no data."""
+    return not has_error(problem for problem in remaining(file_problems, silenced) if problem.code != "corrupt-record")
 
 
-def _hosts_and_replicas(tpu_type: str | None, host_count: int | None, replica_count: int | None) -> tuple[int, int]:
-    system = next(iter(hardware.systems(tpu_type)), None)
-    hosts = (system.hosts if system else 1) if host_count is None else arguments.integer("host_count", host_count)
+def _read_patterns(files: Any, scan: bool) -> list[str]:
+    if files is None:
+        if scan:
+            arguments.refuse("scan", scan, "a scan needs the files", "Pass files=PATTERN as well.")
+        return []
+    patterns = files if isinstance(files, (list, tuple)) else [files]
+    if not patterns:
+        raise ConfigError([error("no-files", "files", files, "the list is empty", "Check the pattern that made it.")])
+    if not all(isinstance(pattern, (str, bytes, os.PathLike)) for pattern in patterns):
+        arguments.refuse("files", files, "not a path", "Pass a pattern, or a list of them.")
+    return [os.fsdecode(pattern) for pattern in patterns]
+
+
+def _read_input_mode(input_mode: int | None) -> int | None:
+    """TPUConfig takes True and False too."""
+    if input_mode is True:
+        return PER_HOST_V1
+    if input_mode is False:
+        return PER_SHARD_V1
+    if input_mode is not None and input_mode not in INPUT_MODES.values():
+        fix = f"Use InputPipelineConfig's {either(INPUT_MODES)}."
+        arguments.refuse("input_mode", input_mode, "not an input mode", fix)
+    return input_mode
+
+
+def _read_cluster(tpu_type: str | None, host_count: int | None, replica_count: int | None) -> Cluster:
+    system = hardware.likeliest_system(tpu_type)
+    if host_count is None:
+        host_count = system.hosts if system else 1
+    hosts = arguments.integer("host_count", host_count)
     if replica_count is None:
         replica_count = system.devices if system else hosts
-    if arguments.integer("replica_count", replica_count) % hosts:
+    replicas = arguments.integer("replica_count", replica_count)
+    if replicas % hosts != 0:
         rule = f"must be a multiple of the {hosts} hosts"
         arguments.refuse("replica_count", replica_count, rule, "Correct it, or host_count.")
-    return hosts, int(replica_count)
-
-
-def _conclude(
-    trial: Trial,
-    patterns: list[str],
-    scan_progress: str | None,
-    silenced: frozenset[str],
-    check: Callable[[], list[Problem]],
-) -> list[Problem]:
-    """Check the files and, unless they make that pointless, the pipeline."""
-    problems = trial.check_files(patterns, scan_progress)
-    if not has_error(problem for problem in remaining(problems, silenced) if problem.code != "corrupt-record"):
-        problems += check()
-    try:
-        return conclude(problems, silenced)
-    except ConfigError as refusal:
-        raise refusal from trial.failure
-
-
-def _patterns(files: Any, scan: bool) -> list[str]:
-    if scan and files is None:
-        arguments.refuse("scan", scan, "a scan needs the files", "Pass files=PATTERN as well.")
-    given = [] if files is None else files if isinstance(files, (list, tuple)) else [files]
-    if files is not None and not given:
-        raise ConfigError([error("no-files", "files", files, "the list is empty", "Check the pattern that made it.")])
-    if not all(isinstance(pattern, (str, bytes, os.PathLike)) for pattern in given):
-        arguments.refuse("files", files, "not a path", "Pass a pattern, or a list of them.")
-    return [os.fsdecode(pattern) for pattern in given]
+    return Cluster(hosts, replicas)

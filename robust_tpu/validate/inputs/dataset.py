@@ -1,4 +1,4 @@
-"""A dataset, or a function that makes one, tried as tf.distribute would take it on each host."""
+"""The dry run of a dataset, or of a function that makes one, as tf.distribute would take it on each host."""
 
 from __future__ import annotations
 
@@ -6,207 +6,288 @@ import dataclasses
 import inspect
 import math
 import sys
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, NamedTuple
 
 from ...base import arguments
+from ...base.extras import tensorflow
 from ...base.progress import Reporter
 from ...errors import Problem
 from ..problems import error, has_error, warning
-from . import batch_rules, graphs, sharding
-from .batch_rules import Shapes
-from .iterables import IterablePipeline, is_iterable
-from .pipeline import EagerPipeline, GraphPipeline, Length, Pipeline, is_dataset
-from .trial import PROBE_BATCHES, PROBE_SECONDS, Trial
+from . import batch_rules, sharding
+from .dry_run import PROBE_BATCHES, PROBE_SECONDS, DryRun
+from .graphs import ShuffleSeeds
+from .iterable_pipeline import IterablePipeline, is_iterable_of_batches
+from .pipeline import Length, Pipeline, Shapes, is_tf_dataset
+from .tf_pipelines import EagerPipeline, GraphPipeline
 
-_CONTEXT_NAMES = ("input_context", "context", "ctx")
-_HOSTS_COMPARED = 4  # Of an iterable, whose rows are compared with the first host's.
+_CONTEXT_PARAMETER_NAMES = ("input_context", "context", "ctx")
+_MAX_HOSTS_WITH_COMPARED_ROWS = 4  # The rows of an iterable are compared on these first hosts only.
 
 
-class DatasetTrial(Trial):
+class Cluster(NamedTuple):
+    hosts: int
+    replicas: int  # On all hosts together.
+
+
+class DatasetDryRun(DryRun):
     """A function of an InputContext gives one replica's batches, for each host. Any other input gives global ones."""
 
-    def __init__(self, source: Any, batch_size: int, hosts: int, replicas: int, mode: str, timeout: float) -> None:
+    def __init__(self, source: Any, batch_size: int, cluster: Cluster, mode: str, timeout: float) -> None:
         super().__init__(source, batch_size, mode, timeout)
-        self._hosts, self._replicas = hosts, replicas
-        self._argument = _context_argument(source)
-        self._pipelines = hosts if self._argument else 1
-        self._pulls = replicas // hosts if self._argument else 1  # The batches that a host takes in a step.
-        self._lengths: list[Length] = []
-        self._first_host: Any = None  # Its pipeline, once that has been read.
-        self._knows_its_host = self._has_shared_rows = False
-        self._overall: list[Problem] = []  # Those of no one host.
+        self._cluster = cluster
+        self._context_parameter = _find_context_parameter(source)
+        self._is_per_host = self._context_parameter is not None
+        self._pipeline_count = 1
+        self._batches_per_step = 1  # That one pipeline gives.
+        if self._is_per_host:
+            self._pipeline_count = cluster.hosts
+            self._batches_per_step = cluster.replicas // cluster.hosts
+
+        self._lengths: list[Length] = []  # In steps, for each host that has been checked to the end.
+        self._pipeline_of_host_0: Any = None
+        self._has_read_host_index = False  # The function has asked its context which host it is on.
+        self._has_found_shared_rows = False
+        self._problems_across_hosts: list[Problem] = []
 
     def check_hosts(self, steps: int | None, progress: str) -> list[Problem]:
         problems: list[Problem] = []
-        with Reporter("input", style=progress if self._pipelines > 1 else "none") as reporter:
-            for host in reporter.meter.count("checking", "hosts", self._pipelines).each(range(self._pipelines)):
-                pipeline = self._pipeline(host)
-                found = self._run(pipeline, self._build_and_check(pipeline, host, steps))
-                problems += [
-                    dataclasses.replace(one, rule=f"on host {host}, {one.rule}") if host else one for one in found
-                ]
-                if len(self._lengths) <= host:
+        style = progress if self._pipeline_count > 1 else "none"
+        with Reporter("input", style=style) as reporter:
+            counter = reporter.meter.count("checking", "hosts", self._pipeline_count)
+            for host in counter.each(range(self._pipeline_count)):
+                found = self._check_host(self._new_pipeline(host), host, steps)
+                problems += [_with_host_in_rule(problem, host) for problem in found]
+                has_ended_early = len(self._lengths) <= host
+                if has_ended_early:
                     break
-        problems += self._overall
-        return [dataclasses.replace(one, field="dataset") if one.field == "input_fn" else one for one in problems]
+        problems += self._problems_across_hosts
+        return [_with_dataset_as_field(problem) for problem in problems]
+
+    # One host.
+
+    def _check_host(self, pipeline: Pipeline, host: int, steps: int | None) -> list[Problem]:
+        return self._collect_and_close(pipeline, self._build_and_check(pipeline, host, steps))
 
     def _build_and_check(self, pipeline: Pipeline, host: int, steps: int | None) -> Iterator[Problem]:
-        """Only what a function returns shows which kind of pipeline it needs."""
         pipeline.build()
-        made = pipeline.element
-        if not pipeline.is_dataset and _is_data(made):
-            fitting = self._pipeline_of(lambda: made, made)
-            yield from self._run(fitting, self._build_and_check(fitting, host, steps))
+        returned = pipeline.element
+        if pipeline.is_dataset:
+            yield from self._check_built_pipeline(pipeline, host, steps)
+        elif _is_dataset_or_iterable(returned):  # Only what a function returns shows which kind of pipeline it needs.
+            yield from self._check_host(self._pipeline_for(returned, lambda: returned, host), host, steps)
         else:
-            yield from self._host_problems(pipeline, host, steps)
+            yield batch_rules.not_a_dataset(pipeline)
 
-    def _host_problems(self, pipeline: Pipeline, host: int, steps: int | None) -> Iterator[Problem]:
-        if not pipeline.is_dataset or (host == 0 and pipeline.is_tensorflow):
-            yield from batch_rules.dataset_structure(pipeline)
-        if not pipeline.is_dataset or (pipeline.is_tensorflow and not pipeline.tensors):
+    def _check_built_pipeline(self, pipeline: Pipeline, host: int, steps: int | None) -> Iterator[Problem]:
+        """What all hosts have in common, such as shapes and dtypes, is checked on host 0 only."""
+        if host == 0:
+            yield from batch_rules.check_dataset_types(pipeline)
+        if pipeline.has_no_dense_array():
             return
         if host == 0:
-            yield from self._python_problems(pipeline, self._hosts)
+            yield from self._check_python_calls(pipeline, self._cluster.hosts)
+
         first = pipeline.pull()
         if first is None:
-            yield from self._no_data(pipeline)
+            yield from self._explain_no_data(pipeline)
             return
         second = pipeline.pull()
         if host == 0:
-            self._first_host = pipeline
-            problems = list(self._batch_problems(pipeline, first, second or first))
+            self._pipeline_of_host_0 = pipeline
+            problems = list(self._check_first_batches(pipeline, first, second or first))
             yield from problems
-            if has_error(one for one in problems if one.code == "wrong-batch-size"):
-                return  # Its length would mean nothing.
-        self._lengths.append(self._length(pipeline, steps))
+            if has_error(problem for problem in problems if problem.code == "wrong-batch-size"):
+                return  # The input's length would mean nothing.
+
+        self._lengths.append(self._measure_steps(pipeline, steps))
         if host == 0 and isinstance(pipeline, IterablePipeline):
-            pipeline.read_on(min(steps or PROBE_BATCHES, PROBE_BATCHES), PROBE_SECONDS)
-            yield from batch_rules.later_shapes(pipeline)
-        yield from self._sharding_problems(pipeline, host)
-        if len(self._lengths) == self._pipelines:
-            self._overall = list(self._compare(pipeline, steps))
+            pipeline.pull_up_to(min(steps or PROBE_BATCHES, PROBE_BATCHES), PROBE_SECONDS)
+            yield from batch_rules.check_later_shapes(pipeline)
+        yield from self._check_sharding(pipeline, host)
+        if len(self._lengths) == self._pipeline_count:
+            self._problems_across_hosts = list(self._check_lengths(pipeline, steps))
 
-    def _batch_problems(self, pipeline: Pipeline, first: Shapes, second: Shapes) -> Iterator[Problem]:
-        if not pipeline.is_tensorflow:  # Only its batches show its structure.
-            yield from batch_rules.dataset_structure(pipeline)
-            if any(shape[:1] == [self._batch_size // self._hosts] for shape in first.values()):
-                self._pulls = 1  # JAX takes all of a host's rows at once, and not those of each replica.
-        yield from batch_rules.dataset_shapes(pipeline, first, second)
-        yield from batch_rules.rows(pipeline, first, *self._rows())
-
-    def _sharding_problems(self, pipeline: Pipeline, host: int) -> Iterator[Problem]:
-        name, first = self._name(), self._first_host
-        if isinstance(pipeline, IterablePipeline) and self._knows_its_host:
-            if self._hosts > 1 and host < _HOSTS_COMPARED and not self._has_shared_rows:
-                pipeline.read_on(PROBE_BATCHES, PROBE_SECONDS)
-                shared = list(sharding.shared_rows(name, first, pipeline)) if host else []
-                self._has_shared_rows = bool(shared)
-                yield from shared
-        elif host == 0 and self._hosts > 1:
-            yield from sharding.unseeded_shuffle(name, pipeline)
-        elif host == 1 and self._knows_its_host:
-            yield from sharding.unequal_seeds(name, first, pipeline, self._first_graph_again)
-        elif host == 1:
-            yield from sharding.unsharded(name, first, pipeline)
-
-    def _first_graph_again(self) -> Any:
-        with self._pipeline(0) as pipeline:
-            pipeline.build()
-            return pipeline.definition()
-
-    def _rows(self) -> tuple[list[int], str]:
-        """The sizes that a batch may have, and how to get the first."""
-        if self._argument:
+    def _check_first_batches(self, pipeline: Pipeline, first: Shapes, second: Shapes) -> Iterator[Problem]:
+        rows_per_host = self._batch_size // self._cluster.hosts
+        if isinstance(pipeline, IterablePipeline):
+            yield from batch_rules.check_dataset_types(pipeline)  # An iterable had no specs before its first batch.
+            if any(shape[:1] == [rows_per_host] for shape in first.values()):
+                self._batches_per_step = 1  # JAX takes all of a host's rows at once, and not those of each replica.
+        yield from batch_rules.check_dataset_shapes(pipeline, first, second)
+        if self._is_per_host:
+            allowed_rows = [rows_per_host // self._batches_per_step]
             fix = "Batch by context.get_per_replica_batch_size(global_batch_size)."
-            return [self._batch_size // self._hosts // self._pulls], fix
-        return [self._batch_size, self._batch_size // self._hosts], "Batch by global_batch_size, or correct that."
-
-    def _length(self, pipeline: Pipeline, steps: int | None) -> Length:
-        """The length in steps. The hosts share the time for counting."""
-        seconds = self._timeout / self._pipelines
-        if steps:
-            length = pipeline.length(steps * self._pulls, seconds)
-        elif self._pipelines > 1 and graphs.must_end(pipeline.definition()):
-            length = pipeline.length(math.inf, seconds)
         else:
-            length = pipeline.length(PROBE_BATCHES, PROBE_SECONDS / self._pipelines)
-        return length if length.batches == math.inf else length._replace(batches=length.batches // self._pulls)
+            allowed_rows = [self._batch_size, rows_per_host]
+            fix = "Batch by global_batch_size, or correct that."
+        yield from batch_rules.check_first_batch_size(pipeline, first, allowed_rows, fix)
 
-    def _compare(self, pipeline: Pipeline, steps: int | None) -> Iterator[Problem]:
-        shortest, longest = min(self._lengths, key=lambda one: (one.batches, not one.is_exact)), max(self._lengths)
-        yield from self._length_problems(pipeline, shortest, steps)
-        if self._hosts == 1 or shortest.batches >= (steps or math.inf):
+    def _measure_steps(self, pipeline: Pipeline, steps: int | None) -> Length:
+        """The pipeline's length in steps. The hosts share the time for counting."""
+        seconds = self._timeout / self._pipeline_count
+        if steps:
+            length = pipeline.measure_length(steps * self._batches_per_step, seconds)
+        elif self._pipeline_count > 1 and pipeline.must_end():
+            length = pipeline.measure_length(math.inf, seconds)
+        else:
+            length = pipeline.measure_length(PROBE_BATCHES, PROBE_SECONDS / self._pipeline_count)
+        if length.batches == math.inf:
+            return length
+        return Length(length.batches // self._batches_per_step, length.is_exact)
+
+    # Comparing the hosts.
+
+    def _check_sharding(self, pipeline: Pipeline, host: int) -> Iterator[Problem]:
+        name = self._source_name
+        host_0 = self._pipeline_of_host_0
+        if isinstance(pipeline, IterablePipeline) and self._has_read_host_index:
+            yield from self._check_for_shared_rows(pipeline, host)
+        elif host == 0 and self._cluster.hosts > 1:
+            yield from sharding.check_shuffle_has_seed(name, pipeline)
+        elif host == 1 and self._has_read_host_index:
+            yield from sharding.check_seeds_are_equal(name, host_0, pipeline, self._rebuild_seeds_of_host_0)
+        elif host == 1:
+            yield from sharding.check_for_duplicate_input(name, host_0, pipeline)
+
+    def _compares_rows_of(self, host: int) -> bool:
+        """One finding of shared rows is enough."""
+        return self._pipeline_count > 1 and host < _MAX_HOSTS_WITH_COMPARED_ROWS and not self._has_found_shared_rows
+
+    def _check_for_shared_rows(self, pipeline: IterablePipeline, host: int) -> list[Problem]:
+        if not self._compares_rows_of(host):
+            return []
+        pipeline.pull_up_to(PROBE_BATCHES, PROBE_SECONDS)
+        if host == 0:
+            return []
+        problems = list(sharding.check_for_shared_rows(self._source_name, self._pipeline_of_host_0, pipeline))
+        self._has_found_shared_rows = bool(problems)
+        return problems
+
+    def _rebuild_seeds_of_host_0(self) -> list[ShuffleSeeds]:
+        with self._new_pipeline(host=0) as pipeline:
+            pipeline.build()
+            return pipeline.seeds_before_shard()
+
+    def _check_lengths(self, pipeline: Pipeline, steps: int | None) -> Iterator[Problem]:
+        """Check the lengths of all hosts, while the last host's `pipeline` is still open."""
+        shortest = min(self._lengths, key=lambda length: (length.batches, not length.is_exact))
+        yield from self._check_length(pipeline, shortest, steps)
+        lasts_long_enough = shortest.batches >= (steps or math.inf)
+        if self._cluster.hosts == 1 or lasts_long_enough:
             return
-        ended = min((length for length in self._lengths if length.is_exact), default=longest)
-        if ended.batches < longest.batches:
-            most = f"{'' if longest.is_exact else 'at least '}{longest.batches}".replace("inf", "endless")
-            rule = (
-                f"host {self._lengths.index(ended)} has {ended.batches} step(s) and host "
-                f"{self._lengths.index(longest)} has {most}, so one would wait for the other"
-            )
-            fix = "Use repeat() with a number of steps, cut all hosts to one length, or use ShardedRecordDataset."
-            yield error("unequal-hosts", "dataset", self._name(), rule, fix)
-        elif not self._argument and (shortest.is_exact or graphs.must_end(pipeline.definition())):
+        longest = max(self._lengths)
+        exact_lengths = [length for length in self._lengths if length.is_exact]
+        first_to_end = min(exact_lengths, default=longest)
+        if first_to_end.batches < longest.batches:
+            yield self._unequal_hosts(first_to_end, longest)
+        elif not self._is_per_host and (shortest.is_exact or pipeline.must_end()):
             rule = "how it is divided among the hosts is not known, so their lengths were not compared"
-            yield warning("not-checked", "dataset", self._name(), rule, "Pass a function of an InputContext.")
-        elif not all(length.is_exact for length in self._lengths) and graphs.must_end(pipeline.definition()):
+            yield warning("not-checked", "dataset", self._source_name, rule, "Pass a function of an InputContext.")
+        elif len(exact_lengths) < len(self._lengths) and pipeline.must_end():
             rule = "the hosts' inputs were not read to their ends, so their lengths were not compared"
             yield warning("not-checked", "timeout", self._timeout, rule, "Raise timeout, or pass steps.")
 
-    def _pipeline(self, host: int) -> Pipeline:
-        def make_input() -> Any:
-            if self._argument is None:
-                return self._source if _is_data(self._source) else self._source()
-            if self._argument.kind == self._argument.KEYWORD_ONLY:
-                return self._source(**{self._argument.name: self._context(host)})
-            return self._source(self._context(host))
+    def _unequal_hosts(self, shorter: Length, longer: Length) -> Problem:
+        if longer.batches == math.inf:
+            longer_in_words = "endless"
+        elif longer.is_exact:
+            longer_in_words = str(longer.batches)
+        else:
+            longer_in_words = f"at least {longer.batches}"
+        rule = (
+            f"host {self._lengths.index(shorter)} has {shorter.batches} step(s) and host "
+            f"{self._lengths.index(longer)} has {longer_in_words}, so one would wait for the other"
+        )
+        fix = "Use repeat() with a number of steps, cut all hosts to one length, or use ShardedRecordDataset."
+        return error("unequal-hosts", "dataset", self._source_name, rule, fix)
 
-        return self._pipeline_of(make_input, self._source)
+    # Making a host's pipeline.
 
-    def _pipeline_of(self, make_input: Callable[[], Any], source: Any) -> Pipeline:
-        if is_iterable(source) or not sys.modules.get("tensorflow"):
-            return IterablePipeline(make_input, self._timeout)
-        if self._tf.executing_eagerly():
+    def _new_pipeline(self, host: int) -> Pipeline:
+        return self._pipeline_for(self._source, lambda: self._make_input(host), host)
+
+    def _pipeline_for(self, source: Any, make_input: Callable[[], Any], host: int) -> Pipeline:
+        """The kind of pipeline that suits `source`. For a function, that is only a guess."""
+        if is_iterable_of_batches(source) or not sys.modules.get("tensorflow"):
+            return IterablePipeline(make_input, self._timeout, hashes_rows=self._compares_rows_of(host))
+        tf = tensorflow()
+        if tf.executing_eagerly():
             return EagerPipeline(make_input, self._timeout)
-        graph = self._tf.compat.v1.get_default_graph() if is_dataset(source) else None
-        return GraphPipeline(make_input, self._timeout, graph)
+        if is_tf_dataset(source):
+            return GraphPipeline(make_input, self._timeout, tf.compat.v1.get_default_graph())
+        return GraphPipeline(make_input, self._timeout)
 
-    def _context(self, host: int) -> Any:
-        def read_host(_context: Any) -> int:
-            self._knows_its_host = True
-            return host
+    def _make_input(self, host: int) -> Any:
+        if _is_dataset_or_iterable(self._source):
+            return self._source
+        parameter = self._context_parameter
+        if parameter is None:
+            return self._source()
+        context = self._make_context(host)
+        if parameter.kind == parameter.KEYWORD_ONLY:
+            return self._source(**{parameter.name: context})
+        return self._source(context)
 
-        base = self._tf.distribute.InputContext if sys.modules.get("tensorflow") else _InputContext
-        watched = type("InputContext", (base,), {"input_pipeline_id": property(read_host)})
-        return watched(self._hosts, host, self._replicas)
+    def _make_context(self, host: int) -> Any:
+        """An InputContext that notes whether the function asks which host it is on."""
+        dry_run = self
+        base: Any = tensorflow().distribute.InputContext if sys.modules.get("tensorflow") else _PlainInputContext
+
+        class InputContext(base):
+            @property
+            def input_pipeline_id(self) -> int:
+                dry_run._has_read_host_index = True
+                return host
+
+        return InputContext(self._cluster.hosts, host, self._cluster.replicas)
 
 
-class _InputContext:
-    """Takes the place of tf.distribute's in a program without TensorFlow."""
+class _PlainInputContext:
+    """Takes the place of tf.distribute.InputContext in a program without TensorFlow."""
 
     def __init__(self, hosts: int, _host: int, replicas: int) -> None:
-        self.num_input_pipelines, self.num_replicas_in_sync = hosts, replicas
+        self.num_input_pipelines = hosts
+        self.num_replicas_in_sync = replicas
 
     def get_per_replica_batch_size(self, global_batch_size: int) -> int:
         return global_batch_size // self.num_replicas_in_sync
 
 
-def _is_data(source: Any) -> bool:
-    return is_dataset(source) or is_iterable(source)
+def _is_dataset_or_iterable(source: Any) -> bool:
+    return is_tf_dataset(source) or is_iterable_of_batches(source)
 
 
-def _context_argument(source: Any) -> inspect.Parameter | None:
-    """The parameter through which a function takes an InputContext, if it does."""
-    if _is_data(source):
+def _find_context_parameter(source: Any) -> inspect.Parameter | None:
+    """The parameter through which a function takes an InputContext, if it does. Any other source is refused."""
+    if _is_dataset_or_iterable(source):
         return None
     fix = (
         "Pass an iterable of batches, or a function of nothing or of an InputContext. An input_fn needs check_input_fn."
     )
     if not callable(source):
         arguments.refuse("dataset", type(source).__name__, "neither a dataset nor a function", fix)
-    parameters = [one for one in inspect.signature(source).parameters.values() if one.kind != one.VAR_KEYWORD]
-    needed = [one for one in parameters if one.default is one.empty]
-    if len(needed) > 1 or [one.name for one in needed] == ["params"]:
-        arguments.refuse("dataset", f"({', '.join(one.name for one in needed)})", "takes other arguments", fix)
-    named = (one.replace(kind=one.KEYWORD_ONLY) for one in parameters if one.name in _CONTEXT_NAMES)
-    return needed[0] if needed else next(named, None)
+    signature = inspect.signature(source)
+    parameters = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
+    required = [parameter for parameter in parameters if parameter.default is parameter.empty]
+    required_names = [parameter.name for parameter in required]
+    if len(required) > 1 or required_names == ["params"]:
+        arguments.refuse("dataset", f"({', '.join(required_names)})", "takes other arguments", fix)
+    if required:
+        return required[0]
+    for parameter in parameters:
+        if parameter.name in _CONTEXT_PARAMETER_NAMES:  # Other optional parameters may come before it.
+            return parameter.replace(kind=parameter.KEYWORD_ONLY)
+    return None
+
+
+def _with_host_in_rule(problem: Problem, host: int) -> Problem:
+    if host == 0:
+        return problem
+    return dataclasses.replace(problem, rule=f"on host {host}, {problem.rule}")
+
+
+def _with_dataset_as_field(problem: Problem) -> Problem:
+    """The checks that are shared with check_input_fn call the input "input_fn"."""
+    if problem.field != "input_fn":
+        return problem
+    return dataclasses.replace(problem, field="dataset")

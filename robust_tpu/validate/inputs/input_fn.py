@@ -1,21 +1,22 @@
-"""An input_fn tried as TPUEstimator would call it on one host."""
+"""The dry run of an input_fn, which is called as TPUEstimator would call it on one host."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 from dataclasses import dataclass
-from typing import Any, Callable, Iterable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 from ...base.extras import tensorflow
 from ...errors import Problem
-from .. import tf_internals
+from .. import loop_rules, tf_internals
 from ..problems import error, warning
 from ..settings import UNKNOWN
 from . import batch_rules
-from .batch_rules import Shapes
-from .pipeline import GraphPipeline, Pipeline
-from .trial import PROBE_BATCHES, PROBE_SECONDS, Trial
+from .batch_rules import PartialShapes
+from .dry_run import PROBE_BATCHES, PROBE_SECONDS, DryRun
+from .pipeline import Pipeline, Shapes
+from .tf_pipelines import GraphPipeline
 
 
 @dataclass(frozen=True)
@@ -38,91 +39,111 @@ class OneHostContext:
         return "/device:CPU:0"
 
 
-class InputFnTrial(Trial):
+def tpu_estimator_params(params: Any, **added: Any) -> Any:
+    """A copy of the user's `params`, a dict or HParams, with a context and the other values that TPUEstimator adds."""
+    if params is None or isinstance(params, Mapping):
+        users_values = copy.deepcopy(dict(params or {}))
+        return {"context": OneHostContext(), **users_values, **added}
+    hparams = copy.deepcopy(params)
+    added = {"context": OneHostContext(), **added}
+    for name, value in added.items():
+        setattr(hparams, name, value)
+    return hparams
+
+
+class InputFnDryRun(DryRun):
     def __init__(self, input_fn: Callable[..., Any], batch_size: int, params: Any, mode: str, timeout: float) -> None:
-        tensorflow()  # So that a missing one is named.
+        tensorflow()  # If TensorFlow is missing, this raises the error that names the extra to install.
         super().__init__(input_fn, batch_size, mode, timeout)
-        self._names, self._params = tf_internals.argument_names(input_fn), params
+        self._argument_names = tf_internals.argument_names(input_fn)
+        self._params = params
 
     def check_pipeline(self, input_mode: int | None, steps: int | None) -> list[Problem]:
-        pipeline = self._pipeline(self._batch_size)
-        checks = self._pipeline_problems(pipeline, input_mode, None if steps is UNKNOWN else steps)
-        return [*self._call_problems(steps), *self._run(pipeline, checks)]
-
-    def _call_problems(self, steps: int | None) -> Iterator[Problem]:
-        if "params" not in self._names:
-            rule = "TPUEstimator passes the batch size in an argument called params"
-            yield error("missing-params", "input_fn", f"({', '.join(self._names)})", rule, "Add that argument.")
+        """`steps` is None if the call will be given None, and UNKNOWN if the user has not said."""
+        problems = list(loop_rules.check_takes_params("input_fn", self._argument_names))
         if steps is None and self._mode == "eval":
-            yield error("bad-steps", "steps", None, "on a TPU, eval cannot run to the end of the input", "Pass steps.")
+            rule = "on a TPU, eval cannot run to the end of the input"
+            problems.append(error("bad-steps", "steps", None, rule, "Pass steps."))
+        if steps is UNKNOWN:
+            steps = None
+        pipeline = self._new_pipeline(self._batch_size)
+        return problems + self._collect_and_close(pipeline, self._build_and_check(pipeline, input_mode, steps))
 
-    def _pipeline_problems(self, pipeline: Pipeline, input_mode: int | None, steps: int | None) -> Iterator[Problem]:
+    def _build_and_check(self, pipeline: Pipeline, input_mode: int | None, steps: int | None) -> Iterator[Problem]:
         pipeline.build()
-        yield from batch_rules.structure(pipeline, self._mode, input_mode)
-        yield from batch_rules.dtypes(pipeline.tensors)
-        yield from batch_rules.shapes(pipeline, self._mode)
-        yield from self._python_problems(pipeline, hosts=1)
-        if not pipeline.tensors:
+        yield from batch_rules.check_infeed_structure(pipeline, self._mode, input_mode)
+        yield from batch_rules.check_infeed_dtypes({name: spec.dtype for name, spec in pipeline.specs.items()})
+        yield from batch_rules.check_static_shapes(pipeline, self._mode)
+        yield from self._check_python_calls(pipeline, hosts=1)
+        if pipeline.has_no_dense_array():
             return
         first = pipeline.pull()
         if first is None:
-            yield from self._no_data(pipeline)
+            yield from self._explain_no_data(pipeline)
             return
-        second = pipeline.pull()
-        if "params" in self._names:
-            yield from self._batch_size_problems(pipeline, first, is_last=second is None)
-        if steps or self._mode == "train":
-            length = pipeline.length(steps, self._timeout) if steps else pipeline.length(PROBE_BATCHES, PROBE_SECONDS)
-            yield from self._length_problems(pipeline, length, steps)
+        pipeline.pull()  # This shows whether the first batch was also the last.
+        if "params" in self._argument_names:
+            yield from self._check_batch_follows_params(pipeline, first)
+        if steps:
+            length = pipeline.measure_length(steps, self._timeout)
+        elif self._mode == "train":
+            length = pipeline.measure_length(PROBE_BATCHES, PROBE_SECONDS)
+        else:
+            return
+        yield from self._check_length(pipeline, length, steps)
 
-    def _batch_size_problems(self, pipeline: Pipeline, first: Shapes, is_last: bool) -> Iterable[Problem]:
+    def _check_batch_follows_params(self, pipeline: Pipeline, first: Shapes) -> list[Problem]:
         """A pipeline for twice the batch size tells a size that follows params from one that only equals it."""
-        found = _static_shapes(pipeline)
-        is_static = all(None not in shape[:1] for shape in found.values())
-        if not is_static and is_last:
+        shapes = _static_shapes(pipeline)
+        has_static_rows = all(None not in shape[:1] for shape in shapes.values())
+        if not has_static_rows and pipeline.has_ended:
             return []  # A lone, short batch looks the same for any size.
-        with contextlib.suppress(Exception), self._pipeline(2 * self._batch_size) as other:
-            other.build()
-            if is_static:
-                return list(batch_rules.batch_sizes(self._batch_size, found, _static_shapes(other)))
-            rows = [{name: shape[:1] for name, shape in batch.items()} for batch in (first, other.pull() or {})]
-            return list(batch_rules.batch_sizes(self._batch_size, *rows))
+        with contextlib.suppress(Exception), self._new_pipeline(2 * self._batch_size) as doubled:
+            doubled.build()
+            if has_static_rows:
+                doubled_shapes = _static_shapes(doubled)
+            else:
+                shapes = _first_axes(first)
+                doubled_shapes = _first_axes(doubled.pull() or {})
+            return list(batch_rules.check_batch_follows_params(self._batch_size, shapes, doubled_shapes))
         rule = "the pipeline failed for twice this size, so it is unknown whether it follows params"
         return [warning("not-checked", "batch_size", self._batch_size, rule, 'Batch by params["batch_size"].')]
 
-    def _examples_beyond(self, batches: int) -> int:
-        """Count the examples, in batches of 1."""
+    def _count_dropped_examples(self, batches: int) -> int:
+        """The examples are counted with a pipeline for batches of 1."""
         used = batches * self._batch_size
-        with contextlib.suppress(Exception), self._pipeline(1) as singles:
+        limit = used + self._batch_size
+        with contextlib.suppress(Exception), self._new_pipeline(batch_size=1) as singles:
             singles.build()
-            if singles.pull() is not None:
-                length = singles.length(used + self._batch_size, self._timeout)
-                if length.is_exact and used < length.batches < used + self._batch_size:
-                    return int(length.batches) - used
+            if singles.pull() is None:
+                return 0
+            examples = singles.measure_length(limit, self._timeout)
+            if examples.is_exact and used < examples.batches < limit:
+                return int(examples.batches) - used
         return 0
 
-    def _pipeline(self, batch_size: int) -> Pipeline:
+    def _new_pipeline(self, batch_size: int) -> Pipeline:
+        mode_key = "infer" if self._mode == "predict" else self._mode
+
         def make_input() -> Any:
             offered = {
-                "params": filled_in(self._params, batch_size=batch_size),
-                "mode": "infer" if self._mode == "predict" else self._mode,
+                "params": tpu_estimator_params(self._params, batch_size=batch_size),
+                "mode": mode_key,
                 "config": None,
-                "input_context": self._tf.distribute.InputContext(),
+                "input_context": tensorflow().distribute.InputContext(),
             }
-            return self._source(**{name: value for name, value in offered.items() if name in self._names})
+            taken = {name: value for name, value in offered.items() if name in self._argument_names}
+            return self._source(**taken)
 
         return GraphPipeline(make_input, self._timeout)
 
 
-def filled_in(params: Any, **added: Any) -> Any:
-    """A copy of `params` with what TPUEstimator adds."""
-    if params is None or isinstance(params, Mapping):
-        return {"context": OneHostContext(), **copy.deepcopy(dict(params or {})), **added}
-    params = copy.deepcopy(params)
-    for name, value in {"context": OneHostContext(), **added}.items():
-        setattr(params, name, value)
-    return params
+def _static_shapes(pipeline: Pipeline) -> PartialShapes:
+    shapes: dict[str, list[int | None]] = {}
+    for name, spec in pipeline.specs.items():
+        shapes[name] = [None] if spec.shape is None else spec.shape
+    return shapes
 
 
-def _static_shapes(pipeline: Pipeline) -> Shapes:
-    return {name: [None] if t.shape.ndims is None else t.shape.as_list() for name, t in pipeline.tensors.items()}
+def _first_axes(shapes: Shapes) -> PartialShapes:
+    return {name: shape[:1] for name, shape in shapes.items()}

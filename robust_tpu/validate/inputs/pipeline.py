@@ -1,236 +1,170 @@
-"""An input pipeline run on the CPU, in a graph or eagerly, where no call can block forever."""
+"""An input pipeline as the checks see it: built and read on the CPU, where no call can block forever."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
-import math
 import sys
 import time
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, TypeVar
+from typing import Any, Callable, Dict, Iterator, List, Mapping, NamedTuple, Sequence, TypeVar
 
 from ...base.blocking import call_with_deadline
 from ...base.deadline import Deadline
 from ...base.extras import tensorflow
-from ...errors import StallError
-from .. import tf_internals
-from . import graphs
+from ...errors import Problem, StallError
+from .graphs import ShuffleSeeds
 
 T = TypeVar("T")
+Shapes = Dict[str, List[int]]  # Of one batch, by the names of its arrays.
+
 _CLOSE_SECONDS = 3.0
-_PARTS = ("features", "labels", "weights")
+_TUPLE_PARTS = ("features", "labels", "weights")
+
+
+class ArraySpec(NamedTuple):
+    """What is known of one array of every batch."""
+
+    shape: list[int | None] | None  # None if even the rank is unknown.
+    dtype: str
 
 
 class Length(NamedTuple):
     batches: float  # It may be infinite.
-    is_exact: bool  # Otherwise there are at least so many.
+    is_exact: bool  # Otherwise there are at least so many batches.
 
 
 class Pipeline(abc.ABC):
-    """Call `build`, then `pull`. Each may raise StallError, or whatever the user's code raises."""
+    """Call `build`, then `pull`. Each may raise a StallError, or whatever the user's code raises."""
 
-    is_tensorflow = True
+    sharding_fix: str  # How to give each host its own part of this kind of input.
 
     def __init__(self, make_input: Callable[[], Any], timeout: float) -> None:
         self._make_input = make_input
         self._timeout = timeout
-        self.element: Any = None  # One batch or its specs, in the structure that the user gave it.
-        self.tensors: dict[str, Any] = {}  # Its dense tensors, by name.
-        self.first: dict[str, Any] = {}  # Their values in the first batch.
-        self.is_dataset = self.has_ended = False
+        self.is_dataset = False  # The input is a dataset of the kind that this class reads.
+        self.element: Any = None  # The input itself, or for a tf.data.Dataset the structure of one batch.
+        self.specs: dict[str, ArraySpec] = {}  # Of a batch's dense arrays, by name.
+        self.first_batch: dict[str, Any] = {}
         self.pulled = 0
+        self.has_ended = False
 
     def __enter__(self) -> Pipeline:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(StallError):  # Closing cancels a spinning pipeline, but not blocked Python.
+        with contextlib.suppress(StallError):  # Closing cancels a spinning pipeline, but not blocked Python code.
             call_with_deadline(self._close, _CLOSE_SECONDS, phase="closing the input")
 
+    # Reading.
+
     def build(self) -> None:
-        self._call(self._build)
+        self._call_with_deadline(self._build)
 
-    def leaves(self) -> dict[str, Any]:
-        return named_leaves(self.element)
-
-    def pull(self) -> dict[str, list[int]] | None:
-        """The shapes of the tensors of the next batch, or None at the end of the input."""
-        values = self._call(self._pull)
-        if values is None:
+    def pull(self) -> Shapes | None:
+        """Read the next batch, and return its shapes. None at the end of the input."""
+        batch = self._call_with_deadline(self._next_batch)
+        if batch is None:
             self.has_ended = True
             return None
-        self.first = self.first or values
+        if not self.first_batch:
+            self.first_batch = batch
         self.pulled += 1
-        return {name: list(getattr(value, "shape", ())) for name, value in values.items()}
+        return {name: list(getattr(array, "shape", ())) for name, array in batch.items()}
 
-    def length(self, limit: float, seconds: float) -> Length:
-        """If the input does not know it, the batches are counted, up to `limit` and for at most `seconds`."""
-        count = self._call(self._cardinality) if self.is_dataset and not self.has_ended else None
-        if count is not None:
-            return Length(count, True)
-        self.read_on(limit, seconds)
-        return Length(self.pulled, self.has_ended)
-
-    def read_on(self, limit: float, seconds: float) -> None:
+    def pull_up_to(self, limit: float, seconds: float) -> None:
+        """Read until `limit` batches have been read in all, the input ends, or the time is up."""
         deadline = Deadline(seconds, time.monotonic)
-        while not (self.has_ended or self.pulled >= limit or deadline.expired):
+        while self.pulled < limit and not self.has_ended and not deadline.expired:
             self.pull()
 
-    @abc.abstractmethod
-    def definition(self) -> Any:
-        """A GraphDef of the pipeline, which is empty if there can be none."""
+    def measure_length(self, limit: float, seconds: float) -> Length:
+        """If the input does not know its length, its batches are counted, up to `limit` and for at most `seconds`."""
+        if self.is_dataset and not self.has_ended:
+            cardinality = self._call_with_deadline(self._cardinality)
+            if cardinality is not None:
+                return Length(cardinality, is_exact=True)
+        self.pull_up_to(limit, seconds)
+        return Length(self.pulled, is_exact=self.has_ended)
 
-    def _call(self, function: Callable[[], T]) -> T:
+    def _call_with_deadline(self, function: Callable[[], T]) -> T:
         return call_with_deadline(function, self._timeout, phase="input check")
 
     @abc.abstractmethod
-    def _build(self) -> None: ...
+    def _build(self) -> None:
+        """Call `make_input`, and set `is_dataset` and `element`."""
 
     @abc.abstractmethod
-    def _pull(self) -> dict[str, Any] | None: ...
+    def _next_batch(self) -> dict[str, Any] | None:
+        """The next batch's arrays by name, or None at the end of the input."""
 
     @abc.abstractmethod
-    def _cardinality(self) -> float | None: ...
-
-    @abc.abstractmethod
-    def _close(self) -> None: ...
-
-
-class _TfPipeline(Pipeline):
-    def __init__(self, make_input: Callable[[], Any], timeout: float) -> None:
-        super().__init__(make_input, timeout)
-        self._tf = tensorflow().compat.v1
-
-    def _pull(self) -> dict[str, Any] | None:
-        with contextlib.suppress(self._tf.errors.OutOfRangeError):
-            return self._next_batch()
-        return None
-
     def _cardinality(self) -> float | None:
-        count = int(self._tf_cardinality())
-        if count == self._tf.data.experimental.INFINITE_CARDINALITY:
-            return math.inf
-        return count if count >= 0 else None
+        """The number of batches, if the input knows it."""
 
     @abc.abstractmethod
-    def _next_batch(self) -> dict[str, Any]: ...
-
-    @abc.abstractmethod
-    def _tf_cardinality(self) -> Any: ...
-
-
-class GraphPipeline(_TfPipeline):
-    """In a new graph with a global step, unless the input already belongs to `graph`."""
-
-    def __init__(self, make_input: Callable[[], Any], timeout: float, graph: Any = None) -> None:
-        super().__init__(make_input, timeout)
-        self._graph, self._is_new = graph or self._tf.Graph(), graph is None
-        self._session: Any = None
-        self._initializers: list[Any] = []
-
-    def definition(self) -> Any:
-        whole = self._graph.as_graph_def()
-        return whole if self._is_new or not self.is_dataset else graphs.leading_to(whole, self._count.op.name)
-
-    def _build(self) -> None:
-        tf = self._tf
-        with self._graph.as_default(), tf.device("/device:CPU:0"):
-            if self._is_new:
-                tf.train.create_global_step()
-            self.element = self._make_input()
-            self.is_dataset = is_dataset(self.element)
-            if self.is_dataset:
-                self._count = tf.data.experimental.cardinality(self.element)
-                iterator = tf.data.make_initializable_iterator(self.element)
-                self._initializers = [iterator.initializer]
-                self.element = iterator.get_next()
-            variables = [tf.global_variables_initializer(), tf.local_variables_initializer()]
-            self._initializers[:0] = [variables, tf.tables_initializer()]
-            self.tensors = {name: leaf for name, leaf in self.leaves().items() if isinstance(leaf, tf.Tensor)}
-
-    def _next_batch(self) -> dict[str, Any]:
-        if self._session is None:
-            self._start()
-        return self._session.run(self.tensors)
-
-    def _tf_cardinality(self) -> Any:
-        return self._session.run(self._count)
-
     def _close(self) -> None:
-        if self._session is not None:
-            self._session.close()
+        """Release whatever reads the input."""
 
-    def _start(self) -> None:
-        tf = self._tf
-        # With threads of its own, a pipeline that never returns takes none from the user's later sessions.
-        config = tf.ConfigProto(device_count={"GPU": 0, "TPU": 0}, use_per_session_threads=True)
-        config.allow_soft_placement = True
-        self._session = tf.Session(graph=self._graph, config=config)
-        for initializer in self._initializers:
-            self._session.run(initializer)
-        if self._graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
-            with self._graph.as_default():
-                tf.train.start_queue_runners(self._session, tf.train.Coordinator())
+    # What a TensorFlow pipeline shows without being read. These defaults are for an input that shows nothing.
 
+    def has_no_dense_array(self) -> bool:
+        """Whether it is already known that batches hold nothing that could be read."""
+        return False
 
-class EagerPipeline(_TfPipeline):
-    def __init__(self, make_input: Callable[[], Any], timeout: float) -> None:
-        super().__init__(make_input, timeout)
-        self._calls = tf_internals.cancellation_manager()
-        self._next: Callable[..., Any] | None = None
-        self._definition: Any = None
+    def non_dense_parts(self) -> dict[str, Any]:
+        """By name, the parts of a batch that are not dense tensors."""
+        return {}
 
-    def definition(self) -> Any:
-        if self._definition is None:
-            self._definition = self._tf.GraphDef()
-            if self.is_dataset:  # One that holds gigabytes, or reads a variable, cannot be serialized.
-                with contextlib.suppress(self._tf.errors.OpError, StallError):
-                    self._definition.ParseFromString(self._call(lambda: tf_internals.serialized(self._dataset)))
-        return self._definition
+    def may_have_short_batch(self, name: str) -> bool:
+        """Whether the array with this name may have fewer rows in the last batch."""
+        return True
 
-    def _build(self) -> None:
-        with self._tf.device("/device:CPU:0"):
-            self.element = self._dataset = self._make_input()
-        self.is_dataset = is_dataset(self._dataset)
-        if self.is_dataset:
-            self.element = self._dataset.element_spec
-            self.tensors = {name: leaf for name, leaf in self.leaves().items() if isinstance(leaf, self._tf.TensorSpec)}
+    def python_calls(self) -> list[str] | None:
+        """The ways in which the pipeline's graph calls Python. None if it has a graph that cannot be searched."""
+        return []
 
-    def _next_batch(self) -> dict[str, Any]:
-        with self._tf.device("/device:CPU:0"):
-            if self._next is None:  # Unlike `next`, a function can be cancelled.
-                self._iterator = iter(self._dataset)
-                function = self._tf.function(self._dense_batch, autograph=False).get_concrete_function(self._iterator)
-                self._next = self._calls.get_cancelable_function(function)
-            batch = self._next(*tf_internals.as_arguments(self._iterator))
-            return {name: tensor.numpy() for name, tensor in batch.items()}
+    def must_end(self) -> bool:
+        """Whether the pipeline has nothing that could go on forever."""
+        return False
 
-    def _dense_batch(self, iterator: Any) -> dict[str, Any]:
-        """A captured iterator would outlive `_close`, and destroying it later can block any thread for a minute."""
-        return {name: leaf for name, leaf in named_leaves(iterator.get_next()).items() if name in self.tensors}
+    def may_shuffle_without_sharding(self) -> bool:
+        return True
 
-    def _tf_cardinality(self) -> Any:
-        return self._tf.data.experimental.cardinality(self._dataset)
+    def seeds_before_shard(self) -> list[ShuffleSeeds]:
+        """The seeds of each shuffle whose result is then sharded."""
+        return []
 
-    def _close(self) -> None:
-        self._calls.start_cancel()
-        self._next = self._iterator = None
+    def find_root_cause(self, failure: Exception, paths: Sequence[str]) -> list[Problem]:
+        """What the pipeline's files show about its failure. `paths` are the files that the user has named, if any."""
+        return []
+
+    def find_empty_files(self) -> list[Problem]:
+        return []
 
 
-def is_dataset(value: Any) -> bool:
-    return sys.modules.get("tensorflow") is not None and isinstance(value, tensorflow().compat.v2.data.Dataset)
+def is_tf_dataset(value: Any) -> bool:
+    """This does not import TensorFlow: if the program has not, it has no such dataset."""
+    if sys.modules.get("tensorflow") is None:
+        return False
+    return isinstance(value, tensorflow().compat.v2.data.Dataset)
 
 
-def named_leaves(element: Any) -> dict[str, Any]:
+def named_leaves(batch: Any) -> dict[str, Any]:
     """The parts of a batch, by names such as "features['ids']"."""
-    has_parts = isinstance(element, tuple) and 2 <= len(element) <= len(_PARTS)
-    parts = zip(_PARTS, element if has_parts else [element])
-    return {name: leaf for root, part in parts for name, leaf in _named(root, part)}
+    has_labels = isinstance(batch, tuple) and 2 <= len(batch) <= len(_TUPLE_PARTS)
+    parts = batch if has_labels else [batch]
+    leaves: dict[str, Any] = {}
+    for name, part in zip(_TUPLE_PARTS, parts):
+        leaves.update(_leaves_under(name, part))
+    return leaves
 
 
-def _named(name: str, nest: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(nest, (Mapping, list, tuple)):
-        for key, child in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
-            yield from _named(f"{name}[{key!r}]", child)
+def _leaves_under(name: str, nest: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(nest, Mapping):
+        for key, child in nest.items():
+            yield from _leaves_under(f"{name}[{key!r}]", child)
+    elif isinstance(nest, (list, tuple)):
+        for index, child in enumerate(nest):
+            yield from _leaves_under(f"{name}[{index}]", child)
     elif nest is not None and type(nest).__name__ != "NoneTensorSpec":
         yield name, nest

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, NamedTuple
 
 from ...base import arguments, error_texts, scopes
 from ...base.blocking import call_with_deadline
 from ...errors import ConfigError, StallError
 from ...units import format_seconds
 from .. import hardware, tf_internals
-from ..problems import conclude, error, silenced_codes
-from . import advice, estimator_steps, jax_steps, keras_steps, tf_steps
+from ..problems import conclude_with_cause, error, silenced_codes
+from . import estimator_steps, explanations, jax_steps, keras_steps, tf_steps
 from .findings import CannotJudge, Findings, StepReport
 
-_Judge = Callable[[Any, Any, Findings], None]
 _FAULTS_OF_THE_MACHINE = (OSError, ImportError, MemoryError)
 
 
@@ -55,82 +54,90 @@ def check_step(
         >>> robust_tpu.check_step(step, tf.TensorSpec([4096, 512]), tpu_type="v3-8").min_bytes
         2097152
     """
-    silenced, seconds = silenced_codes(ignore), arguments.seconds("timeout", timeout)
-    judge, needs_tensorflow = _kind(step)
-    system = _system(tpu_type)
-    findings = Findings(_name(step), system, system.devices * arguments.integer("num_slices", num_slices))
-    findings.problems += hardware.type_problems(tpu_type, tensorflow=needs_tensorflow)
-    failure = _attempt(lambda: judge(step, batch, findings), findings, seconds)
-    try:
-        return StepReport(conclude([*findings.problems, *findings.memory_problems()], silenced), findings)
-    except ConfigError as refusal:
-        raise refusal from failure
+    silenced = silenced_codes(ignore)
+    seconds = arguments.seconds("timeout", timeout)
+    kind = _kind_of(step)
+    system = hardware.likeliest_system(tpu_type)
+    if system is None:
+        arguments.refuse("tpu_type", tpu_type, "not a TPU type that this library knows", hardware.SPELLING_FIX)
+    devices = system.devices * arguments.integer("num_slices", num_slices)
+
+    findings = Findings(_name_of(step), system, devices)
+    findings.problems += hardware.type_problems(tpu_type, tensorflow=kind.needs_tensorflow)
+    failure = _run_check(lambda: kind.check(step, batch, findings), findings, seconds)
+    warnings = conclude_with_cause([*findings.problems, *findings.memory_problems()], silenced, failure)
+    return StepReport(warnings, findings)
 
 
-def _system(tpu_type: str) -> hardware.System:
-    """Of a type's readings, the likeliest has the fewest devices and the most memory on each."""
-    systems = hardware.systems(tpu_type)
-    if not systems:
-        arguments.refuse("tpu_type", tpu_type, "not a TPU type that this library knows", hardware.SPELLING)
-    return systems[0]
+class _StepKind(NamedTuple):
+    check: Callable[[Any, Any, Findings], None]  # It takes the step and the batch, and adds to the findings.
+    needs_tensorflow: bool  # On the TPU.
 
 
-def _kind(step: Any) -> tuple[_Judge, bool]:
-    """The function that judges the step, and whether the step needs TensorFlow on the TPU."""
+def _kind_of(step: Any) -> _StepKind:
     if tf_internals.is_tpu_estimator(step):
-        return estimator_steps.judge, True
-    if any(_is_instance(step, package, "Model") for package in ("keras", "tf_keras")):
-        return keras_steps.judge, keras_steps.backend(step) == "tensorflow"
-    if hasattr(_unbound(step), "get_concrete_function"):
-        return tf_steps.judge_function, True
+        return _StepKind(estimator_steps.check_estimator, needs_tensorflow=True)
+    if _is_instance(step, "keras", "Model") or _is_instance(step, "tf_keras", "Model"):
+        return _StepKind(keras_steps.check_model, needs_tensorflow=keras_steps.backend_of(step) == "tensorflow")
+    if hasattr(_without_partials(step), "get_concrete_function"):
+        return _StepKind(tf_steps.check_function, needs_tensorflow=True)
     if not callable(step) or "jax" not in sys.modules or _is_instance(step, "torch.nn", "Module"):
         fix = "Pass a TPUEstimator, a compiled Keras model, a tf.function or a JAX function."
-        arguments.refuse("step", _name(step), "not a kind of step that can be checked", fix)
-    return jax_steps.judge_function, False
+        arguments.refuse("step", _name_of(step), "not a kind of step that can be checked", fix)
+    return _StepKind(jax_steps.check_function, needs_tensorflow=False)
 
 
-def _attempt(judge: Callable[[], None], findings: Findings, seconds: float) -> Exception | None:
-    """Call `judge` under the deadline, and record why it ended early if it did. Return what the step raised."""
+def _run_check(check: Callable[[], None], findings: Findings, seconds: float) -> Exception | None:
+    """Call `check` under the deadline, and record why it ended early if it did. Returns what the step raised."""
     try:
-        call_with_deadline(scopes.carry(judge), seconds, phase="step check")
+        call_with_deadline(scopes.carry(check), seconds, phase="step check")
     except StallError:
-        findings.skip(f"the check did not finish within {format_seconds(seconds)}", "Raise timeout.")
-    except CannotJudge as reason:
-        findings.skip(f"it cannot be judged: {reason.args[0]}", reason.args[1])
+        findings.add_not_checked(f"the check did not finish within {format_seconds(seconds)}", "Raise timeout.")
+    except CannotJudge as obstacle:
+        findings.add_not_checked(f"it cannot be judged: {obstacle.reason}", obstacle.fix)
     except ConfigError as refusal:
         if refusal.problems[0].code == "bad-argument":
             raise
         findings.problems += refusal.problems
     except Exception as failure:
-        _explain(failure, findings)
+        _record_failure(failure, findings)
         return failure
     return None
 
 
-def _explain(failure: Exception, findings: Findings) -> None:
-    summary, place = advice.summary(failure), advice.place_of_failure(failure)
-    needs_more = isinstance(failure, _FAULTS_OF_THE_MACHINE) or _is_instance(failure, "tensorflow.errors", "OpError")
-    if findings.is_traced or needs_more or error_texts.NEEDS_DEVICES.search(str(failure)):
-        reason = f"it cannot be judged, as it needs something that this check lacks{place}: {summary}"
-        findings.skip(reason, "Check it where its files and devices are, or leave that part out.")
+def _record_failure(failure: Exception, findings: Findings) -> None:
+    summary = explanations.summary_of_failure(failure)
+    where = explanations.location_of_failure(failure)
+    if findings.is_traced or _is_due_to_environment(failure):
+        rule = f"it cannot be judged, as it needs something that this check lacks{where}: {summary}"
+        findings.add_not_checked(rule, "Check it where its files and devices are, or leave that part out.")
     elif jax_steps.needs_concrete_value(failure):
-        rule = f"a shape or a branch depends on the data{place}"
-        findings.problems.append(
-            error("dynamic-shape", "step", findings.name, f"{rule}: {summary}", advice.STATIC_SHAPES)
-        )
+        rule = f"a shape or a branch depends on the data{where}: {summary}"
+        findings.problems.append(error("dynamic-shape", "step", findings.name, rule, explanations.STATIC_SHAPES_FIX))
     else:
-        rule = f"it fails for this batch{place}: {summary}"
+        rule = f"it fails for this batch{where}: {summary}"
         findings.problems.append(error("step-failed", "step", findings.name, rule, findings.fix_of_failure))
 
 
-def _is_instance(value: Any, package: str, name: str) -> bool:
-    """It imports nothing: an instance shows that its package is loaded."""
-    return isinstance(value, getattr(sys.modules.get(package), name, ()))
+def _is_due_to_environment(failure: Exception) -> bool:
+    """Whether the step may well work where its files, packages and devices are."""
+    if isinstance(failure, _FAULTS_OF_THE_MACHINE) or _is_instance(failure, "tensorflow.errors", "OpError"):
+        return True
+    return error_texts.NEEDS_DEVICES.search(str(failure)) is not None
 
 
-def _unbound(step: Any) -> Any:
-    return _unbound(step.func) if isinstance(step, functools.partial) else step
+def _is_instance(value: Any, module: str, class_name: str) -> bool:
+    """This imports nothing: if the module is not loaded, there is no instance of its class."""
+    cls = getattr(sys.modules.get(module), class_name, None)
+    return cls is not None and isinstance(value, cls)
 
 
-def _name(step: Any) -> str:
-    return getattr(_unbound(step), "__name__", type(_unbound(step)).__name__)
+def _without_partials(step: Any) -> Any:
+    while isinstance(step, functools.partial):
+        step = step.func
+    return step
+
+
+def _name_of(step: Any) -> str:
+    function = _without_partials(step)
+    return getattr(function, "__name__", type(function).__name__)

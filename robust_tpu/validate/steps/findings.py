@@ -17,29 +17,34 @@ _NEVER_CHECKED = (
 
 
 class CannotJudge(Exception):
-    """The step may well be valid, but this check cannot go on. The arguments are the reason and what to do."""
+    """The step may well be valid, but this check cannot go on."""
+
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason, fix)
+        self.reason = reason
+        self.fix = fix
 
 
 @dataclass
 class Findings:
-    """It is filled in as the check goes, so a check that ends early keeps what it found."""
+    """What a check has learned so far. A check that ends early keeps what it has found."""
 
     name: str  # Of the step.
     system: System
     devices: int  # In all slices.
     problems: list[Problem] = field(default_factory=list)
     state_bytes: int | None = None  # On one device. None until it is counted.
-    input_bytes: int = 0
+    input_bytes: int = 0  # On one device.
     is_traced: bool = False  # After that, an exception is no longer the step's fault.
     is_lowered: bool = False
-    fix_of_failure: str = "Correct the step, or the batch."
+    fix_of_failure: str = "Correct the step, or the batch."  # For an exception from the step's own code.
 
     @property
     def exceeds_memory(self) -> bool:
         return (self.state_bytes or 0) + self.input_bytes > self.system.device_memory
 
-    def skip(self, reason: str, fix: str) -> None:
-        self.problems.append(warning("not-checked", "step", self.name, reason, fix))
+    def add_not_checked(self, rule: str, fix: str) -> None:
+        self.problems.append(warning("not-checked", "step", self.name, rule, fix))
 
     def memory_problems(self) -> Iterator[Problem]:
         if not self.exceeds_memory:
@@ -69,18 +74,21 @@ class StepReport(List[Problem]):
     @property
     def min_bytes(self) -> int | None:
         """A lower bound for the memory that each device needs, or None if it is not known."""
-        state = self._findings.state_bytes
-        return None if state is None else state + self._findings.input_bytes
+        if self._findings.state_bytes is None:
+            return None
+        return self._findings.state_bytes + self._findings.input_bytes
 
     def __repr__(self) -> str:
-        found = self._findings
+        findings = self._findings
+        lowering = "lowered for XLA" if findings.is_lowered else "not checked in full"
+        memory = "not checked" if self.min_bytes is None else findings.memory_figures()
         lines = [
-            f"{found.name} on a {found.system.name}",
-            f"Ops, dtypes and shapes: {'lowered for XLA' if found.is_lowered else 'not checked in full'}.",
-            f"Memory: {'not checked' if self.min_bytes is None else found.memory_figures()}.",
+            f"{findings.name} on a {findings.system.name}",
+            f"Ops, dtypes and shapes: {lowering}.",
+            f"Memory: {memory}.",
             f"Not checked: {_NEVER_CHECKED}.",
-            *(f"warning: {problem}" for problem in self),
         ]
+        lines += [f"warning: {problem}" for problem in self]
         return "\n  ".join(lines)
 
 
