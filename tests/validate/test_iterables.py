@@ -121,3 +121,23 @@ if __name__ == "__main__":
 """)
     result = python(script)
     assert result.returncode == 0, result.stderr
+
+
+FAILS_WITHOUT_TENSORFLOW = """
+import sys
+import robust_tpu
+
+def failing():
+    yield from {}["image"]
+
+sys.modules["tensorflow"] = None  # Importing it now fails, as if it were not installed.
+try:
+    robust_tpu.check_dataset(failing, global_batch_size=8)
+except robust_tpu.ConfigError as error:
+    print(error.problems[0].code, repr(error.__cause__))
+"""
+
+
+def test_the_failure_of_an_iterable_is_named_without_tensorflow():
+    result = python("-c", FAILS_WITHOUT_TENSORFLOW)
+    assert result.stdout == "input-failed KeyError('image')\n", result.stderr

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 from ...base.blocking import call_with_deadline
@@ -65,7 +66,7 @@ def find(failure: BaseException, graph: Any, paths: Sequence[str], advance: Adva
         return _unmatched_patterns(graph) or [_no_files(message)]
     if isinstance(failure, (errors.NotFoundError, FileNotFoundError)) or _EMPTY_FILE_LIST.search(message):
         return [_no_files(message)]
-    if isinstance(failure, errors.DataLossError):
+    if _is_data_loss(failure):
         return _find_corrupt_file(paths or files_in(graph), advance)
     if _PARSE_ERRORS.search(message):
         return _find_parse_mismatches(graph, paths or files_in(graph), advance)
@@ -75,7 +76,7 @@ def find(failure: BaseException, graph: Any, paths: Sequence[str], advance: Adva
 def from_message(failure: BaseException) -> Problem:
     """The error's own message as a problem, for when the files explain nothing."""
     message = _message_of(failure)
-    if isinstance(failure, tensorflow().errors.DataLossError):
+    if _is_data_loss(failure):
         fix = "Check compression_type, and pass files=PATTERN and scan=True to find the file."
         return error("corrupt-record", "input_fn", message, "a record cannot be read", fix)
     if _PARSE_ERRORS.search(message):
@@ -96,6 +97,13 @@ def files_in(graph: Any) -> list[str]:
         if "/" in text or "." in text:
             paths.update(files.find(text))
     return sorted(path for path in paths if not tensorflow().io.gfile.isdir(path))
+
+
+def _is_data_loss(failure: BaseException) -> bool:
+    """This does not import TensorFlow, since a pipeline that is an iterable may run without it."""
+    if sys.modules.get("tensorflow") is None:
+        return False
+    return isinstance(failure, tensorflow().errors.DataLossError)
 
 
 def _message_of(failure: BaseException) -> str:
