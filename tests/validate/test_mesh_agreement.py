@@ -32,16 +32,19 @@ def lowers(mtf, chips, topology, model_parallelism, layout, batch_size, sequence
 
 
 def test_a_seeded_grid_agrees_in_both_directions(mtf):
-    rng, accepted = random.Random(0), 0
+    rng = random.Random(0)
+    batch_sizes = [
+        *itertools.product(["sequences_per_batch", "sequences_per_replica"], [4, 12, 64]),
+        *itertools.product(["tokens_per_batch", "tokens_per_replica"], [1000, 2048, 65536]),
+    ]
+    accepted = 0
     for _ in range(2000):
         tpu_type, chips = rng.choice([("v3-8", (2, 2)), ("v2-32", (4, 4))])
-        sequences = [(method, n) for method in ("sequences_per_batch", "sequences_per_replica") for n in (4, 12, 64)]
-        tokens = [(method, n) for method in ("tokens_per_batch", "tokens_per_replica") for n in (1000, 2048, 65536)]
         options = {
             "topology": rng.choice([tpu_type] * 4 + ["{}x{}".format(*chips)] * 4 + ["2x4", "v3-128", "2X2"]),
             "model_parallelism": rng.choice([1, 1, 1, 2, 2, 4, 8, 0, 3, 32]),
             "layout": rng.choice(LAYOUTS),
-            "batch_size": rng.choice(sequences + tokens),
+            "batch_size": rng.choice(batch_sizes),
             "sequence_length": {"inputs": 512, "targets": 128},
             "dimensions": {"heads": rng.choice([6, 12, 32]), "d_ff": rng.choice([3072, 100])},
         }

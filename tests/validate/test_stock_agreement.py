@@ -54,8 +54,10 @@ def stock_error(subject, mode, steps):
     try:
         if mode == "predict":
             next(subject.predict(input_fn))
+        elif mode == "train":
+            subject.train(input_fn, steps=steps)
         else:
-            (subject.train if mode == "train" else subject.evaluate)(input_fn, steps=steps)
+            subject.evaluate(input_fn, steps=steps)
     except ModelReached:
         return None
     except (ValueError, TypeError, RuntimeError, IndexError) as error:
@@ -64,7 +66,9 @@ def stock_error(subject, mode, steps):
 
 
 def test_a_seeded_grid_agrees_in_both_directions(tmp_path):
-    rng, seen, disagreements = random.Random(0), collections.Counter(), []
+    rng = random.Random(0)
+    seen = collections.Counter()
+    disagreements = []
     for _ in range(CONFIGS):
         tpu_type, mode, steps, options = draw(rng)
         subject = estimator(model_dir=str(tmp_path), **options)

@@ -22,6 +22,9 @@ def test_the_private_names_of_a_monitored_session(tmp_path):
             (saver,) = tf_internals.checkpoint_hooks(session._hooks)
             assert saver._checkpoint_dir == str(tmp_path)
             assert callable(saver._save)
+            assert callable(saver._get_saver)
+            assert tf_internals.global_step_of(saver) is not None
+            assert tf_internals.last_scheduled_step(saver) == 0
 
 
 @pytest.mark.stacks("estimator", "legacy")

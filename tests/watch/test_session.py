@@ -199,9 +199,19 @@ def test_a_slow_steady_run_says_so_with_its_wait_for_input(tmp_path, caplog, sta
         jobs.train_in_session(slow_input if starved else slow_model, [watcher], steps=7, checkpoint_dir=str(tmp_path))
     assert "slow, not stuck" in caplog.text
     assert "of the time waiting for input" in caplog.text
-    events = [event for path in glob.glob(f"{tmp_path}/events*") for event in tf.train.summary_iterator(path)]
-    shares = [v.simple_value for e in events for v in e.summary.value if v.tag == "robust_tpu/input_wait_share"]
-    assert shares[-1] > 0.7 if starved else shares[-1] < 0.3
+    last_share = scalars(tmp_path, "robust_tpu/input_wait_share")[-1]
+    if starved:
+        assert last_share > 0.7
+    else:
+        assert last_share < 0.3
+
+
+def scalars(model_dir, tag):
+    values = []
+    for path in glob.glob(f"{model_dir}/events*"):
+        for event in tf.train.summary_iterator(path):
+            values += [value.simple_value for value in event.summary.value if value.tag == tag]
+    return values
 
 
 @pytest.mark.parametrize("device", ["GPU", "tpu"])
