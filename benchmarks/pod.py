@@ -14,7 +14,7 @@ import sys
 import time
 
 from robust_tpu.supervise.hosts import Host
-from robust_tpu.supervise.pod import actions
+from robust_tpu.supervise.pod import operations
 from robust_tpu.supervise.pod.driver import PodPeers
 from robust_tpu.supervise.settings import RunSettings
 from robust_tpu.watch.options import Options
@@ -37,12 +37,12 @@ def simulate(model_dir, host, stalled, started):
         peers.update_status(outcome="stalled", exit_code=75, stall_code=code, bystander=host.number != 1)
 
     def perform(action):
-        if isinstance(action, actions.Decide):
+        if isinstance(action, operations.Decide):
             return dataclasses.replace(action.verdict, reason="once is enough")
-        return train() if isinstance(action, actions.Run) else peers.wait()
+        return train() if isinstance(action, operations.Run) else peers.wait()
 
     peers.arrive()
-    verdict = peers.live(perform)
+    verdict = peers.take_part(perform)
     named_at = time.time()
     peers.close()
     return verdict.cause(), named_at

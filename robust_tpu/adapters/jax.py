@@ -18,10 +18,10 @@ from ..errors import StallError
 from ..watch import requested
 from ..watch.diagnosis import Evidence, awaits_devices
 from ..watch.implicit import PROFILER, watchdog
-from ..watch.implicit.bytecode import named_in_statement
-from ..watch.implicit.call_sites import walk
-from ..watch.implicit.results import Function, Library, Results
-from ..watch.implicit.structure import Leaf
+from ..watch.implicit.bytecode import values_in_statement
+from ..watch.implicit.loss_search import Function, Library, Results
+from ..watch.implicit.result_tree import Leaf
+from ..watch.implicit.step_loops import walk
 
 _COMPILATION_EVENT = "/jax/core/compile/backend_compile_duration"
 _DEVICE_FIX = "Install jax[tpu] or jax[cuda], unset JAX_PLATFORMS, and look in JAX's log for why the backend failed."
@@ -33,7 +33,7 @@ def install(jax: ModuleType, _options: object) -> None:
     results = Results(Library(_is_container, _float_rank, _describe))
     _count_calls(results)
     Patches().wrap(jax.profiler.StepTraceAnnotation, "__init__", _report_annotated_step)
-    Patches().wrap(jax.distributed, "initialize", watchdog.armed_call)
+    Patches().wrap(jax.distributed, "initialize", watchdog.arm_and_call)
     jax.monitoring.register_event_duration_secs_listener(_on_duration_event)
     _watch_backend_start()
     _offer_results_of_slow_calls(results)
@@ -69,13 +69,13 @@ def _private_module(name: str) -> Any:
 def _count_calls(results: Results) -> None:
     def after_call(function: Any, args: Any, kwargs: Any, output: Any) -> None:
         """This runs after every call that takes JAX's fast path, so it does little."""
-        if watchdog.stacks_left > 0:
-            watchdog.loops.note_site(sys._getframe(1))
+        if watchdog.call_searches_left > 0:
+            watchdog.loops.note_jax_call_site(sys._getframe(1))
         watchdog.called()
         scalar = results.offer(function, args or kwargs, output)
         if scalar is not None:
             watchdog.in_flight.append(scalar)
-        if "require_device" in requested.unchecked and watchdog.loops.found:
+        if "require_device" in requested.unchecked and watchdog.loops.step_loops:
             check_device()
 
     def execute(stock: Callable[..., Any], *args: Any) -> Any:
@@ -349,9 +349,9 @@ def _is_blocked_in_call(evidence: Evidence) -> bool:
     if not frames:
         return False
     innermost, _line = frames[0]
-    if any(type(value).__name__ == "PjitFunction" for value in named_in_statement(innermost)):
+    if any(type(value).__name__ == "PjitFunction" for value in values_in_statement(innermost)):
         return True
-    if watchdog.loops.is_at_site(innermost):
+    if watchdog.loops.is_at_jax_call_site(innermost):
         return True
     stalled_stack = next(iter(evidence.stacks.values()), [])
     return awaits_devices(stalled_stack)

@@ -57,7 +57,7 @@ class _Training:
         self._report_step(self._optimizers.step_after(optimizer))
         loss, self._loss = self._loss, None
         if loss is not None and not watchdog.has_named_loss:
-            watchdog.saw_loss(loss, watchdog.step, "the tensor that backward() is called on", is_guess=True)
+            watchdog.check_loss(loss, watchdog.step, "the tensor that backward() is called on", is_guess=True)
 
     def _report_step(self, step: int | None) -> None:
         """The first step's number is held back until the second step.

@@ -80,7 +80,7 @@ class PhaseKind(Code):
     UNKNOWN = "unknown"
 
     @classmethod
-    def of(cls, phase: str) -> PhaseKind:
+    def from_name(cls, phase: str) -> PhaseKind:
         """Guess the kind from a phase's name, which may be the user's. The kind labels time, and sets no deadline."""
         for pattern, kind in _PHASE_NAMES:
             if pattern.search(phase):
@@ -264,7 +264,7 @@ def _decode_liveness(fields: dict[str, Any]) -> Liveness:
     liveness = from_fields(Liveness, fields)
     if liveness.phase is None:
         return liveness
-    kind = PhaseKind.known(liveness.phase_kind) or PhaseKind.of(liveness.phase)
+    kind = PhaseKind.known(liveness.phase_kind) or PhaseKind.from_name(liveness.phase)
     return liveness._replace(phase_kind=kind)
 
 

@@ -43,7 +43,7 @@ _ADAPTERS = {
     "orbax.checkpoint._src.checkpointers.checkpointer": "orbax:follow_saves",
     "orbax.checkpoint._src.checkpointers.async_checkpointer": "orbax:follow_async_saves",
     "torch": "torch:install",
-    "robust_tpu.data.batches": "datasets:install",
+    "robust_tpu.data.batches": "own_datasets:install",
     "mesh_tensorflow.transformer.utils": "t5.checks:check_runs",
     "t5.models.mtf_model": "t5.checks:check_models",
     "seqio.utils": "t5.datasets:prepare_visibly",
@@ -112,7 +112,7 @@ def guard_all(
     """
     arguments = dict(locals())
     defaulted = [name for name, value in arguments.items() if isinstance(value, _Default)]
-    install(Options.of(arguments), defaulted)
+    install(Options.pick_from(arguments), defaulted)
     is_status_written = bool(heartbeat.subscribers)  # By a supervisor, or since an earlier call.
     if model_dir is not None and not is_status_written:
         _publish_status(storage.absolute(model_dir))

@@ -6,7 +6,6 @@ supervisor then creates a release file. At that, the process interrupts the wait
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
 import signal
@@ -15,7 +14,7 @@ import threading
 import time
 from types import TracebackType
 
-from ..base import failures, heartbeat
+from ..base import failures, heartbeat, threads
 from ..base.messages import ErrorKind, Failure
 from ..base.patches import at_script_end
 from ..base.stacks import INTERRUPT_SIGNAL
@@ -62,7 +61,7 @@ class ScriptEnd:
         with contextlib.suppress(RuntimeError):  # The first releases of Python 3.12 start no thread this late.
             started = threading.Event()
             # Unlike a threading.Thread, an exit handler cannot join this one.
-            _thread.start_new_thread(self._exit_when_released, (started,))
+            threads.start_unlisted(self._exit_when_released, started)
             started.wait()  # Python 3.7 would let the thread begin in the middle of shutting down.
         signal.signal(INTERRUPT_SIGNAL, _stop_waiting)
 

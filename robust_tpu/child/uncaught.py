@@ -208,14 +208,14 @@ def _values_at_fault(error: BaseException, is_bad_data: bool) -> Iterator[object
     In the script's own frames, only those of the failing statement count, unless the error is bad data. Its other
     variables may name a checkpoint that it restored long ago.
     """
-    from ..watch.implicit.bytecode import named_in_statement
+    from ..watch.implicit.bytecode import values_in_statement
 
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in reversed(frames):
         if is_bad_data or is_library(frame.f_code.co_filename):
             yield from list(frame.f_locals.values())
         else:
-            yield from named_in_statement(frame)
+            yield from values_in_statement(frame)
 
 
 def _as_checkpoint_path(value: object, model_dir: str) -> str | None:

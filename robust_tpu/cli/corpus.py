@@ -19,7 +19,7 @@ from ..data.text.inventory import Inventory
 from ..data.text.local_corpus import LocalCorpus
 from ..data.text.subwords import loading
 from ..data.text.subwords.encoder import SubwordScanner
-from ..datafiles.files import File
+from ..datafiles.access import File
 from ..errors import ConfigError
 
 

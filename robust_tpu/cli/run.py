@@ -15,9 +15,9 @@ from ..base.output import log
 from ..errors import RobustTPUError
 from ..model_dir.attempts import Outcome
 from ..supervise import hosts
-from ..supervise.cloud import CloudTpu
+from ..supervise.cloud.tpu import CloudTpu
 from ..supervise.outcomes import Ending
-from ..supervise.pod.supervisor import PodSupervisor
+from ..supervise.pod.host_supervisor import PodSupervisor
 from ..supervise.settings import RunSettings
 from ..supervise.supervisor import Supervisor
 from ..validate import hardware, problems
@@ -138,7 +138,7 @@ def _checked_settings(args: argparse.Namespace) -> RunSettings:
     if command:
         _check_program("command", command[0])
     _check_durations(args)
-    options = Options.of({**vars(args), "model_dir": storage.absolute(args.model_dir)})
+    options = Options.pick_from({**vars(args), "model_dir": storage.absolute(args.model_dir)})
     if options.rollback_on_nan:
         options.stop_on_nan = True
     save_every = None if args.save_every == math.inf else args.save_every

@@ -12,7 +12,7 @@ from ..errors import RobustTPUError
 from ..status import page, summary, tables
 from ..status.summary import Json
 from ..status.tables import Rows
-from ..supervise.poller import bounded
+from ..supervise.poller import call_with_storage_deadline
 
 EXIT_CODES = {summary.FINISHED: 0, summary.FAILED: 1, summary.RUNNING: 3}
 _MAX_ROWS = 20
@@ -43,7 +43,7 @@ def _summarize(folder: str) -> Json:
     """An unexpected error becomes a ConfigError, since exit code 1 would say that the job has failed."""
     gc.disable()  # Collections would double the time that a large pod's logs take to read.
     try:
-        return bounded(lambda: summary.summarize(folder))
+        return call_with_storage_deadline(lambda: summary.summarize(folder))
     except RobustTPUError:
         raise
     except Exception as error:

@@ -14,8 +14,8 @@ from typing import Callable, Hashable, Iterable, Mapping, Sequence
 
 from ..base import storage
 from ..base.output import log
-from ..datafiles import files
-from ..datafiles.files import File
+from ..datafiles import access
+from ..datafiles.access import File
 from ..errors import CorpusError, Problem
 from .indexing import abridged
 
@@ -51,7 +51,7 @@ def require_data(found: list[File], matches: Sequence[File]) -> list[File]:
     return found
 
 
-def gaps(found: Iterable[File], in_bucket: Callable[[str], list[File]] = files.remote_matches) -> list[Problem]:
+def gaps(found: Iterable[File], in_bucket: Callable[[str], list[File]] = access.remote_matches) -> list[Problem]:
     """Files named like `train-00003-of-00008` that do not exist. Those that a pattern leaves out are no gap."""
     problems = []
     for (stem, total), numbers in _series(file.path for file in found).items():

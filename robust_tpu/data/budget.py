@@ -13,7 +13,7 @@ from typing import NamedTuple, Sequence
 import psutil
 
 from ..base import storage
-from ..datafiles.files import File
+from ..datafiles.access import File
 from ..errors import CorpusError
 
 MEMORY_PER_INDEX_BYTE = 4  # With the arrays that order an epoch.

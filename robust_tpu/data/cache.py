@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, Callable, ContextManager, Dict, NamedTuple, Sequence
 
 from ..base import storage
-from ..datafiles import files
-from ..datafiles.files import File
+from ..datafiles import access
+from ..datafiles.access import File
 
 FORMAT_VERSION = 1
 PRIVATE = 0o600
@@ -64,7 +64,7 @@ class CacheEntry(NamedTuple):
         content = json.dumps({**header, "stamp": self.stamp}).encode() + b"\n" + body
         content = b"%d\n" % zlib.crc32(content) + content
         if storage.is_remote(self.path):
-            files.guarded(self.path, lambda: storage.write_bytes(self.path, content), "written")
+            access.guarded(self.path, lambda: storage.write_bytes(self.path, content), "written")
         else:
             with _writing(self.path, 0o666) as file:
                 file.write(content)
@@ -72,7 +72,7 @@ class CacheEntry(NamedTuple):
     def writing_copy(self) -> ContextManager[Any]:
         """The copy appears only if the block ends without an error."""
         if storage.is_remote(self.copy):
-            return files.Upload(self.copy)
+            return access.Upload(self.copy)
         return _writing(self.copy, self.mode)
 
     def forget(self) -> None:
@@ -81,7 +81,7 @@ class CacheEntry(NamedTuple):
 
     def _read(self) -> bytes:
         if storage.is_remote(self.path):
-            return files.guarded(self.path, lambda: storage.read_if_there(self.path)) or b""
+            return access.guarded(self.path, lambda: storage.read_if_there(self.path)) or b""
         try:
             return Path(self.path).read_bytes()
         except OSError:
@@ -183,7 +183,7 @@ class Cache:
         if remote.header.get("copied"):
             if remote.entry.copy not in self.shared_paths():
                 return None
-            with files.Source(remote.entry.copy) as source, entry.writing_copy() as target:
+            with access.Source(remote.entry.copy) as source, entry.writing_copy() as target:
                 checksum = _transfer(source.read, target.write, advance)
             if checksum != remote.header["copy_checksum"]:
                 return None
@@ -213,7 +213,7 @@ class Cache:
         if not self._shared:
             return []
         if self._in_bucket:
-            return [file.path for file in files.remote_matches(f"{self._shared}/*")]
+            return [file.path for file in access.remote_matches(f"{self._shared}/*")]
         return glob.glob(f"{glob.escape(self._shared)}/*.*")
 
     def _own_entry(self, file: File) -> CacheEntry:

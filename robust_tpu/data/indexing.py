@@ -9,7 +9,7 @@ from ..base.failures import transient
 from ..base.meter import Meter
 from ..base.output import log
 from ..base.progress import Reporter
-from ..datafiles.files import File
+from ..datafiles.access import File
 from ..errors import CorpusError
 from . import parallel
 from .budget import Budget, ScanProgress

@@ -21,7 +21,7 @@ from ..base.blocking import POLL_SECONDS
 from ..base.deadline import wait_until
 from ..base.failures import transient
 from ..base.process_tree import signals_blocked
-from ..datafiles.files import File
+from ..datafiles.access import File
 from ..errors import CorpusError
 
 R = TypeVar("R")

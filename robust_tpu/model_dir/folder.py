@@ -12,9 +12,9 @@ from typing import NamedTuple, Sequence
 from ..base import storage
 from ..base.output import log
 from . import checkpoint_index, checkpoints, layouts, status
+from .event_files import Curve, EventFile, NewEvents, is_event_file
 from .layouts import OWN_FILES, Saved, Series
 from .listing import MAX_ENTRIES, FileInfo, Listing, list_folder
-from .summaries import Curve, EventFile, NewEvents, is_event_file
 
 # A *pointer file* says where training would resume: TensorFlow's state file, or BackupAndRestore's count of epochs.
 _KERAS_BACKUP = "training_metadata.json"

@@ -10,7 +10,7 @@ from typing import NamedTuple, Sequence
 from ..base import storage
 from . import checkpoints, layouts
 from .folder import ModelFolder
-from .layouts import Saved, Series as Series
+from .layouts import Saved, Series
 from .listing import list_folder
 
 FOLDER = "robust_tpu_set_aside"

@@ -143,7 +143,7 @@ class HostStatus:
 
     def as_heartbeat(self) -> Heartbeat:
         """This status as a heartbeat, for a supervisor that follows this host from another machine."""
-        kind = None if self.phase is None else PhaseKind.of(self.phase)
+        kind = None if self.phase is None else PhaseKind.from_name(self.phase)
         liveness = Liveness(self.phase, kind, idle=self.idle, step=self.step, first_step=self.first_step, activity=1)
         return Heartbeat(-1, liveness)
 

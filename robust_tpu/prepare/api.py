@@ -16,10 +16,10 @@ from ..base.storage import PathLike, is_remote
 from ..datafiles.tfrecord import TFRECORD, tfds_format
 from ..errors import PrepareError, RobustTPUError
 from . import process, stalls
-from .files import wait_for_stat_cache
 from .options import LOOKUP_TIMEOUT, RETRIES, STALL_TIMEOUT, PrepareOptions
 from .plan import Plan, make_plan, remove_leftovers
 from .target import load
+from .tfds_paths import wait_for_stat_cache
 
 
 def prepare_tfds(

@@ -24,8 +24,8 @@ import psutil
 from ..base.meter import Meter
 from ..base.output import log
 from ..base.storage import is_remote
-from . import files, resources, tfds_internals
-from .files import Path
+from . import resources, tfds_internals, tfds_paths
+from .tfds_paths import Path
 
 FORMAT_VERSION = 1
 LEASE_SECONDS = 90.0  # A claim that was last written this long ago is dead.
@@ -78,13 +78,13 @@ class Site:
 
     def kept_splits_folder(self, destination: Path) -> Path:
         """Where the finished splits of a failed build wait for the next build."""
-        return self.folder / f"{_PREFIX}splits.{files.hashed_name(destination, 8)}"
+        return self.folder / f"{_PREFIX}splits.{tfds_paths.hashed_name(destination, 8)}"
 
     def owners(self) -> list[str]:
         """Everyone who has a claim or a work folder here."""
         tfds_internals.forget_listings(self.folder)
         pattern = f"{re.escape(self._prefix)}(?P<owner>{_OWNER_PATTERN})(?:{re.escape(_CLAIM_SUFFIX)})?"
-        matches = [re.fullmatch(pattern, name) for name in files.list_names(self.folder)]
+        matches = [re.fullmatch(pattern, name) for name in tfds_paths.list_names(self.folder)]
         return sorted({match["owner"] for match in matches if match})
 
     def live_claim(self, owner: str) -> dict[str, Any] | None:
@@ -92,7 +92,7 @@ class Site:
         if has_ended(owner):
             return None
         file = self.claim_file(owner)
-        with files.ignore_missing():
+        with tfds_paths.ignore_missing():
             claim = _read_claim(file) or {"time": file.stat().mtime}
             if abs(time.time() - claim["time"]) < LEASE_SECONDS:
                 return claim
@@ -108,13 +108,13 @@ class Site:
             if self.live_claim(owner) or self._awaits_publishing(owner, done_with):
                 remaining.append(owner)
             else:
-                files.remove_file(self.claim_file(owner))
-                files.remove_folder(self.work_folder(owner))
+                tfds_paths.remove_file(self.claim_file(owner))
+                tfds_paths.remove_folder(self.work_folder(owner))
         return remaining
 
     def remove_kept_splits(self, destination: Path) -> None:
         if not is_remote(self.folder):  # Splits are kept only on a disk.
-            files.remove_folder(self.kept_splits_folder(destination))
+            tfds_paths.remove_folder(self.kept_splits_folder(destination))
 
     def _awaits_publishing(self, owner: str, done_with: Path | None) -> bool:
         destination = complete_for(self.work_folder(owner))
@@ -139,7 +139,7 @@ def mark_complete(work_folder: Path, destination: Path) -> None:
 
 def complete_for(work_folder: Path) -> str | None:
     """The destination of the verified dataset in a work folder, or None if the folder holds no such dataset."""
-    with files.ignore_missing(), contextlib.suppress(ValueError):
+    with tfds_paths.ignore_missing(), contextlib.suppress(ValueError):
         marker = json.loads((work_folder / _COMPLETE_MARKER).read_bytes())
         return marker["destination"]
     return None
@@ -158,10 +158,10 @@ class Claim:
         self._renewer = threading.Thread(target=self._renew_until_released, name="robust_tpu claim", daemon=True)
 
     def __enter__(self) -> Claim:
-        files.make_folder(self.site.folder)
+        tfds_paths.make_folder(self.site.folder)
         self._write()
         while self._progress_of_rivals():
-            files.remove_file(self._file)
+            tfds_paths.remove_file(self._file)
             self._wait_for_rivals()
             self._write()
         self._renewer.start()
@@ -171,7 +171,7 @@ class Claim:
         self._released.set()
         self._renewer.join()
         try:
-            files.remove_file(self._file)
+            tfds_paths.remove_file(self._file)
         except Exception as error:
             log.warning("Could not remove %s, which the next run will: %s", self._file, error)
 
@@ -206,7 +206,7 @@ class Claim:
                 previous = current
 
     def _write(self) -> None:
-        chunks_read = resources.bytes_read(psutil.Process()) // files.CHUNK_BYTES
+        chunks_read = resources.bytes_read(psutil.Process()) // tfds_paths.CHUNK_BYTES
         claim = {"version": FORMAT_VERSION, "time": time.time(), "advances": self._meter.advances + chunks_read}
         self._file.write_text(json.dumps(claim).ljust(_CLAIM_BYTES))
 

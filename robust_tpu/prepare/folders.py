@@ -8,17 +8,17 @@ from typing import Collection, NamedTuple
 
 from ..base.meter import Meter
 from ..base.storage import cache_dir
-from . import files, resources
+from . import resources, tfds_paths
 from .claims import Claim, Site
-from .files import Path
 from .options import PrepareOptions
 from .target import Target
+from .tfds_paths import Path
 
 CACHE = "cache"  # The subject of the claim on a dataset's downloads and extractions.
 
 
 def scratch_root(options: PrepareOptions) -> Path:
-    return files.path(options.scratch_dir or cache_dir().absolute(), "tfds-scratch")
+    return tfds_paths.path(options.scratch_dir or cache_dir().absolute(), "tfds-scratch")
 
 
 class BuildFolders:
@@ -33,7 +33,7 @@ class BuildFolders:
         self.data_dir = target.root
         self.destination = target.folder
         self.stock_downloads = self.data_dir / "downloads"  # Stock TFDS's cache, whose downloads are only read.
-        self.manual = files.path(options.manual_dir or self.stock_downloads / "manual")
+        self.manual = tfds_paths.path(options.manual_dir or self.stock_downloads / "manual")
 
         self.scratch = scratch_root(options) / dataset  # Always local.
         self.partial = self.scratch / "partial"
@@ -69,7 +69,7 @@ def list_scratch(options: PrepareOptions, datasets: Collection[str] = ()) -> lis
     """The scratch of `datasets`, or of every dataset if none is named."""
     root = scratch_root(options)
     entries = []
-    for name in files.list_names(root):
+    for name in tfds_paths.list_names(root):
         is_wanted = not datasets or name in datasets
         if is_wanted and not name.startswith(".") and (root / name).is_dir():
             entries.append(_inspect_scratch(root / name))
@@ -86,8 +86,8 @@ def _inspect_scratch(folder: Path) -> DatasetScratch:
 def clear_scratch(entry: DatasetScratch) -> None:
     """Delete a dataset's scratch, holding its claim so that no prepare starts to use it meanwhile."""
     with Claim(Site(entry.folder, CACHE), Meter()):
-        for name in files.list_names(entry.folder):
+        for name in tfds_paths.list_names(entry.folder):
             if (entry.folder / name).is_dir():
-                files.remove_folder(entry.folder / name)
+                tfds_paths.remove_folder(entry.folder / name)
     with contextlib.suppress(OSError):  # Another prepare may have claimed the folder by now.
         os.rmdir(entry.folder)

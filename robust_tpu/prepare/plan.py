@@ -19,12 +19,12 @@ from ..base.output import log
 from ..base.storage import is_remote
 from ..errors import StallError
 from ..units import format_seconds
-from . import beam, files, resources, stalls, tfds_internals, verify
-from .files import Path
+from . import beam, resources, stalls, tfds_internals, tfds_paths, verify
 from .folders import BuildFolders
 from .options import PrepareOptions
 from .resources import Use, Volume, format_size
 from .target import Target, resolve
+from .tfds_paths import Path
 
 _import_lock = threading.RLock()  # Two threads that import TFDS or TensorFlow can meet half-made modules.
 _unreachable_buckets: set[str] = set()  # A process waits only once for a bucket that does not answer.
@@ -145,15 +145,15 @@ def _look_up(builder: Any, options: PrepareOptions, meter: Meter) -> PublicEntry
 
 
 def _fetch_entry(bucket: str, name: str, count: Count) -> PublicEntry:
-    metadata_folder = files.path(bucket, "dataset_info", name)
+    metadata_folder = tfds_paths.path(bucket, "dataset_info", name)
     metadata = {}
-    for file in count.each(files.list_names(metadata_folder)):
+    for file in count.each(tfds_paths.list_names(metadata_folder)):
         metadata[file] = (metadata_folder / file).read_bytes()
     if verify.INFO_FILE not in metadata:
         metadata = {}
 
-    dataset_folder = files.path(bucket, "datasets", name)
-    if verify.INFO_FILE not in files.list_names(dataset_folder):
+    dataset_folder = tfds_paths.path(bucket, "datasets", name)
+    if verify.INFO_FILE not in tfds_paths.list_names(dataset_folder):
         return PublicEntry(metadata)
     return PublicEntry(metadata, ready_made=dataset_folder)
 
@@ -247,7 +247,7 @@ def _add_space_shortages(plan: Plan, as_obstacles: bool) -> None:
 
 
 def _add_other_needs(plan: Plan, builder: Any) -> None:
-    if builder.MANUAL_DOWNLOAD_INSTRUCTIONS and not files.list_names(plan.folders.manual):
+    if builder.MANUAL_DOWNLOAD_INSTRUCTIONS and not tfds_paths.list_names(plan.folders.manual):
         plan.needs.append(manual_instructions(builder, plan.folders))
     warning = resources.open_files_warning(plan.dataset_size)
     if warning:

@@ -13,10 +13,10 @@ from typing import Any, Callable, NamedTuple
 
 from ..base import arguments
 from ..errors import PrepareError, RobustTPUError
-from . import files, tfds_internals
+from . import tfds_internals, tfds_paths
 from .error_reports import last_builder_frame
-from .files import Path
 from .options import PrepareOptions
+from .tfds_paths import Path
 
 BuilderFactory = Callable[..., Any]  # Takes `data_dir`, and returns a builder.
 _VERSION = r"\d+\.\d+\.\d+"
@@ -108,13 +108,13 @@ def _from_factory(make_builder: BuilderFactory, label: str, options: PrepareOpti
             fix = f"Check the config, the version and builder_kwargs.{last_builder_frame(error)}"
             arguments.refuse("dataset", label, rule, fix)
     name = builder.info.full_name
-    target = Target(name, _data_dir_for(name, options), make_builder, tfds_internals.obstacle(builder))
+    target = Target(name, _data_dir_for(name, options), make_builder, tfds_internals.why_no_agreement(builder))
     return Resolved(target, builder)
 
 
 def _from_builder(builder: Any, options: PrepareOptions) -> Resolved:
     name = builder.info.full_name
-    folder = str(files.path(builder.data_dir))
+    folder = str(tfds_paths.path(builder.data_dir))
     if not folder.endswith(f"/{name}"):
         arguments.refuse("dataset", folder, f"is not a folder of the form DATA_DIR/{name}", "Pass the dataset's name.")
     root = options.checked_folder("data_dir", folder[: -len(name)])
@@ -223,7 +223,7 @@ def _find_stored(unversioned: str, version_pattern: str, options: PrepareOptions
     """The full name of the newest stored version that matches. `unversioned` is a name such as "glue/cola"."""
     folder = _data_dir_for(unversioned, options) / unversioned
     tfds_internals.forget_listings(folder)
-    versions = [name for name in files.list_names(folder) if re.fullmatch(_VERSION, name)]
+    versions = [name for name in tfds_paths.list_names(folder) if re.fullmatch(_VERSION, name)]
     matching = fnmatch.filter(versions, version_pattern)
     if not matching:
         return None
@@ -238,8 +238,8 @@ def _version_numbers(version: str) -> list[int]:
 def _data_dir_for(name: str, options: PrepareOptions) -> Path:
     """The user's data_dir, or else the data_dir in which stock `tfds.load` would look for `name`."""
     if options.data_dir:
-        return files.path(options.data_dir)
-    default, *added = [files.path(options.checked_folder("data_dir", root)) for root in tfds_internals.data_dirs()]
+        return tfds_paths.path(options.data_dir)
+    default, *added = [tfds_paths.path(options.checked_folder("data_dir", root)) for root in tfds_internals.data_dirs()]
     for root in added:
         if (root / name).exists():
             return root

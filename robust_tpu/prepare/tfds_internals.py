@@ -22,8 +22,8 @@ from ..base.patches import Patches
 from ..base.storage import is_remote
 from ..datafiles.tfrecord import TFRECORD
 from ..errors import MissingExtraError
-from . import files
-from .files import Path
+from . import tfds_paths
+from .tfds_paths import Path
 
 _OLDEST_VERSION = [4, 9, 2]  # The extra asks for 4.9.3, but seqio pins a 4.9.2 nightly.
 _FOLDER_ATTRIBUTES = ("_data_dir", "_data_dir_root", "_original_state")  # Where a builder holds its data_dir.
@@ -111,7 +111,7 @@ def is_read_only(builder: Any) -> bool:
     return isinstance(builder, core("read_only_builder").ReadOnlyBuilder)
 
 
-def obstacle(builder: Any) -> str:
+def why_no_agreement(builder: Any) -> str:
     """Why TFDS would refuse to generate the builder's version, or ""."""
     if hasattr(builder, "assert_is_not_blocked"):
         try:
@@ -312,8 +312,8 @@ def cached_name(url: str, checksum: str | None = None) -> str:
 
 def evict(download: Path) -> None:
     """Remove a file from TFDS's cache of downloads."""
-    files.remove_file(download)
-    files.remove_file(download.parent / f"{download.name}.INFO")
+    tfds_paths.remove_file(download)
+    tfds_paths.remove_file(download.parent / f"{download.name}.INFO")
 
 
 def archive_members(archive: Any, method: Any) -> Iterator[tuple[str, Any]]:

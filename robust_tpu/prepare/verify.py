@@ -10,9 +10,9 @@ from typing import Any, Callable, NamedTuple
 from ..base.meter import Count, Meter
 from ..base.storage import is_remote
 from ..datafiles import tfrecord
-from . import files, tfds_internals
-from .files import Path
+from . import tfds_internals, tfds_paths
 from .stalls import IMPORT_TIMEOUT
+from .tfds_paths import Path
 
 INFO_FILE = "dataset_info.json"
 # Marks a dataset that `max_examples_per_split` truncated, which TFDS itself cannot tell from a complete dataset.
@@ -56,7 +56,7 @@ def inspect(folder: Path, meter: Meter, verify: str = "sizes", max_examples: int
     """
     with meter.default_phase("verify", "files"):
         tfds_internals.forget_listings(folder)
-        present = set(files.list_names(folder))
+        present = set(tfds_paths.list_names(folder))
     if not present:
         return Condition("missing")
 
@@ -73,7 +73,7 @@ def inspect(folder: Path, meter: Meter, verify: str = "sizes", max_examples: int
             return Condition("damaged", str(damage))
 
     if SAMPLE_MARKER in present:
-        limit = files.read_stamp(folder / SAMPLE_MARKER).get("max_examples_per_split", 0)
+        limit = tfds_paths.read_stamp(folder / SAMPLE_MARKER).get("max_examples_per_split", 0)
         if max_examples is None or max_examples > limit:
             return Condition("sample", f"it was built with max_examples_per_split={limit}")
     return Condition("ready", file_format=tfds_internals.stored_format(info))
@@ -84,7 +84,7 @@ def mark_if_sample(folder: Path, splits: Any, max_examples: int | None) -> None:
     if max_examples is None:
         return
     if any(split.num_examples >= max_examples for split in splits.values()):
-        files.write_stamp(folder / SAMPLE_MARKER, max_examples_per_split=max_examples)
+        tfds_paths.write_stamp(folder / SAMPLE_MARKER, max_examples_per_split=max_examples)
 
 
 def _read_metadata(folder: Path, present: set[str], count: Count) -> Any:
@@ -112,7 +112,7 @@ def _find_shards(split: Any, present: set[str], count: Count) -> list[_Shard]:
     """The shards of a split, none of which may be missing or wrongly empty."""
     if not split.shard_lengths:
         return []
-    paths = [files.path(path) for path in split.filepaths]
+    paths = [tfds_paths.path(path) for path in split.filepaths]
     missing = [path.name for path in paths if path.name not in present]
     if missing:
         raise _Damage(f"{len(missing)} of {len(paths)} shards of '{split.name}' are missing, first {missing[0]}")
@@ -125,7 +125,7 @@ def _find_shards(split: Any, present: set[str], count: Count) -> list[_Shard]:
         count.add()
         return shard
 
-    return files.in_parallel(measure, range(len(paths)))
+    return tfds_paths.in_parallel(measure, range(len(paths)))
 
 
 def _suspect_shards(shards: list[_Shard], recorded_bytes: int, folder: Path) -> list[_Shard]:

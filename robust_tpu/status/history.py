@@ -124,9 +124,9 @@ class _History:
 
 def _host_times(record: Record) -> HostTimes:
     spans = record.get("spans")
-    if not spans:  # The first release noted only the time of the kept steps.
-        kept = record.get("kept_seconds", 0.0)
-        spans = [(time_split.STEPS, kept), (time_split.OTHER, record.get("seconds", 0.0) - kept)]
+    if not spans:
+        split = time_split.of_first_release(record.get("seconds", 0.0), record.get("kept_seconds", 0.0))
+        spans = list(split.items())
     return HostTimes(record.get("started_at", 0.0), spans)
 
 

@@ -99,7 +99,7 @@ def _current_relays(trainers: list[HostStatus], hosts: list[HostStatus]) -> list
 
 def _status_of_starting_job(model_dir: str) -> HostStatus:
     """A supervisor writes nothing until the script has had its chance to make the folder, so look for it locally."""
-    started_at = channel.started_for(model_dir)
+    started_at = channel.attempt_started_at(model_dir)
     if started_at is None:
         rule = "holds no status and no log of attempts"
         arguments.refuse("DIR", model_dir, rule, "Name the --model-dir of a `robust-tpu run` that has begun to train.")

@@ -218,8 +218,7 @@ def _step_seconds(attempt: Attempt) -> float:
 def _split(attempt: Attempt) -> Seconds:
     if attempt.split:
         return attempt.split
-    # The first release recorded only the time of the kept steps.
-    return {STEPS: attempt.kept_seconds, time_split.OTHER: attempt.seconds - attempt.kept_seconds}
+    return time_split.of_first_release(attempt.seconds, attempt.kept_seconds)
 
 
 def _entry(attempt: Attempt, previous: Attempt | None, lost: float, unsaved: float) -> Entry:

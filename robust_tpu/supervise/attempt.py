@@ -17,7 +17,7 @@ from ..model_dir.attempts import Outcome
 from ..model_dir.folder import ModelFolder
 from . import attempt_records, events, judge
 from .channel import Channel
-from .cloud import CloudTpu
+from .cloud.tpu import CloudTpu
 from .extra_saves import SaveRequests
 from .outcomes import Ending
 from .peers import Peers

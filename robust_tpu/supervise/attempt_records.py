@@ -16,7 +16,7 @@ from ..model_dir.layouts import Saved
 from ..model_dir.status import HostStatus
 from ..report import StallReport
 from ..watch import diagnosis
-from ..watch.vitals import STUCK_SECONDS
+from ..watch.time_split import STUCK_SECONDS
 from .account import Account
 from .outcomes import Ending
 from .processes import first_stack
@@ -142,21 +142,7 @@ def with_notice(record: Attempt, settings: RunSettings) -> Attempt:
 
 def inherited(host: HostStatus, ending: Ending) -> Attempt:
     """The record of an attempt that an earlier supervisor made, from the status that it left."""
-    blank = Attempt(
-        number=0,
-        outcome="",
-        cause="",
-        exit_code=0,
-        advanced=False,
-        from_step=None,
-        to_step=None,
-        first_step=host.first_step,
-        last_step=host.step,
-        started_at=0.0,
-        waited_seconds=0.0,
-        seconds=0.0,
-        kept_seconds=0.0,
-    )
+    blank = dataclasses.replace(Attempt.blank(), first_step=host.first_step, last_step=host.step)
     stored = host.open_attempt or {}
     record = Attempt.of({**vars(blank), **stored})
     return dataclasses.replace(record, **_ending_fields(ending))

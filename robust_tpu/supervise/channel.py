@@ -109,7 +109,7 @@ class Channel:
                 file.unlink()
 
 
-def started_for(model_dir: str) -> float | None:
+def attempt_started_at(model_dir: str) -> float | None:
     """When a supervisor on this machine began its current attempt in that model folder, if any supervisor has."""
     for options_file in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*/more_options.json"):
         with contextlib.suppress(OSError, KeyError, ValueError):

@@ -10,7 +10,7 @@ from typing import NamedTuple, Sequence
 
 from ..base.messages import Liveness, PhaseKind
 from ..model_dir.attempts import Attempt, Outcome
-from ..watch.timers import GROWTH
+from ..watch.inferred_deadline import GROWTH
 from .settings import RunSettings
 
 # The kinds of wait for which a deadline is learned. The journal stores these names.

@@ -17,7 +17,7 @@ from ..report import StallReport
 from . import rollback
 from .outcomes import Ending, GaveUp
 from .peers import Peers
-from .poller import bounded
+from .poller import call_with_storage_deadline
 from .settings import RunSettings
 from .signals import Signals
 
@@ -46,7 +46,7 @@ class JobFolder:
         patience = Deadline(self._settings.patience, time.monotonic)
         while True:
             try:
-                bounded(self.files.refresh)
+                call_with_storage_deadline(self.files.refresh)
                 return
             except Exception as error:
                 if not failures.is_transient(error):
@@ -143,7 +143,7 @@ class JobFolder:
         """Returns None after an error or a timeout. A signal interrupts the call."""
         try:
             with self._signals.interrupting():
-                return bounded(function)
+                return call_with_storage_deadline(function)
         except Exception as error:
             log.warning("Could not %s: %s", what, failures.why_it_failed(error))
             return None
@@ -157,7 +157,7 @@ class JobFolder:
             return move()
 
         try:
-            return bounded(move_if_allowed)
+            return call_with_storage_deadline(move_if_allowed)
         except Exception as error:
             log.warning("Could not %s: %s", what, failures.why_it_failed(error))
             return None

@@ -11,14 +11,14 @@ import math
 import signal
 from typing import Callable, Union
 
-from ..base import causes, losses
+from ..base import causes, loss_names
 from ..base.messages import ErrorKind, Failure, PhaseKind
 from ..child.script_end import RELEASE_SECONDS
 from ..errors import EXIT_BAD_CONFIG, EXIT_BAD_DATA, EXIT_STALLED
 from ..model_dir.attempts import Outcome
 from ..watch import diagnosis
-from ..watch.timers import GROWTH
-from ..watch.vitals import STUCK_SECONDS
+from ..watch.inferred_deadline import GROWTH
+from ..watch.time_split import STUCK_SECONDS
 from . import extra_saves, outcomes, overdue, rollback
 from .events import Action, Kill, ListFolder, ReadStacks, Release, Wait
 from .outcomes import Ending
@@ -73,7 +73,7 @@ def _end_if_nan_was_logged(state: AttemptState, settings: RunSettings, now: floa
     # A process that checks its own loss may survive a NaN, as a sweep does. Then only the last points count.
     is_decisive = state.loss_checked_in_process is None or state.exit_code == 0
     if state.scalars.nan_step is not None and is_decisive:
-        cause = f"{losses.describe_nan(state.scalars.nan_step)}, in the TensorBoard scalar {state.scalars.loss!r}"
+        cause = f"{loss_names.describe_nan(state.scalars.nan_step)}, in the TensorBoard scalar {state.scalars.loss!r}"
         return Ending(Outcome.BAD_DATA, cause, EXIT_BAD_DATA)
     if state.exit_code is not None and state.listed_at < state.exited_at:  # The last points are written at the exit.
         return ListFolder()

@@ -11,7 +11,7 @@ from ..errors import EXIT_STALLED
 from ..model_dir.attempts import Outcome
 from ..units import format_seconds
 from ..watch import diagnosis
-from ..watch.streak import MAX_STALLS
+from ..watch.escalation import MAX_STALLS
 from . import deadlines, outcomes
 from .events import Action, ListFolder, ReadStacks
 from .outcomes import Ending, Overdue

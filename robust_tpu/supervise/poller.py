@@ -16,7 +16,7 @@ _REST_FACTOR = 30  # After a call, a poller rests this many times as long as the
 _LONGEST_REST_SECONDS = 300.0  # but no longer than this.
 
 
-def bounded(function: Callable[[], T]) -> T:
+def call_with_storage_deadline(function: Callable[[], T]) -> T:
     """Call a function that uses the model folder, and raise a StallError if it does not return in time."""
     return call_with_deadline(function, _STORAGE_SECONDS, phase="model folder", cause=causes.STORAGE)
 

@@ -6,11 +6,11 @@ import logging
 import math
 from typing import Iterator, NamedTuple, Sequence
 
-from ..base import losses
+from ..base import loss_names
 from ..model_dir.attempts import Attempt
 from ..units import format_seconds
 from ..watch.options import AUTO
-from .save_agreement import Ballot, obstacle
+from .save_agreement import Ballot, why_no_agreement
 from .settings import RunSettings
 from .state import BUSY_HOST_DEADLINES, AttemptState
 from .trackers import HEARTBEATS
@@ -90,7 +90,7 @@ def _about_the_loss(state: AttemptState, settings: RunSettings, now: float) -> I
     if not settings.options.stop_on_nan:
         if nan_step is not None:
             yield Remark(
-                f"In {loss}, {losses.describe_nan(nan_step)}. {losses.NAN_ADVICE} "
+                f"In {loss}, {loss_names.describe_nan(nan_step)}. {loss_names.NAN_ADVICE} "
                 "To stop at this point, pass --stop-on-nan.",
                 key="nan",
             )
@@ -140,7 +140,7 @@ def _why_no_saves(state: AttemptState, settings: RunSettings, now: float) -> str
     if saving.rate is None and (state.steps.last or 0) > saving.step + _MOST_STEPS_NOT_OFFERED:
         return "the script passes over most steps without offering them for a save"
     if not settings.is_on_pod and state.savers:
-        unreachable = obstacle([Ballot(voters=len(state.savers), processes=saving.processes)])
+        unreachable = why_no_agreement([Ballot(voters=len(state.savers), processes=saving.processes)])
         if unreachable is not None:
             return unreachable
     if saving.gap is not None and saving.gap > _longest_useful_gap(settings):

@@ -12,11 +12,11 @@ from __future__ import annotations
 import posixpath
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from ..base import losses
-from ..base.messages import ErrorKind, Losses
+from ..base import loss_names
+from ..base.messages import ErrorKind, Losses, from_fields
 from ..model_dir.attempts import Attempt, Outcome
-from ..model_dir.layouts import Saved
-from ..model_dir.set_aside import Cut, Series
+from ..model_dir.layouts import Saved, Series
+from ..model_dir.set_aside import Cut
 from .outcomes import Ending
 from .settings import RunSettings
 from .state import AttemptState
@@ -42,8 +42,7 @@ class Suspicion(NamedTuple):
 
     @classmethod
     def of(cls, stored: Mapping[str, Any] | None) -> Suspicion:
-        stored = stored or {}
-        return cls(**{name: value for name, value in stored.items() if name in cls._fields})
+        return from_fields(cls, stored or {})
 
 
 class Rollback(NamedTuple):
@@ -58,8 +57,7 @@ class Rollback(NamedTuple):
 
     @classmethod
     def of(cls, stored: Mapping[str, Any] | None) -> Rollback:
-        stored = stored or {}
-        return cls(**{name: value for name, value in stored.items() if name in cls._fields})
+        return from_fields(cls, stored or {})
 
 
 class GoBack(NamedTuple):
@@ -132,7 +130,7 @@ def _with_nan_suspicion(ending: Ending, nan_losses: Losses, state: AttemptState,
     restored = checkpoints.restored
     if restored is None or nan_losses.finite or state.why_not_resumed:
         return ending._replace(suspicion=suspicion._asdict())
-    nan = losses.describe_nan(nan_losses.nan_step)
+    nan = loss_names.describe_nan(nan_losses.nan_step)
     cause = f"{nan}, the first after restoring {restored.name}: that checkpoint is at fault"
     if not settings.options.rollback_on_nan:
         cause += ". Pass --rollback-on-nan, or move it away"

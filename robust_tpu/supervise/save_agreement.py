@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from typing import Any, Mapping, NamedTuple, Sequence
 
+from ..base.messages import from_fields
 from ..model_dir.status import Timing
 from ..watch.save_plan import Plan
 
@@ -36,8 +37,7 @@ class Ballot(NamedTuple):
 
     @classmethod
     def of(cls, stored: Mapping[str, Any] | None) -> Ballot:
-        stored = stored or {}
-        return cls(**{name: value for name, value in stored.items() if name in cls._fields})
+        return from_fields(cls, stored or {})
 
 
 class Agreement(NamedTuple):
@@ -61,7 +61,7 @@ class Agreement(NamedTuple):
         return any(plan.is_last for plan in self.agreed)
 
 
-def obstacle(ballots: Sequence[Ballot]) -> str | None:
+def why_no_agreement(ballots: Sequence[Ballot]) -> str | None:
     """Why no plan can be agreed, given a ballot for each host."""
     for host, ballot in enumerate(ballots):
         if not ballot.voters:
@@ -86,7 +86,7 @@ class Coordinator:
         """The agreement that follows, given a ballot for each host."""
         if agreement.proposed is not None:
             return self._count_votes(agreement, agreement.proposed, ballots, now)
-        if agreement.has_last or obstacle(ballots):
+        if agreement.has_last or why_no_agreement(ballots):
             return agreement
         plan = self._next_plan(agreement, ballots)
         if plan is None:

@@ -23,7 +23,7 @@ from . import events
 from .channel import Channel, is_connected
 from .events import Event
 from .peers import Peers
-from .poller import Poller, bounded
+from .poller import Poller, call_with_storage_deadline
 from .settings import RunSettings
 from .signals import Signals
 
@@ -131,7 +131,7 @@ class FolderSource:
     def list_now(self) -> Iterator[Event]:
         """List the folder on this thread, and yield what was found."""
         with contextlib.suppress(Exception):  # The poller reports such errors.
-            remote_status = bounded(self._refresh)
+            remote_status = call_with_storage_deadline(self._refresh)
             if remote_status is not None:
                 self.poller.value = remote_status
         yield from self.poll()

@@ -12,11 +12,11 @@ from typing import Any, Callable, NamedTuple
 
 from ..base.messages import Heartbeat, PhaseKind, Saving
 from ..base.stacks import Stacks
+from ..model_dir.event_files import Curve
 from ..model_dir.folder import Change
 from ..model_dir.journal import Past
 from ..model_dir.layouts import Saved
 from ..model_dir.status import HostStatus, Timing
-from ..model_dir.summaries import Curve
 from ..watch.vitals import Vitals
 from . import events
 from .deadlines import FallbackDeadline, LearnedDeadlines

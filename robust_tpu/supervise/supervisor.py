@@ -18,7 +18,7 @@ from ..units import format_seconds
 from . import advice, attempt_records, hooks, outcomes, policy, remarks, rollback
 from .account import Account
 from .attempt import AttemptRunner
-from .cloud import CloudTpu
+from .cloud.tpu import CloudTpu
 from .job_folder import JobFolder
 from .outcomes import Ending, GaveUp
 from .peers import NoPeers, Peers
@@ -33,7 +33,7 @@ _ADVICE_SECONDS = 2.0  # During an attempt, the time between two searches for ad
 MakeRecord = Callable[[Ending], Attempt]
 
 
-class Ran(NamedTuple):
+class EndedAttempt(NamedTuple):
     """An attempt that has ended, and has yet to be logged."""
 
     state: AttemptState
@@ -86,11 +86,11 @@ class Supervisor:
             self._repair_checkpoints()
             self._wait_for_tpu()
         while True:
-            ran = self._run_command()
-            ending = self._reconsider(ran.ending, ran.record)
+            ran = self._run_attempt()
+            ending = self._repair_and_reclassify(ran.ending, ran.record)
             attempt = ran.record(ending)
             decision = self._decide(self._history_with(attempt))
-            self._conclude(ran.state, attempt, decision)
+            self._log_and_announce(ran.state, attempt, decision)
             if not decision.restart:
                 return Ending(attempt.outcome, attempt.cause, attempt.exit_code)
             with self._signals.interrupting():
@@ -100,7 +100,7 @@ class Supervisor:
 
     # Running an attempt.
 
-    def _run_command(self) -> Ran:
+    def _run_attempt(self) -> EndedAttempt:
         """Run one attempt, and save a stall report if it needs one."""
         old_reports = self._folder.report_names()
         self._stalls_reported = 0
@@ -123,7 +123,7 @@ class Supervisor:
             runner.apply_last_changes()
             return attempt_records.attempt(state, self._settings, ending, runner.seconds, self._folder.files.newest)
 
-        return Ran(state, ending, make_record)
+        return EndedAttempt(state, ending, make_record)
 
     def _start_of_attempt(self) -> Start:
         return Start(
@@ -161,7 +161,7 @@ class Supervisor:
     def _history_with(self, attempt: Attempt) -> list[Attempt]:
         return [*self._journal.past.attempts, attempt]
 
-    def _reconsider(self, ending: Ending, make_record: MakeRecord) -> Ending:
+    def _repair_and_reclassify(self, ending: Ending, make_record: MakeRecord) -> Ending:
         """Repair or roll back the checkpoints if need be, and return the ending in the light of all that is known.
 
         The step may show that the job has not finished, and the checkpoints or the TPU may explain a failure.
@@ -215,7 +215,7 @@ class Supervisor:
             history, max_restarts=self._settings.max_restarts, backoff=self._settings.backoff, jitter=random.random()
         )
 
-    def _conclude(self, state: AttemptState, attempt: Attempt, decision: Decision) -> None:
+    def _log_and_announce(self, state: AttemptState, attempt: Attempt, decision: Decision) -> None:
         """Add the attempt to the journal, and tell the user what follows."""
         logged = attempt_records.with_notice(attempt, self._settings)
         is_final = policy.is_final(attempt, decision)
@@ -244,20 +244,20 @@ class Supervisor:
         # The user's command may set up a TPU that the supervisor has recreated, or else recreate the TPU itself.
         self._recreate_tpu()
         self._before_restart.run(attempt)
-        self._make_ready()
+        self._await_tpu_and_repair()
 
     def _recreate_tpu(self) -> None:
         if self._tpu is not None and self._tpu.recreates:
             self._wait_for_tpu()
 
-    def _make_ready(self) -> None:
+    def _await_tpu_and_repair(self) -> None:
         self._wait_for_tpu()
         self._folder.refresh()
         self._repair_checkpoints()
 
     def _wait_for_tpu(self) -> None:
         if self._tpu is not None:
-            self._tpu.bring_back(self._settings.recovery_timeout)
+            self._tpu.ensure_ready(self._settings.recovery_timeout)
 
     # After the last attempt.
 

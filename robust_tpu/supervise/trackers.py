@@ -9,12 +9,12 @@ import collections
 import posixpath
 from typing import Iterable, NamedTuple
 
-from ..base import losses
+from ..base import loss_names
 from ..model_dir import layouts
+from ..model_dir.event_files import Curve
 from ..model_dir.folder import Change
 from ..model_dir.journal import Past
 from ..model_dir.layouts import Saved
-from ..model_dir.summaries import Curve
 
 HEARTBEATS = "heartbeats"
 _REGULAR_WRITES = 3  # A file that is written this often in one attempt is a checkpoint, whatever its name.
@@ -66,7 +66,7 @@ class ScalarTracker:
         """Returns the followed scalar's new points, if it has any."""
         tagged = [curve._replace(tag=_full_tag(curve)) for curve in curves]
         self._tags += [curve.tag for curve in tagged if curve.tag not in self._tags]
-        self.loss = losses.choose(self._tags)
+        self.loss = loss_names.choose(self._tags)
         followed_tag = self._followed_tag()
         followed = [curve for curve in tagged if curve.tag == followed_tag]
         if not followed:
@@ -82,7 +82,7 @@ class ScalarTracker:
         if self.loss:
             return self.loss
         for tag in self._tags:
-            if not losses.is_of_evaluation(tag):
+            if not loss_names.is_of_evaluation(tag):
                 return tag
         return None
 

@@ -6,16 +6,14 @@ answer is True. `save_plan.Pacer` works out the answers. This module connects it
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
-import signal
 import sys
 import threading
 import time
 from pathlib import Path
 
-from ..base import heartbeat
+from ..base import heartbeat, threads
 from ..base.output import WarnOnce
 from . import saves
 from .save_plan import Orders, Pacer
@@ -43,7 +41,7 @@ class Follower:
         self._is_holding_term = False
         self._is_last_save_complete = False
         self._poll()
-        _thread.start_new_thread(self._keep_polling, ())  # Unlike a threading.Thread, the script cannot join it.
+        threads.start_unlisted(self._keep_polling)
 
     @property
     def orders(self) -> Orders:
@@ -74,7 +72,7 @@ class Follower:
         return None
 
     def _keep_polling(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)  # Signals are for the script's own threads.
+        threads.block_signals()
         while True:
             self._stand_by()
             self._poll()

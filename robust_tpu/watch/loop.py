@@ -52,7 +52,7 @@ def beat(step: SupportsInt | None = None, *, loss: Any = None) -> None:
         for monitor in list(running.values()):
             monitor.touch()
     if loss is not None:
-        implicit.watchdog.saw_loss(loss, number)
+        implicit.watchdog.check_loss(loss, number)
 
 
 def should_save(step: SupportsInt) -> bool:
@@ -126,7 +126,7 @@ class Watchdog:
         model_dir: PathLike | None = None,
         on_stall: OnStall | None = None,
     ) -> None:
-        self._options = Options.of(locals())
+        self._options = Options.pick_from(locals())
         self._monitor: Monitor | None = None
         self._this_thread = threading.local()  # On the thread that runs a `call`, its `call_start` is set.
         self._asyncio_task: _AsyncioTask | None = None

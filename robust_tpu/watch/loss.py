@@ -10,7 +10,7 @@ import time
 from typing import Any, Callable, Iterable, Sequence, TypeVar
 
 from ..base import heartbeat
-from ..base.losses import NAN_ADVICE, describe_nan
+from ..base.loss_names import NAN_ADVICE, describe_nan
 from ..base.messages import Losses
 from ..base.output import Outbox, log_later
 from ..errors import StallError, TrainingError

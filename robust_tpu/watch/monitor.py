@@ -61,6 +61,9 @@ _warn_once = WarnOnce()
 class Adapter:
     """All that the core asks of a framework. The other way, an adapter calls the methods of its Monitor."""
 
+    def on_tick(self) -> None:
+        """Called on the monitor's thread several times a second, before any deadline is checked."""
+
     def is_running(self) -> bool:
         """Asked several times a second. False stops the monitor, for a framework that does not signal the end."""
         return True
@@ -302,7 +305,7 @@ class Monitor:
         if not self._announced.settled:
             self._announce_deadline()
 
-    def give_up(self, phase: str, idle: float, deadline: float) -> None:
+    def declare_stall(self, phase: str, idle: float, deadline: float) -> None:
         """Declare a stall that the timers cannot see."""
         self._declared_stall = IdleTime(phase, idle, deadline)
 
@@ -378,7 +381,7 @@ class Monitor:
         report_dir = storage.absolute(folder) if folder else None
         return Liveness(
             phase=printable(phase[:100]),
-            phase_kind=PhaseKind.of(phase),
+            phase_kind=PhaseKind.from_name(phase),
             paused=self.clock.paused and deadline == math.inf,  # A fast loop does not announce each pause.
             seconds_left=deadline - idle,
             idle=idle,
@@ -401,6 +404,8 @@ class Monitor:
                 log_later(logging.ERROR, "the watchdog hit an error, and keeps watching", error=error)
 
     def _tick(self) -> None:
+        for adapter in list(self._adapters):
+            adapter.on_tick()
         if not all(adapter.is_running() for adapter in self._adapters):
             self.stop()
             return

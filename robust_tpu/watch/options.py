@@ -67,7 +67,7 @@ class Options:
             self.ignore = list(self.ignore)
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> Options:
+    def pick_from(cls, values: Mapping[str, Any]) -> Options:
         """Pick the options out of a function's `locals()` or parsed flags, by name. Other keys are ignored."""
         return arguments.collect(cls, values)
 

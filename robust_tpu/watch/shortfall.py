@@ -6,7 +6,7 @@ from ..base.output import log
 from ..errors import TrainingError
 
 
-def input_ended(step: int, target: int | None, made_none: bool) -> None:
+def report_input_ended(step: int, target: int | None, made_none: bool) -> None:
     """The input ran out at `step`. Raise if the run has made no step, and warn if it is short of its `target`."""
     where = f"at step {step}"
     if target is not None:
@@ -20,11 +20,11 @@ def input_ended(step: int, target: int | None, made_none: bool) -> None:
         log.warning("the input ended %s, so training is incomplete. Add repeat(), or more epochs.", where)
 
 
-def nothing_to_do(why: str) -> None:
+def warn_of_no_steps(why: str) -> None:
     log.warning("training made no step, because %s.", why)
 
 
-def endless_evaluation(argument: str) -> None:
+def warn_of_endless_evaluation(argument: str) -> None:
     """Only a warning, since a callback may yet stop the evaluation. Its batches count as no progress."""
     log.warning(
         "this evaluation has no end: its dataset repeats forever, and %s is not given. "

@@ -7,25 +7,22 @@ the integers on the main thread's stack now and then. If one of them keeps risin
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import inspect
 import math
 import numbers
 import os
-import signal
 import sys
 import threading
 import time
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Dict, Iterable, Iterator, NamedTuple
 
-from ..base import heartbeat
+from ..base import heartbeat, threads
 from ..base.deadline import AwakeClock
 from ..base.messages import PhaseKind
 from ..base.stacks import PACKAGE_FOLDER, is_standard, read_frames
 from ..model_dir import layouts, listing, reports
-from ..model_dir.activity import OURS
 from ..units import format_seconds
 from . import requested
 
@@ -73,14 +70,14 @@ class SkipDetector:
         if not self._is_started:
             self._is_started = True
             with contextlib.suppress(RuntimeError):  # Python is exiting.
-                _thread.start_new_thread(self._run, ())
+                threads.start_unlisted(self._run)
 
     def reset(self) -> None:
         """Start afresh in a forked child, which does not have the thread."""
         vars(self).update(vars(SkipDetector()))
 
     def _run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)  # Signals are for the script's own threads.
+        threads.block_signals()
         while not _has_stepped() and not requested.is_worker_process():
             with contextlib.suppress(Exception):  # The script may change what is being read.
                 self._check_while_idle()
@@ -168,7 +165,7 @@ def _has_stepped() -> bool:
 
 
 def _may_be_checkpoint(path: str) -> bool:
-    return not (OURS.search(path) or layouts.is_document(path) or path.endswith("/"))
+    return not (layouts.OWN_FILES.search(path) or layouts.is_document(path) or path.endswith("/"))
 
 
 def _startup_timeout() -> float:

@@ -11,7 +11,7 @@ import statistics
 from typing import Callable, Dict, Iterable
 
 from ..base.messages import Heartbeat, Liveness, Occupation, PhaseKind
-from .timers import GROWTH
+from .inferred_deadline import GROWTH
 
 # The kinds of time. These names are stored.
 STEPS = "steps_kept"
@@ -45,6 +45,11 @@ _KIND_BY_PHASE = {
 }
 
 Seconds = Dict[str, float]  # By kind.
+
+
+def of_first_release(seconds: float, kept_seconds: float) -> Seconds:
+    """The split of an attempt that the first release logged. It recorded only the time of the kept steps."""
+    return {STEPS: kept_seconds, OTHER: seconds - kept_seconds}
 
 
 class TimeSplit:

@@ -14,7 +14,7 @@ import math
 from typing import Container, Hashable, NamedTuple
 
 from ..base.deadline import Clock, Deadline
-from .inferred_deadline import GROWTH as GROWTH, Calls as Calls, InferredDeadline, Place as Place
+from .inferred_deadline import GROWTH, Calls, InferredDeadline, Place
 from .options import Options
 
 STEP = "step"

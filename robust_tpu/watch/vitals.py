@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from ..base.messages import Heartbeat, Liveness, PhaseKind
 from . import time_split
-from .time_split import STUCK_SECONDS as STUCK_SECONDS, TimeBook
-from .timers import GROWTH, STEP
+from .inferred_deadline import GROWTH
+from .time_split import STUCK_SECONDS, TimeBook
+from .timers import STEP
 
 _RATE_SECONDS = 30.0
 _STALE_SECONDS = 10.0  # A rate stands for at least this long after the last step.

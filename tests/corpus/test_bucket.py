@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from robust_tpu import CorpusError, StallError, UnicodeCharsVocabulary, Vocabulary, write_vocabulary
-from robust_tpu.datafiles import files
+from robust_tpu.datafiles import access
 from tests.support.bucket import Bucket, Reply
 
 from .samples import assert_same_batches, dataset
@@ -49,7 +49,7 @@ class Transcoding(Bucket):
 
 def test_objects_with_a_content_encoding_are_read_completely(numbered, monkeypatch):
     local = numbered.dataset()
-    monkeypatch.setattr(files, "_REMOTE_READ_BYTES", 1000)
+    monkeypatch.setattr(access, "_REMOTE_READ_BYTES", 1000)
     with Transcoding() as bucket:
         bucket.serve_gcsfs(monkeypatch)
         for path in [*map(Path, local.shards), numbered.folder / "vocab.txt"]:
@@ -89,7 +89,7 @@ def test_a_silent_bucket_ends_in_an_error(bucket, vocab, monkeypatch):
     bucket.objects["shard"] = b"a b"
     dataset(bucket.url("shard"), vocab, encoding="ascii")  # The first use of gcsfs is slow.
     bucket.before = hang
-    monkeypatch.setattr(files, "REMOTE_TIMEOUT", 1.0)
+    monkeypatch.setattr(access, "REMOTE_TIMEOUT", 1.0)
     try:
         with pytest.raises(StallError, match=r"reading gs://.*/shard"):
             dataset(bucket.url("shard"), vocab)

@@ -11,7 +11,7 @@ import pytest
 from robust_tpu import ConfigError, CorpusError, Mixture, Tokenizer
 from robust_tpu.cli import main
 from robust_tpu.data.text import streamed_corpus
-from robust_tpu.datafiles import files
+from robust_tpu.datafiles import access
 from tests.support.bucket import Bucket
 
 from .samples import assert_same_batches, dataset, lanes, stacked, write
@@ -47,13 +47,13 @@ def large(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The size of each ranged read."""
-    sizes, read_range = [], files.read_range
+    sizes, read_range_if_there = [], access.read_range_if_there
 
     def record(path, start, end):
         sizes.append(end - start)
-        return read_range(path, start, end)
+        return read_range_if_there(path, start, end)
 
-    monkeypatch.setattr(files, "read_range", record)
+    monkeypatch.setattr(access, "read_range_if_there", record)
     return sizes
 
 

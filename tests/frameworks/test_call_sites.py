@@ -11,8 +11,8 @@ import pytest
 
 from robust_tpu.watch.implicit import places
 from robust_tpu.watch.implicit.bytecode import is_unconditional, loops_in
-from robust_tpu.watch.implicit.call_sites import StepLoops
 from robust_tpu.watch.implicit.counters import CallCounters
+from robust_tpu.watch.implicit.step_loops import StepLoops
 
 # `call()` stands for a compiled function, and `call(True)` for one that also reports a step.
 # `look(expected)` checks whether its caller is in a step loop.
@@ -174,7 +174,7 @@ def test_only_the_innermost_loop_that_has_repeated_a_call_is_a_step_loop(shape):
             loops.note_report(noted, new_steps=1)
 
     def look(expected):
-        is_in_step_loop = any(loop in loops.found for loop in loops.around([sys._getframe(1)]))
+        is_in_step_loop = any(loop in loops.step_loops for loop in loops.around([sys._getframe(1)]))
         seen.append((expected, is_in_step_loop))
 
     exec(textwrap.dedent(SHAPES[shape]), {"call": call, "look": look, "suppress": contextlib.suppress})

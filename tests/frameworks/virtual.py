@@ -11,9 +11,9 @@ from robust_tpu.base import heartbeat
 from robust_tpu.base.deadline import AwakeClock
 from robust_tpu.base.messages import Heartbeat
 from robust_tpu.watch import escalation, implicit, monitor, requested
+from robust_tpu.watch.escalation import Streak
 from robust_tpu.watch.options import Options
 from robust_tpu.watch.setbacks import setbacks
-from robust_tpu.watch.streak import Streak
 
 # In seconds: the step deadline, the long deadline, and a hang that outlasts both.
 STEP = 10

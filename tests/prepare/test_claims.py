@@ -8,7 +8,7 @@ import time
 import pytest
 
 from robust_tpu.base.meter import Meter
-from robust_tpu.prepare import claims, files
+from robust_tpu.prepare import claims, tfds_paths
 from tests.support.bucket import Bucket
 from tests.support.processes import started, wait_until
 
@@ -35,7 +35,7 @@ def quick_polls(monkeypatch):
 
 @pytest.fixture
 def site(data_dir):
-    return claims.Site(files.path(data_dir / "toy"), "1.0.0")
+    return claims.Site(tfds_paths.path(data_dir / "toy"), "1.0.0")
 
 
 def claim_from_elsewhere(site, age):

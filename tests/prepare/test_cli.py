@@ -8,7 +8,7 @@ import pytest
 
 from robust_tpu.base.meter import Meter
 from robust_tpu.cli import main
-from robust_tpu.prepare import files
+from robust_tpu.prepare import tfds_paths
 from robust_tpu.prepare.claims import Claim, Site
 from robust_tpu.prepare.folders import CACHE
 from tests.support.docs import run_page
@@ -123,7 +123,7 @@ def test_scratch_is_shown_and_cleared_unless_in_use(command, prepare, origin, tm
     folder, where = tmp_path / "tfds-scratch/toy", ("--scratch-dir", str(tmp_path))
     assert command("--show-scratch", *where)[:2] == (0, f"toy: 1.0 MiB in {folder} (unused)\n")
     assert command("other", "--clear-scratch", *where)[:2] == (0, "")
-    with Claim(Site(files.path(folder), CACHE), Meter()):
+    with Claim(Site(tfds_paths.path(folder), CACHE), Meter()):
         assert command("--clear-scratch", *where)[:2] == (1, f"toy: 1.0 MiB in {folder} (in use)\n")
     assert (command("toy", "--clear-scratch", *where)[0], folder.exists()) == (0, False)
     assert command("toy", "--plan")[0] == 0

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from robust_tpu.model_dir.status import Timing
-from robust_tpu.supervise.save_agreement import Agreement, Ballot, Coordinator, obstacle
-from robust_tpu.supervise.save_interval import History, between_saves
+from robust_tpu.supervise.extra_saves import History, between_saves
+from robust_tpu.supervise.save_agreement import Agreement, Ballot, Coordinator, why_no_agreement
 from robust_tpu.watch.save_plan import Orders, Pacer, Plan
 from tests.support import docs
 
@@ -88,7 +88,7 @@ def test_no_plan_is_proposed_unless_every_process_can_be_asked():
     assert coordinator.revise(Agreement(), [ready, ready], 0).proposed is not None
     for ballots, why in (([ready, Ballot()], "host 1 does not take part"), ([ready], "only 1 can be reached")):
         assert coordinator.revise(Agreement(), ballots, 0) == Agreement()
-        assert why in obstacle(ballots)
+        assert why in why_no_agreement(ballots)
 
 
 class Host:

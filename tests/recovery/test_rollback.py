@@ -7,7 +7,7 @@ from robust_tpu.model_dir.attempts import Attempt
 from robust_tpu.model_dir.layouts import COUNT, STEP, Saved
 from robust_tpu.model_dir.set_aside import Cut
 from robust_tpu.supervise import rollback
-from robust_tpu.supervise.suspicion import Suspicion
+from robust_tpu.supervise.rollback import Suspicion
 from tests.model_dir.folders import looked_at, newest
 from tests.support.bucket import Bucket
 

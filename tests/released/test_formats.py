@@ -10,7 +10,7 @@ import robust_tpu
 from robust_tpu.data.text.bilm.scanner import WordScanner
 from robust_tpu.data.text.documents import ReadOptions
 from robust_tpu.data.text.local_corpus import LocalCorpus
-from robust_tpu.datafiles import files
+from robust_tpu.datafiles import access
 from tests.supervise.harness import Job, read_log
 from tests.support import processes
 
@@ -41,7 +41,7 @@ def test_the_index_cache(monkeypatch):
     (index,) = SAMPLES.glob("cache/*/*.index")
     stamp = json.loads(index.read_bytes().splitlines()[1])["stamp"]
     (cached,) = LocalCorpus(
-        [files.File("/data/shard.gz", 0, stamp)], WordScanner(ReadOptions(None, "text")), "none"
+        [access.File("/data/shard.gz", 0, stamp)], WordScanner(ReadOptions(None, "text")), "none"
     ).shards
     assert (cached.sentences, cached.read([0])) == (12, [(SAMPLES / "corpus/shard-0").read_bytes()])
 
@@ -76,7 +76,7 @@ def test_json_progress_and_check_output(release):
 @pytest.mark.stacks("estimator", "current")
 def test_prepares_claims(monkeypatch):
     from robust_tpu.prepare import claims
-    from robust_tpu.prepare.files import path
+    from robust_tpu.prepare.tfds_paths import path
 
     site = claims.Site(path(SAMPLES / "claims"), "1.0.0")
     (owner,) = site.owners()

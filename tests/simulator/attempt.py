@@ -13,7 +13,7 @@ PID = 1
 
 
 def make_settings(step_timeout=100, startup_timeout=1000, checkpoint_timeout=300, **flags):
-    options = Options.of(
+    options = Options.pick_from(
         {"step_timeout": step_timeout, "startup_timeout": startup_timeout, "model_dir": "model", **flags}
     )
     supervisor_flags = {name: value for name, value in flags.items() if not hasattr(options, name)}
@@ -53,7 +53,7 @@ class VirtualAttempt:
         beat = self._beats.get(pid) or Heartbeat(pid)
         if "phase" in fields:
             phase = fields["phase"]
-            fields["phase_kind"] = PhaseKind.of(phase) if phase else None
+            fields["phase_kind"] = PhaseKind.from_name(phase) if phase else None
         liveness = beat.liveness._replace(activity=beat.liveness.activity + active, **_fields_of(fields, Liveness))
         lifecycle = beat.lifecycle._replace(**_fields_of(fields, Lifecycle))
         self._beats[pid] = beat._replace(liveness=liveness, lifecycle=lifecycle, **_fields_of(fields, Heartbeat))

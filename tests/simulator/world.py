@@ -9,9 +9,9 @@ import random
 from robust_tpu.base.messages import ErrorKind, Failure
 from robust_tpu.model_dir import journal, layouts
 from robust_tpu.model_dir.attempts import Outcome
+from robust_tpu.model_dir.event_files import Curve
 from robust_tpu.model_dir.folder import Change
 from robust_tpu.model_dir.layouts import Saved
-from robust_tpu.model_dir.summaries import Curve
 from robust_tpu.supervise import attempt_records, outcomes, policy
 from robust_tpu.supervise.state import Start
 

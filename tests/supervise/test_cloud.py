@@ -73,11 +73,11 @@ def service(monkeypatch):
 
 
 @pytest.fixture
-def bring_back(service, tmp_path):
-    def bring_back(name=NODE, timeout=60, recreate=True):
-        CloudTpu(name, str(tmp_path), recreate=recreate).bring_back(timeout)
+def ensure_ready(service, tmp_path):
+    def ensure_ready(name=NODE, timeout=60, recreate=True):
+        CloudTpu(name, str(tmp_path), recreate=recreate).ensure_ready(timeout)
 
-    return bring_back
+    return ensure_ready
 
 
 def replies(service, method, *answers):
@@ -100,38 +100,38 @@ def node_within(resource):
 
 
 @pytest.mark.parametrize("state", ["PREEMPTED", "TERMINATED"])
-def test_a_preempted_node_comes_back_with_the_same_settings(service, bring_back, state):
+def test_a_preempted_node_comes_back_with_the_same_settings(service, ensure_ready, state):
     service.resources[NODE] = node(state)
-    bring_back()
+    ensure_ready()
     assert service.changes == [("DELETE", NODE), ("POST", f"{PARENT}/nodes")]
     assert service.created == [tpu_v2.Node(**SETTINGS)]
     assert service.resources[NODE]["state"] == "READY"
 
 
 @pytest.mark.parametrize("name", [NODE, QUEUED])
-def test_settings_that_are_newer_than_the_client_are_kept(service, bring_back, name):
+def test_settings_that_are_newer_than_the_client_are_kept(service, ensure_ready, name):
     newer = {"bootDiskConfig": {"customerEncryptionKey": {"kmsKeyName": "k"}}}
     resource = service.resources[name] = node("PREEMPTED") if name == NODE else queued("SUSPENDED")
     node_within(resource).update(newer)
-    bring_back(name)
+    ensure_ready(name)
     (body,) = service.bodies
     assert node_within(body).items() >= newer.items()
 
 
-def test_an_operations_error_reaches_the_user(service, bring_back):
+def test_an_operations_error_reaches_the_user(service, ensure_ready):
     service.resources[QUEUED] = queued("SUSPENDED")
     service.operation_errors = [{"code": 7, "message": "no right to use this queue"}] * 3
     with pytest.raises(ConfigError, match="no right to use this queue"):
-        bring_back(QUEUED)
+        ensure_ready(QUEUED)
 
 
-def test_a_topology_and_several_networks_are_kept(service, bring_back):
+def test_a_topology_and_several_networks_are_kept(service, ensure_ready):
     kept = {
         "accelerator_config": {"type_": "V4", "topology": "2x4x4"},
         "network_configs": [{"network": n} for n in "ab"],
     }
     service.resources[NODE] = node("PREEMPTED", accelerator_type="v4-64", **kept)
-    bring_back()
+    ensure_ready()
     assert service.created == [tpu_v2.Node({**SETTINGS, **kept, "accelerator_type": None, "network_config": None})]
 
 
@@ -139,9 +139,9 @@ def test_a_topology_and_several_networks_are_kept(service, bring_back):
     ("policy", "kept"),
     [({"valid_until_duration": {"seconds": 60}}, True), ({"valid_until_time": {"seconds": 60}}, False)],
 )
-def test_a_suspended_queued_resource_comes_back_with_the_same_settings(service, bring_back, policy, kept):
+def test_a_suspended_queued_resource_comes_back_with_the_same_settings(service, ensure_ready, policy, kept):
     service.resources[QUEUED] = queued("SUSPENDED", queueing_policy=policy)
-    bring_back(QUEUED)
+    ensure_ready(QUEUED)
     assert service.changes == [("DELETE", QUEUED), ("POST", f"{PARENT}/queuedResources")]
     assert service.created == [request(SETTINGS, queueing_policy=policy if kept else None)]
 
@@ -152,10 +152,10 @@ def test_every_field_that_the_client_calls_output_is_left_out():
     assert set(cloud_states.with_json_names(dict.fromkeys(output))) <= cloud_states._OUTPUT_FIELDS
 
 
-def outcome(service, bring_back, name):
+def outcome(service, ensure_ready, name):
     """What one look at the TPU leads to."""
     try:
-        bring_back(name, timeout=1e-9)
+        ensure_ready(name, timeout=1e-9)
     except StallError:
         return "wait"
     except ConfigError:
@@ -166,7 +166,7 @@ def outcome(service, bring_back, name):
 
 
 @pytest.mark.parametrize("state", sorted(set(tpu_v2.Node.State.__members__) - {"PREEMPTED", "TERMINATED"}))
-def test_a_node_is_deleted_in_no_other_state(service, bring_back, state, tmp_path):
+def test_a_node_is_deleted_in_no_other_state(service, ensure_ready, state, tmp_path):
     service.resources[NODE] = node(state)
     if state == "READY":
         expected = "run"
@@ -174,13 +174,13 @@ def test_a_node_is_deleted_in_no_other_state(service, bring_back, state, tmp_pat
         expected = "wait"
     else:
         expected = "stop"
-    assert outcome(service, bring_back, NODE) == expected
+    assert outcome(service, ensure_ready, NODE) == expected
     assert not list(tmp_path.iterdir())  # Saving the settings is the first step to a deletion.
 
 
 @pytest.mark.parametrize("initiator", ["USER", "STATE_INITIATOR_UNSPECIFIED"])
 @pytest.mark.parametrize("state", sorted(tpu_v2.QueuedResourceState.State.__members__))
-def test_a_queued_resource_is_deleted_in_no_other_state(service, bring_back, state, initiator, tmp_path):
+def test_a_queued_resource_is_deleted_in_no_other_state(service, ensure_ready, state, initiator, tmp_path):
     service.resources[QUEUED] = queued(state, initiator)
     if state == "ACTIVE":
         expected = "run"
@@ -188,7 +188,7 @@ def test_a_queued_resource_is_deleted_in_no_other_state(service, bring_back, sta
         expected = "stop"
     else:
         expected = "wait"
-    assert outcome(service, bring_back, QUEUED) == expected
+    assert outcome(service, ensure_ready, QUEUED) == expected
     assert not list(tmp_path.iterdir())
 
 
@@ -206,17 +206,17 @@ UNCLEAR = {
 
 @pytest.mark.parametrize("kind", UNCLEAR)
 @pytest.mark.filterwarnings("ignore:Unrecognized")
-def test_a_failed_or_unclear_reply_only_makes_it_ask_again(service, bring_back, kind):
+def test_a_failed_or_unclear_reply_only_makes_it_ask_again(service, ensure_ready, kind):
     service.resources[NODE] = node("READY")
     replies(service, "GET", *[UNCLEAR[kind]] * 5)
-    bring_back()
+    ensure_ready()
     assert service.requests == [("GET", NODE)] * 6
 
 
-def test_a_tpu_that_someone_else_has_just_brought_back_is_not_deleted(service, bring_back):
+def test_a_tpu_that_someone_else_has_just_brought_back_is_not_deleted(service, ensure_ready):
     service.resources[NODE] = node("READY")
     replies(service, "GET", *[(200, node("PREEMPTED"))] * 2)
-    bring_back()
+    ensure_ready()
     assert not service.changes
 
 
@@ -229,62 +229,62 @@ def test_a_tpu_that_someone_else_has_just_brought_back_is_not_deleted(service, b
     ],
     ids=["not asked to", "part of a queued resource", "missing"],
 )
-def test_it_stops_and_explains(service, bring_back, resource, recreate, advice):
+def test_it_stops_and_explains(service, ensure_ready, resource, recreate, advice):
     if resource is not None:
         service.resources[NODE] = resource
     with pytest.raises(ConfigError, match=advice):
-        bring_back(recreate=recreate)
+        ensure_ready(recreate=recreate)
     assert not service.changes
 
 
-def test_missing_rights_are_reported_soon(service, bring_back):
+def test_missing_rights_are_reported_soon(service, ensure_ready):
     service.before = lambda *_: error(403)
     with pytest.raises(ConfigError, match="Check the account's rights"):
-        bring_back()
+        ensure_ready()
 
 
-def test_nothing_is_deleted_unless_the_settings_were_saved(service, bring_back, monkeypatch):
+def test_nothing_is_deleted_unless_the_settings_were_saved(service, ensure_ready, monkeypatch):
     def full(path, content):
         raise OSError("No space left")
 
     monkeypatch.setattr(storage, "write_bytes", full)
     service.resources[NODE] = node("PREEMPTED")
     with pytest.raises(StallError, match="No space left"):
-        bring_back(timeout=0.3)
+        ensure_ready(timeout=0.3)
     assert not service.changes
 
 
-def test_a_lack_of_capacity_is_waited_out(service, bring_back):
+def test_a_lack_of_capacity_is_waited_out(service, ensure_ready):
     service.resources[NODE] = node("PREEMPTED")
     service.operation_errors = [{"code": 8, "message": "no capacity"}] * 4
     replies(service, "POST", error(429), error(503))
-    bring_back()
+    ensure_ready()
     assert [method for method, _ in service.changes] == ["DELETE", *["POST"] * 7]
     assert service.created == [tpu_v2.Node(**SETTINGS)]
 
 
-def test_a_tpu_that_its_owner_deletes_later_stays_deleted(service, bring_back):
+def test_a_tpu_that_its_owner_deletes_later_stays_deleted(service, ensure_ready):
     service.resources[NODE] = node("PREEMPTED")
-    bring_back()
+    ensure_ready()
     del service.resources[NODE]
     with pytest.raises(ConfigError, match="is not found"):
-        bring_back()
+        ensure_ready()
 
 
 @pytest.mark.parametrize("content", ['{"version": 3, "settings": {}}', '{"vers', "[]"])
-def test_saved_settings_that_cannot_be_read_are_not_overwritten(service, bring_back, tmp_path, content):
+def test_saved_settings_that_cannot_be_read_are_not_overwritten(service, ensure_ready, tmp_path, content):
     service.resources[NODE] = node("PREEMPTED")
     with pytest.raises(StallError):
-        bring_back(timeout=1e-9)
+        ensure_ready(timeout=1e-9)
     (saved,) = tmp_path.iterdir()
     saved.write_text(content)
     with pytest.raises(ConfigError, match="cannot be read"):
-        bring_back()
+        ensure_ready()
     assert (saved.read_text(), service.changes) == (content, [])
 
 
 @pytest.mark.parametrize("silent", [f"GET {NODE}", "DELETE", "POST", f"GET {PARENT}/operations"])
-def test_every_call_has_a_deadline(service, bring_back, monkeypatch, silent, caplog):
+def test_every_call_has_a_deadline(service, ensure_ready, monkeypatch, silent, caplog):
     monkeypatch.setattr(cloud_api, "CALL_SECONDS", 0.5)
     service.resources[NODE] = node("PREEMPTED")
     held = []
@@ -299,7 +299,7 @@ def test_every_call_has_a_deadline(service, bring_back, monkeypatch, silent, cap
 
     service.before = hold_the_first
     try:
-        bring_back()
+        ensure_ready()
     finally:
         over.set()
     assert held
@@ -410,8 +410,8 @@ def test_the_manual_names_every_state_that_leads_somewhere():
     assert {state for state in states if state not in manual} == {"STATE_UNSPECIFIED"}
 
 
-def test_settings_that_the_first_release_saved_create_the_tpu(service, bring_back, tmp_path):
+def test_settings_that_the_first_release_saved_create_the_tpu(service, ensure_ready, tmp_path):
     (saved,) = (processes.ROOT / "tests/released/samples/tpu").iterdir()
     (tmp_path / saved.name).write_bytes(saved.read_bytes())
-    bring_back()
+    ensure_ready()
     assert service.created == [tpu_v2.Node(**SETTINGS)]

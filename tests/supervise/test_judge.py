@@ -6,10 +6,10 @@ import pytest
 
 from robust_tpu.base.messages import ErrorKind, Failure
 from robust_tpu.base.stacks import Frame
+from robust_tpu.model_dir.event_files import Curve
 from robust_tpu.model_dir.folder import Change
 from robust_tpu.model_dir.layouts import STEP, Saved
 from robust_tpu.model_dir.status import HostStatus
-from robust_tpu.model_dir.summaries import Curve
 from robust_tpu.supervise import events, judge
 from robust_tpu.supervise.hosts import Host
 from tests.simulator.attempt import PID, VirtualAttempt, make_settings

@@ -2,9 +2,9 @@
 
 import pytest
 
+from robust_tpu.model_dir.event_files import Curve
 from robust_tpu.model_dir.folder import Change
 from robust_tpu.model_dir.layouts import STEP, Saved
-from robust_tpu.model_dir.summaries import Curve
 from robust_tpu.supervise import remarks
 from tests.simulator.attempt import VirtualAttempt, make_settings, make_start
 

@@ -163,7 +163,7 @@ def test_bad_flags_are_refused_before_anything_runs(job, words, message):
     assert not job.model_dir.exists()
 
 
-PAGES = ("run.md", "cloud-tpu.md", "status.md")
+PAGES = ("reference/run.md", "reference/formats.md")
 
 
 def test_the_manual_covers_every_flag_and_every_field_of_the_log(job):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from robust_tpu.model_dir.summaries import Curve
+from robust_tpu.model_dir.event_files import Curve
 from tests.model_dir.folders import looked_at
 from tests.support import processes
 

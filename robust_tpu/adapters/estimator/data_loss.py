@@ -10,10 +10,10 @@ from typing import Any, Iterable, Iterator
 
 import psutil
 
+from ...base import tf_storage
 from ...base.blocking import call_with_deadline
 from ...base.extras import tensorflow
 from ...datafiles import tfrecord
-from ...validate.inputs import files
 from ...validate.inputs.root_cause import files_in
 from ..tf2 import eager
 
@@ -65,7 +65,7 @@ def _files_of_pipeline(error: Any) -> Iterator[str]:
             yield name
             continue
         with contextlib.suppress(Exception):  # The name may be any text.
-            yield from files.find(name)
+            yield from tf_storage.glob(name)
 
 
 def _files_beside_open_shards() -> Iterator[str]:
@@ -108,13 +108,12 @@ def _suspects(paths: Iterable[str], offset: int | None) -> Iterator[str]:
 
 def _is_intact_near(path: str, offset: int) -> bool | None:
     """Whether an uncompressed file's record at the offset is intact. None if no record seems to be there."""
-    gfile = tensorflow().io.gfile
-    size = gfile.stat(path).length
+    size = tf_storage.stat(path).length
     if size < offset:
         return True
     # An error gives the offset of a record's header, or of the data after the header.
     starts = [start for start in (offset - _HEADER_BYTES, offset) if 0 <= start < size]
-    with gfile.GFile(path, "rb") as file:
+    with tf_storage.open_file(path) as file:
         verdicts = [_is_intact_at(file, start, size) for start in starts]
     if all(verdict is None for verdict in verdicts):
         return None

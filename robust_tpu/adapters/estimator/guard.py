@@ -75,7 +75,7 @@ def guard(
     """
     if not all(callable(getattr(type(estimator), name, None)) for name in _PARAMETERS):
         arguments.refuse("estimator", estimator, "not an Estimator", "For any other loop, use Watchdog.")
-    options = Options.of(locals())
+    options = Options.pick_from(locals())
     _validate(estimator, options, mode="any")
     for name in _PARAMETERS:
         # A bound method, because train_and_evaluate may copy the estimator.
@@ -199,7 +199,7 @@ class _GuardedCall:
         hook = GuardHook(monitor)
         result = self._call_stock_method(first_hooks=[hook])
         if self.name == "train" and not hook.has_begun and self._has_reached_max_steps():
-            shortfall.nothing_to_do(f"the checkpoint in the model folder has reached max_steps={self._max_steps}")
+            shortfall.warn_of_no_steps(f"the checkpoint in the model folder has reached max_steps={self._max_steps}")
         return result
 
     def _wait_for_tpu(self, monitor: Monitor) -> None:

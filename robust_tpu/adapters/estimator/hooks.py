@@ -62,7 +62,7 @@ class StallHook(_Hook):
         model_dir: PathLike | None = None,
         on_stall: OnStall | None = None,
     ) -> None:
-        self._options = Options.of(locals())
+        self._options = Options.pick_from(locals())
 
     def begin(self) -> None:
         context = tf_internals.find_session_context()

@@ -60,7 +60,7 @@ class SessionWatch(Adapter):
     def install(self) -> None:
         """Wrap the session's methods. The wrappers keep this object alive until the session is closed."""
         if self._is_endless:
-            shortfall.endless_evaluation("steps")
+            shortfall.warn_of_endless_evaluation("steps")
         tf_internals.wrap_life_cycle(
             self._patches, self._context, start=self._start, connect=self._connect, save=self._save, close=self._close
         )
@@ -202,7 +202,7 @@ class SessionWatch(Adapter):
         idle = self.monitor.clock() - self._steps.best_at
         deadline = self.monitor.timers.step_deadline
         if self._steps.resets >= RESETS_IN_A_LOOP and idle > deadline:
-            self.monitor.give_up(RECOVERY, idle, deadline)
+            self.monitor.declare_stall(RECOVERY, idle, deadline)
 
     def _close_old_session(self) -> None:
         """TensorFlow leaves a session open if a hook's `after_create_session` has failed."""
@@ -251,7 +251,7 @@ class SessionWatch(Adapter):
         if step != self.monitor.timers.step or not self._steps.is_side_run(fetches):
             self.monitor.beat(step, runs)
         if self.monitor.timers.unmoved_steps >= _MAX_UNMOVED_STEPS:
-            self.monitor.give_up(*self.monitor.read())
+            self.monitor.declare_stall(*self.monitor.read())
         self._summaries.write(self.monitor.pace.period, step)
 
     def _read_step(self) -> int | None:
@@ -310,9 +310,9 @@ class SessionWatch(Adapter):
         """An input that resumes at the checkpoint's step has nothing left when a finished job is run again."""
         step = self.monitor.timers.step or 0
         if step and not self._has_run and self._input_resumes():
-            shortfall.nothing_to_do(f"the checkpoint, at step {step}, is at the end of the data")
+            shortfall.warn_of_no_steps(f"the checkpoint, at step {step}, is at the end of the data")
         else:
-            shortfall.input_ended(step, tf_internals.last_step(self._context.hooks), made_none=not self._has_run)
+            shortfall.report_input_ended(step, tf_internals.last_step(self._context.hooks), made_none=not self._has_run)
 
     def _input_resumes(self) -> bool:
         """Whether the input is a dataset of ours that resumes. Those leave a fingerprint in the model folder."""

@@ -60,7 +60,7 @@ class StallCallback(_Callback):
         on_stall: OnStall | None = None,
     ) -> None:
         super().__init__()
-        self._options = Options.of(locals())
+        self._options = Options.pick_from(locals())
         self._watch: _CallWatch | None = None
         self._supports_tf_logs = True  # Otherwise tf-keras would wait for each step's logs.
 

@@ -9,7 +9,7 @@ import weakref
 from types import ModuleType
 from typing import Any, Callable
 
-from ...base import heartbeat, losses
+from ...base import heartbeat, loss_names
 from ...base.patches import Patches
 from ...watch import extra_saves, requested, shortfall
 from ...watch.implicit import KERAS, watchdog
@@ -97,8 +97,8 @@ class _Fit:
 
     def choose_loss(self, logs: dict[str, Any]) -> None:
         """A custom train_step may log its loss under any name."""
-        candidates = [name for name in logs if isinstance(name, str) and losses.may_be_loss(name)]
-        key = losses.choose(sorted(candidates, key=len))
+        candidates = [name for name in logs if isinstance(name, str) and loss_names.may_be_loss(name)]
+        key = loss_names.choose(sorted(candidates, key=len))
         if not key and len(logs) == 1 and candidates:
             key = candidates[0]
         self.loss_key = key or ""
@@ -106,7 +106,7 @@ class _Fit:
 
     def report_shortfall(self, model: Any) -> None:
         if self.count is None:
-            shortfall.nothing_to_do("the first epoch to run was already past `epochs`")
+            shortfall.warn_of_no_steps("the first epoch to run was already past `epochs`")
         elif not model.stop_training:
             self.count.report_shortfall()
 
@@ -206,7 +206,7 @@ def _offering_losses(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(stock)
     def result(metric: Any) -> Any:
         value = stock(metric)
-        if requested.options is not None and not watchdog.has_named_loss and losses.is_plain(metric.name):
+        if requested.options is not None and not watchdog.has_named_loss and loss_names.is_plain(metric.name):
             eager.offer_metric(metric.name, keras_internals.backend_variable(metric.total), value)
         return value
 
@@ -241,8 +241,8 @@ def _begin_evaluation(stock: Callable[..., None], callbacks: Any, *args: Any, **
     watchdog.arm()
     if frame.f_code.co_name == "evaluate" and _is_endless(frame.f_locals.get("x"), frame.f_locals.get("steps")):
         missing_argument = "validation_steps" if callbacks in _fits else "steps"
-        shortfall.endless_evaluation(missing_argument)
-        watchdog.endless = frame.f_code
+        shortfall.warn_of_endless_evaluation(missing_argument)
+        watchdog.endless_evaluation = frame.f_code
         for callback in stall_callbacks:
             callback._mark_endless()
 

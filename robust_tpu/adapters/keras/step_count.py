@@ -111,7 +111,7 @@ class StepCount:
             wanted = self._epochs * batches_per_epoch - self._skipped
             target = (self._before_fit + wanted) // self._batches_per_step
         reached = (self._before_fit + self._in_fit) // self._batches_per_step
-        shortfall.input_ended(reached, target, made_none=self._in_fit == 0)
+        shortfall.report_input_ended(reached, target, made_none=self._in_fit == 0)
 
     def _optimizer(self) -> Any:
         optimizer = getattr(self._model, "optimizer", None)

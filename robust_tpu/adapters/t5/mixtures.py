@@ -9,7 +9,7 @@ import difflib
 import os
 from typing import Any, Iterable, NamedTuple
 
-from ...base import arguments
+from ...base import arguments, tf_storage
 from ...base.extras import import_user_module, require
 from ...base.meter import Meter
 from ...base.storage import is_remote
@@ -46,7 +46,6 @@ def mixture_sources(name: str, modules: Iterable[str] = ()) -> Sources:
 
 def missing_files(files: dict[str, str], offline: bool, meter: Meter) -> list[str]:
     """A sentence for each of `Sources.files` that matches no file."""
-    import tensorflow as tf
 
     missing = []
     for pattern in meter.count("verify", "files", len(files)).each(files):
@@ -54,11 +53,7 @@ def missing_files(files: dict[str, str], offline: bool, meter: Meter) -> list[st
         if pattern.startswith(_PUBLIC_BUCKET) or (offline and is_remote(pattern)):
             meter.note(f"not checking {pattern}, {purpose}")
             continue
-        try:
-            matches = tf.io.gfile.glob(pattern)
-        except tf.errors.NotFoundError:
-            matches = []
-        if not matches:
+        if not tf_storage.glob(pattern):
             missing.append(f"no file matches {pattern}, {purpose}")
     return missing
 

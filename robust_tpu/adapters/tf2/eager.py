@@ -19,8 +19,8 @@ from ...watch.diagnosis import Evidence
 from ...watch.first_batch import first_batch
 from ...watch.implicit import watchdog
 from ...watch.implicit.iterator_gaps import iterators_in
-from ...watch.implicit.results import Function, Library, Results
-from ...watch.implicit.structure import Leaf
+from ...watch.implicit.loss_search import Function, Library, Results
+from ...watch.implicit.result_tree import Leaf
 from . import tf_internals
 
 _PROBE_SECONDS = 0.5
@@ -42,7 +42,7 @@ def install(tf: ModuleType, _options: object) -> None:
     runtime.decorate_function_calls(functools.partial(counted, results=_results))
     runtime.decorate_next_batch(functools.partial(counted, results=None))
     runtime.wrap_start_of_tracing(_note_tracing)
-    runtime.wrap_connecting_to_cluster(watchdog.armed_call)
+    runtime.wrap_connecting_to_cluster(watchdog.arm_and_call)
     runtime.wrap_tensor_slice_dataset(_record_listed_files)
 
 
@@ -72,10 +72,10 @@ def _counted(
                 watchdog.arm()
         result = stock(*args, **kwargs)
         # If no graph has been begun since the last eager call, this call is eager too. That is faster than asking.
-        is_surely_eager = watchdog.armed is not None and not watchdog.tracing
+        is_surely_eager = watchdog.armed is not None and not watchdog.is_tracing
         if not is_surely_eager and not is_eager():
             return result
-        if watchdog.tracing and hasattr(args[0], "experimental_get_tracing_count"):
+        if watchdog.is_tracing and hasattr(args[0], "experimental_get_tracing_count"):
             watchdog.note_compilations(args[0].experimental_get_tracing_count())
         watchdog.called()
         if results is not None and (not watchdog.has_named_loss or first_batch.calls_wanted):
@@ -86,7 +86,7 @@ def _counted(
 
 
 def _note_tracing(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    watchdog.tracing = True
+    watchdog.is_tracing = True
     stock(*args, **kwargs)
 
 

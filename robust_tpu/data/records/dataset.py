@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Iterable, Iterator
 
 from ...base import arguments, storage
-from ...datafiles import files
+from ...datafiles import access
 from .. import audit, batches as stepwise, indexing, keras_fit, resume
 from ..batches import Share
 from ..feed import Feed, batch_size_from
@@ -52,7 +52,7 @@ class ShardedRecordDataset:
 
     def __init__(
         self,
-        filepattern: files.Patterns,
+        filepattern: access.Patterns,
         *,
         epochs: int,
         shuffle: bool | str = True,

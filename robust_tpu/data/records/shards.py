@@ -9,14 +9,14 @@ from typing import Callable, Hashable, NamedTuple, Sequence
 
 import numpy as np
 
-from ...base import causes, storage
+from ...base import causes, storage, tf_storage
 from ...base.arrays import Array
 from ...base.blocking import call_with_deadline
 from ...base.deadline import Deadline
 from ...base.extras import tensorflow
 from ...base.progress import Reporter
-from ...datafiles import files, tfrecord
-from ...datafiles.files import File
+from ...datafiles import access, tfrecord
+from ...datafiles.access import File
 from ...errors import Problem
 from .. import audit, indexing, parallel
 from ..budget import ScanProgress
@@ -51,8 +51,8 @@ class Scanned(NamedTuple):
     doubts: list[Problem]  # Warnings of gaps and copies among the files.
 
 
-def find(patterns: files.Patterns, index_dir: storage.PathLike | None) -> list[File]:
-    matches = files.outside(files.find(patterns, in_bucket=_matches), index_dir)
+def find(patterns: access.Patterns, index_dir: storage.PathLike | None) -> list[File]:
+    matches = access.outside(access.find(patterns, in_bucket=_matches), index_dir)
     return audit.require_data([file for file in matches if not audit.is_marker(file)], matches)
 
 
@@ -87,14 +87,14 @@ def _shard(path: str, index: Index) -> RecordShard:
 def _scan(
     file: File, _entry: CacheEntry, report: Callable[[ScanProgress], None], most_marks: int
 ) -> tuple[Header, bytes]:
-    deadline = Deadline(files.REMOTE_TIMEOUT)
+    deadline = Deadline(access.REMOTE_TIMEOUT)
 
     def advance(read: int) -> None:
         deadline.restart()
         report(ScanProgress(read))
 
     def read() -> tuple[str, tfrecord.Scan]:
-        with files.naming_errors(file.path):
+        with access.naming_errors(file.path):
             kind = tfrecord.compression(file.path)
             found = tfrecord.scan(file.path, kind, advance, most_marks)
             other = None if found.records else tfrecord.other_format(file.path)
@@ -115,22 +115,16 @@ def _scan(
 
 def _matches(pattern: str) -> list[File]:
     """TensorFlow will read the files, so it lists them too, with the same credentials."""
-    tf = tensorflow()
-
-    def glob() -> list[str]:
-        try:
-            return tf.io.gfile.glob(pattern)
-        except tf.errors.NotFoundError:
-            return []
-
-    names = [name for name in files.guarded(pattern, glob) if not posixpath.basename(name).startswith(".")]
+    tensorflow()  # Its import must not use up the deadline.
+    paths = access.guarded(pattern, lambda: tf_storage.glob(pattern))
+    names = [path for path in paths if not posixpath.basename(path).startswith(".")]
     return [file for file in describe(names) if file.size >= 0]
 
 
 def _describe(path: str) -> File:
     """A folder in a bucket gets the size -1."""
     if not storage.is_remote(path):
-        return files.describe(path)
-    info = files.guarded(path, lambda: tensorflow().io.gfile.stat(path))
+        return access.describe(path)
+    info = access.guarded(path, lambda: tf_storage.stat(path))
     size = -1 if info.is_directory else info.length
     return File(path, size, f"{info.length} {info.mtime_nsec}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...base import arguments, storage
 from ...base.extras import require
-from ...datafiles.files import File
+from ...datafiles.access import File
 from ...datafiles.tfrecord import FRAME_BYTES, TFRECORD, tfds_format
 from ...errors import CorpusError
 from .. import audit, indexing

@@ -18,7 +18,7 @@ from ...base.arrays import Array
 from ...base.failures import transient
 from ...base.output import log
 from ...base.progress import Reporter
-from ...datafiles.files import File
+from ...datafiles.access import File
 from ...errors import CorpusError
 from ..cache import Cache, CacheEntry, Index
 from ..indexing import BadFile

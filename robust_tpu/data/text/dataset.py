@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping
 
 from ...base import arguments, storage
 from ...base.arrays import Array
-from ...datafiles import files
+from ...datafiles import access
 from ...errors import ConfigError
 from .. import batches as stepwise, keras_fit
 from ..batches import Share
@@ -71,7 +71,7 @@ class ShardedLMDataset:
 
     def __init__(
         self,
-        filepattern: files.Patterns,
+        filepattern: access.Patterns,
         vocab: Any,
         reverse: bool = False,
         test: bool = False,
@@ -86,7 +86,7 @@ class ShardedLMDataset:
         segments: bool = False,
         start_step: int = 0,
         text_field: str = "text",
-        held_out: files.Patterns | None = None,
+        held_out: access.Patterns | None = None,
         encoding: str | None = None,
         skip_bad_shards: bool = False,
         max_bad_documents: int = 0,

@@ -9,7 +9,7 @@ from typing import Any, Iterator, NamedTuple
 
 from ...base import arguments
 from ...base.failures import shorten
-from ...datafiles.files import Source
+from ...datafiles.access import Source
 from ..indexing import BadFile
 from . import parquet, text_file
 
@@ -107,7 +107,7 @@ class Documents:
         number = 1
         for chunk in filter(None, file):
             lines = chunk.splitlines()
-            self.done = self._source.share_read
+            self.done = self._source.fraction_read
             if self._format == JSON_LINES:
                 yield list(self._fields(lines, number))
             else:
@@ -137,7 +137,7 @@ class Documents:
             except _NoText as fault:
                 self.bad.add(f"row {number}", str(fault))
             if size >= _PARQUET_CHARACTERS:
-                self.done = rows.share_read
+                self.done = rows.fraction_read
                 yield some
                 some = []
                 size = 0

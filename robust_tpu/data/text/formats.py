@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 import numpy as np
 
 from ...base.arrays import Array
-from ...datafiles.files import File
+from ...datafiles.access import File
 from .. import parallel
 from ..budget import ScanProgress
 from ..cache import CacheEntry, Header

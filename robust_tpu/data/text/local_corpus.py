@@ -9,7 +9,7 @@ import numpy as np
 from ...base import storage
 from ...base.arrays import Array
 from ...base.progress import Reporter
-from ...datafiles import files
+from ...datafiles import access
 from .. import indexing
 from ..cache import Cache
 from . import inventory
@@ -26,7 +26,7 @@ def cache_of(scanner: Scanner, index_dir: storage.PathLike | None, only_shared: 
     return Cache("corpus", scanner.cache_keys, scanner.copy_suffix, index_dir, only_shared)
 
 
-def scan(found: Sequence[files.File], scanner: Scanner, cache: Cache, progress: str) -> indexing.Indexed:
+def scan(found: Sequence[access.File], scanner: Scanner, cache: Cache, progress: str) -> indexing.Indexed:
     """The indexes of the files that can be used, and the faults of the rest."""
     reporter = Reporter("corpus", style=progress)
     indexed = indexing.index_files(found, cache, scanner, reporter, scanner.pool, scanner.reuses)
@@ -40,7 +40,7 @@ def scan(found: Sequence[files.File], scanner: Scanner, cache: Cache, progress: 
 
 class LocalCorpus(BlockStore):
     def __init__(
-        self, found: Sequence[files.File], scanner: Scanner, progress: str, cache: Cache | None = None
+        self, found: Sequence[access.File], scanner: Scanner, progress: str, cache: Cache | None = None
     ) -> None:
         indexes, faults, self.unsaved = scan(found, scanner, cache or cache_of(scanner, None), progress)
         self.shards = [TextShard.of(file.path, index) for file, index in indexes.items() if index.header["sentences"]]

@@ -8,8 +8,8 @@ from typing import Sequence
 
 from ...base import arguments, storage
 from ...base.output import log
-from ...datafiles import files
-from ...datafiles.files import File
+from ...datafiles import access
+from ...datafiles.access import File
 from .. import audit
 from ..cache import Cache
 from ..indexing import abridged
@@ -23,10 +23,10 @@ _NO_TRAINING_TEXT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|held.?
 
 
 def find(
-    patterns: files.Patterns, index_dir: storage.PathLike | None = None, held_out: files.Patterns | None = None
+    patterns: access.Patterns, index_dir: storage.PathLike | None = None, held_out: access.Patterns | None = None
 ) -> list[File]:
     """The corpus's files, with a warning of what is suspicious about them."""
-    matches = files.outside(files.find(patterns), index_dir)
+    matches = access.outside(access.find(patterns), index_dir)
     found = audit.require_data(list(filter(audit.may_be_text, matches)), matches)
     audit.warn(audit.gaps(found))
     if held_out is not None:
@@ -35,8 +35,8 @@ def find(
     return found
 
 
-def _without(found: list[File], held_out: files.Patterns) -> list[File]:
-    unwanted = {os.path.realpath(file.path) for file in files.find(held_out, "held_out")}
+def _without(found: list[File], held_out: access.Patterns) -> list[File]:
+    unwanted = {os.path.realpath(file.path) for file in access.find(held_out, "held_out")}
     overlap = [file.path for file in found if os.path.realpath(file.path) in unwanted]
     if len(overlap) == len(found):
         arguments.refuse("held_out", held_out, "matches every file of the corpus", "Narrow it.")

@@ -8,7 +8,7 @@ from typing import Any, Iterator
 from ...base.extras import require
 from ...base.failures import printable, shorten
 from ...datafiles import signatures
-from ...datafiles.files import Source
+from ...datafiles.access import Source
 from ..indexing import BadFile
 
 # The metadata gives only the mean size of a row, and no bound. So a read is never of many rows.
@@ -25,7 +25,7 @@ class Rows:
         self._read = self._total = 0
 
     @property
-    def share_read(self) -> float:
+    def fraction_read(self) -> float:
         return self._read / max(self._total, 1)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from ...base import arguments, storage
 from ...base.arrays import Array
-from ...datafiles import files
+from ...datafiles import access
 from ...errors import CorpusError
 from .catalog import SPAN_BLOCKS, Catalog
 from .epoch import Blocks, BlockStore, Reader
@@ -139,7 +139,7 @@ class Span:
         return content
 
     def _read_range(self, path: str, start: int, size: int) -> bytes:
-        content = files.read_range(path, start, start + size)
+        content = access.read_range_if_there(path, start, start + size)
         if content is None:
             raise self._changed(path, "is gone")
         return content

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...base import arguments, storage
 from ...datafiles import signatures
-from ...datafiles.files import Source
+from ...datafiles.access import Source
 from ..indexing import BadFile
 from . import archives
 

@@ -14,10 +14,10 @@ from ...base.meter import Meter
 from ...base.storage import is_remote
 from ...errors import PrepareError
 from ...units import format_seconds
-from .. import files, resources, tfds_internals
-from ..files import Path
+from .. import resources, tfds_internals, tfds_paths
 from ..folders import BuildFolders
 from ..options import PrepareOptions
+from ..tfds_paths import Path
 from .provenance import Freshness, ManualFiles
 from .transfer import PermanentFault, RetriesExhausted, Transfer, TransientFault
 
@@ -73,7 +73,7 @@ class Downloads:
         """Find out which of these URLs, which have no checksum, may be taken from the cache."""
         for url in urls:
             self._unverified_urls[tfds_internals.cached_name(url)] = url
-        files.in_parallel(self.freshness.is_fresh, list(set(urls)))
+        tfds_paths.in_parallel(self.freshness.is_fresh, list(set(urls)))
 
     def decide_reuse(self, file: Path, is_cached: bool) -> bool:
         """Whether TFDS may take `file` from its cache. A file that has no checksum is added to `unverified`."""
@@ -106,7 +106,7 @@ class Downloads:
         with self._meter.lock:
             self._bytes_hashed.total = (self._bytes_hashed.total or 0) + size
         with self._bytes_hashed, file.open("rb") as reader:
-            files.copy_stream(reader, digest.update, self._bytes_hashed)
+            tfds_paths.copy_stream(reader, digest.update, self._bytes_hashed)
         return Content(size, digest.hexdigest(), file.name)
 
     def _open_transfer(self, url: str, expected: Content | None) -> Transfer:
@@ -136,7 +136,7 @@ class Downloads:
         target = folder / transfer.filename
         not_shown = self._meter.count("download", "bytes")  # These bytes are progress, but were counted already.
         with self._progress.count:
-            files.move_or_copy(files.path(transfer.file), target, not_shown)
+            tfds_paths.move_or_copy(tfds_paths.path(transfer.file), target, not_shown)
         transfer.discard()
         if request.expected is None:
             self._evict_if_stale(transfer.url)
@@ -172,8 +172,8 @@ class Downloads:
             raise PermanentFault("is not in the cache, and offline=True forbids a download")
         if url.startswith(("http://", "https://", "ftp://")):
             return self._from_server(request)
-        with files.ignore_missing():
-            return self._from_file(request, files.path(re.sub("^file://", "", url)))
+        with tfds_paths.ignore_missing():
+            return self._from_file(request, tfds_paths.path(re.sub("^file://", "", url)))
         raise PermanentFault("is gone (no such file)")
 
     def _from_file(self, request: _Request, file: Path) -> Content:
@@ -245,7 +245,7 @@ class Downloads:
     def _checked_content(self, request: _Request) -> Content:
         """The content of a finished transfer. If that is wrong, raises a fault, and discards what cannot be resumed."""
         transfer, expected, _ = request
-        file = files.path(transfer.file)
+        file = tfds_paths.path(transfer.file)
         content = self.checksum(file)._replace(filename=transfer.filename)
         if expected and content.has_same_bytes(expected):
             return content

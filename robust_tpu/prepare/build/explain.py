@@ -9,11 +9,11 @@ from typing import Any
 
 from ...base.failures import chain
 from ...errors import PrepareError, RobustTPUError
-from .. import files, resources, tfds_internals
+from .. import resources, tfds_internals, tfds_paths
 from ..error_reports import describe_error
-from ..files import Path
 from ..folders import BuildFolders
 from ..plan import Plan, manual_instructions
+from ..tfds_paths import Path
 from .download import is_web_page
 from .extract import BadArchive
 
@@ -85,7 +85,7 @@ def _evict_unverified(unverified: dict[str, Path], folders: BuildFolders, offlin
     """Evict the downloads without a checksum, which may have broken the builder. Returns lines for the error."""
     lines = []
     for url, file in unverified.items():
-        with files.ignore_missing():
+        with tfds_paths.ignore_missing():
             doubt = "is a web page" if is_web_page(file) else "has no checksum, and may be truncated"
             if offline or file.stat().length > _LARGEST_EVICTION_BYTES:
                 lines.append(f"{url} {doubt}. To fetch it again, delete {folders.cache}.")

@@ -18,8 +18,8 @@ from typing import Any, Iterator, NamedTuple
 from ...base.meter import Count, Meter
 from ...base.storage import is_remote
 from ...errors import PrepareError
-from .. import files, resources, tfds_internals
-from ..files import Path
+from .. import resources, tfds_internals, tfds_paths
+from ..tfds_paths import Path
 from .download import is_web_page
 
 _SUMMARY_SECONDS = 10.0
@@ -62,19 +62,19 @@ class Extractions:
         with self._lock:
             earlier = self._by_target.get(target)
             if earlier is not None and earlier.archive != archive:
-                target = target.parent / f"{files.hashed_name(archive, 8)}.{target.name}"
+                target = target.parent / f"{tfds_paths.hashed_name(archive, 8)}.{target.name}"
             if target not in self._by_target:
                 future = self._pool.submit(self._extract_unless_fresh, archive, method, target, is_forced)
                 self._by_target[target] = _Extraction(archive, future)
             return self._by_target[target].future
 
     def _extract_unless_fresh(self, archive: Path, method: Any, target: Path, is_forced: bool) -> Path:
-        stamp = target.parent / f".{files.hashed_name(target.name)}.stamp"
-        source = {"archive": str(archive), "signature": files.signature(archive)}
-        if is_forced or files.read_stamp(stamp) != source or not target.exists():
-            files.remove_file(stamp)
+        stamp = target.parent / f".{tfds_paths.hashed_name(target.name)}.stamp"
+        source = {"archive": str(archive), "signature": tfds_paths.signature(archive)}
+        if is_forced or tfds_paths.read_stamp(stamp) != source or not target.exists():
+            tfds_paths.remove_file(stamp)
             self._extract(archive, method, target)
-            files.write_stamp(stamp, **source)
+            tfds_paths.write_stamp(stamp, **source)
         return target
 
     def _extract(self, archive: Path, method: Any, target: Path) -> None:
@@ -103,7 +103,7 @@ class Extractions:
                     os.makedirs(folder, exist_ok=True)
                     folders_made.add(folder)
                 with open(path, "wb") as writer:
-                    files.copy_stream(member, writer.write, self._bytes_written)
+                    tfds_paths.copy_stream(member, writer.write, self._bytes_written)
                 self._files_written.add()
             self._bytes_read.add(size - reader.counted)
         if not folders_made:
@@ -119,10 +119,10 @@ class Extractions:
                 return
         bytes_copied = self._meter.count("extract", "bytes")
         if unpacked.is_dir():
-            names = files.list_files_below(unpacked)
-            files.in_parallel(lambda name: files.copy(unpacked / name, target / name, bytes_copied), names)
+            names = tfds_paths.list_files_below(unpacked)
+            tfds_paths.in_parallel(lambda name: tfds_paths.copy(unpacked / name, target / name, bytes_copied), names)
         else:
-            files.copy(unpacked, target, bytes_copied)
+            tfds_paths.copy(unpacked, target, bytes_copied)
         _remove_file_or_folder(unpacked)
 
     def _summarize_if_due(self) -> None:
@@ -135,9 +135,9 @@ class Extractions:
 
 def _remove_file_or_folder(path: Path) -> None:
     if path.is_dir():
-        files.remove_folder(path)
+        tfds_paths.remove_folder(path)
     else:
-        files.remove_file(path)
+        tfds_paths.remove_file(path)
 
 
 @contextlib.contextmanager

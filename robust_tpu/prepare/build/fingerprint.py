@@ -19,7 +19,7 @@ import cloudpickle
 
 from ...base.patches import Patches
 from ...base.stacks import is_library
-from .. import files, job, tfds_internals
+from .. import job, tfds_internals, tfds_paths
 
 OpenedPaths = Dict[str, bool]  # For each path that was opened or listed, whether it was written.
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
@@ -85,7 +85,7 @@ def _generator_state(generator: Any) -> Any:
 def _module_state(module: Any) -> Any:
     if not _is_user_module(module):
         return module.__name__, False
-    return module.__name__, files.signature(module.__file__)
+    return module.__name__, tfds_paths.signature(module.__file__)
 
 
 @functools.lru_cache(maxsize=1)
@@ -154,7 +154,7 @@ def _record(path: Any, is_written: bool) -> None:
         opened[name] = is_written or opened.get(name, False)
 
 
-def input_paths(opened: OpenedPaths, argument_paths: Iterable[str], output_folder: files.Path) -> list[str]:
+def input_paths(opened: OpenedPaths, argument_paths: Iterable[str], output_folder: tfds_paths.Path) -> list[str]:
     """The paths that a split depends on: those that were read, and those at or below its generator's arguments.
 
     Paths that were written are left out, as are those of the system, of Python, of libraries and in `output_folder`.
@@ -186,7 +186,7 @@ def signature_of_inputs(paths: Iterable[str], advance: Callable[[], None]) -> st
     """A value that changes when any of the files does, or the listing of any of the folders."""
     sha = hashlib.sha256()
     for path in paths:
-        file = files.path(path) if "://" in path else path
-        sha.update(repr(files.signature(file)).encode())
+        file = tfds_paths.path(path) if "://" in path else path
+        sha.update(repr(tfds_paths.signature(file)).encode())
         advance()
     return sha.hexdigest()

@@ -9,9 +9,9 @@ from typing import Any
 from ...base.meter import Meter
 from ...base.storage import is_remote
 from ...errors import PrepareError
-from .. import files
-from ..files import Path
+from .. import tfds_paths
 from ..folders import BuildFolders
+from ..tfds_paths import Path
 from .transfer import current_etag
 
 
@@ -27,7 +27,7 @@ class Freshness:
         self._offline = offline
         self._meter = meter
         self._verdicts: dict[str, bool] = {}
-        self._data_dir_stamp = folders.stamps / f"data_dir.{files.hashed_name(folders.data_dir)}"
+        self._data_dir_stamp = folders.stamps / f"data_dir.{tfds_paths.hashed_name(folders.data_dir)}"
         self._token = self._read_or_make_token()
 
     def is_fresh(self, url: str) -> bool:
@@ -39,29 +39,29 @@ class Freshness:
     def record_fetch(self, url: str, source_file: str | None, validator: str | None) -> None:
         """Record that `url` was just copied from a file with a signature, or else downloaded with an ETag."""
         self._verdicts[url] = True
-        files.write_stamp(self._stamp_of(url), token=self._token, file=source_file, validator=validator)
+        tfds_paths.write_stamp(self._stamp_of(url), token=self._token, file=source_file, validator=validator)
 
     def record_publication(self) -> None:
-        files.write_stamp(self._data_dir_stamp, token=self._token, dataset=str(self._folders.destination))
+        tfds_paths.write_stamp(self._data_dir_stamp, token=self._token, dataset=str(self._folders.destination))
 
     def _read_or_make_token(self) -> str:
         """A data_dir that has lost the last dataset that we put there counts as new, and gets a new token."""
-        stamp = files.read_stamp(self._data_dir_stamp)
+        stamp = tfds_paths.read_stamp(self._data_dir_stamp)
         if stamp:
             last_dataset = stamp["dataset"]
-            if not last_dataset or files.list_names(files.path(last_dataset)):
+            if not last_dataset or tfds_paths.list_names(tfds_paths.path(last_dataset)):
                 return stamp["token"]
         token = uuid.uuid4().hex
-        files.write_stamp(self._data_dir_stamp, token=token, dataset=None)
+        tfds_paths.write_stamp(self._data_dir_stamp, token=token, dataset=None)
         return token
 
     def _stamp_of(self, url: str) -> Path:
-        return self._folders.stamps / files.hashed_name(url)
+        return self._folders.stamps / tfds_paths.hashed_name(url)
 
     def _check(self, url: str) -> bool:
         if self._folders.is_cache_shared:  # Such a cache is in its data_dir, as stock TFDS's is.
             return True
-        stamp = files.read_stamp(self._stamp_of(url))
+        stamp = tfds_paths.read_stamp(self._stamp_of(url))
         source = stamp.get("file") or url
         if self._offline and is_remote(source):
             return True
@@ -74,7 +74,7 @@ class Freshness:
 
     def _is_copy_fresh(self, url: str, stamp: dict[str, Any]) -> bool:
         source_file = stamp["file"]
-        signature = files.signature(files.path(source_file))
+        signature = tfds_paths.signature(tfds_paths.path(source_file))
         if signature is None:  # The source is gone.
             return self._is_for_this_data_dir(stamp)
         if signature != stamp["validator"]:
@@ -101,21 +101,21 @@ class ManualFiles:
 
     def find(self, url: str, name: str, has_checksum: bool) -> Path:
         """The copy of `url`. If there is none, raises a PrepareError that says where to put one."""
-        subfolder = f"{self._folders.scratch.name}.{files.hashed_name(url, 8)}"
+        subfolder = f"{self._folders.scratch.name}.{tfds_paths.hashed_name(url, 8)}"
         own_path = self._folders.manual / subfolder / name
         if own_path.exists():
             return own_path
 
         common_path = self._folders.manual / name
-        owner_stamp = self._folders.manual_owners / files.hashed_name(common_path)
+        owner_stamp = self._folders.manual_owners / tfds_paths.hashed_name(common_path)
         with self._lock:
-            owner = files.read_stamp(owner_stamp).get("url")
+            owner = tfds_paths.read_stamp(owner_stamp).get("url")
             exists = common_path.exists()
             if exists and has_checksum:
                 return common_path
             is_free = owner is None and (self._user_named_folder or not exists)
             if owner == url or is_free:
-                files.write_stamp(owner_stamp, url=url)
+                tfds_paths.write_stamp(owner_stamp, url=url)
                 if exists:
                     return common_path
                 if not is_remote(common_path):  # Other machines that share a bucket cannot see the stamp.

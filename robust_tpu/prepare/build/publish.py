@@ -8,8 +8,8 @@ from typing import Callable
 
 from ...base.meter import Count, Meter
 from ...base.storage import is_remote
-from .. import claims, files
-from ..files import Path
+from .. import claims, tfds_paths
+from ..tfds_paths import Path
 from ..verify import INFO_FILE, SAMPLE_MARKER
 
 _DEFAULT_CONFIG_FILE = ".config/metadata.json"  # Tells stock TFDS the default config when it loads without the code.
@@ -21,11 +21,11 @@ def publish(work_folder: Path, name: str, destination: Path, staging_folder: Pat
     `staging_folder` is a work folder on the destination's disk or bucket. Files of other names in the destination stay.
     """
     source = work_folder / name
-    new_files = files.list_files_below(source)
+    new_files = tfds_paths.list_files_below(source)
     if INFO_FILE not in new_files:  # An earlier call has moved everything.
         return
-    size = files.total_size(source, new_files)
-    old_files = set(files.list_names(destination))
+    size = tfds_paths.total_size(source, new_files)
+    old_files = set(tfds_paths.list_names(destination))
 
     with meter.count("publish", "bytes", size) as count:
         _publish_default_config(source, name, destination, meter)
@@ -43,7 +43,7 @@ def publish(work_folder: Path, name: str, destination: Path, staging_folder: Pat
             count = meter.count("publish", "bytes")  # Not shown: the upload has counted these bytes.
 
         if INFO_FILE in old_files:
-            files.remove_file(destination / INFO_FILE)
+            tfds_paths.remove_file(destination / INFO_FILE)
         if SAMPLE_MARKER in old_files:
             _remove_sample(destination, old_files, dataset=name.partition("/")[0])
         send_dataset(source, destination, new_files, count)
@@ -54,14 +54,14 @@ def send_dataset(
     target: Path,
     names: list[str],
     count: Count,
-    send_file: Callable[[Path, Path, Count], None] = files.move_or_copy,
+    send_file: Callable[[Path, Path, Count], None] = tfds_paths.move_or_copy,
 ) -> None:
     """Send a dataset's files in parallel, and `dataset_info.json` when all others have arrived."""
 
     def send(name: str) -> None:
         send_file(source / name, target / name, count)
 
-    files.in_parallel(send, sorted(set(names) - {INFO_FILE}))
+    tfds_paths.in_parallel(send, sorted(set(names) - {INFO_FILE}))
     send(INFO_FILE)
 
 
@@ -69,8 +69,8 @@ def _remove_sample(folder: Path, names: set[str], dataset: str) -> None:
     """A sample has fewer shards, and so other file names, than the dataset that replaces it."""
     shard_pattern = rf"{re.escape(dataset)}-.*-\d+-of-\d+.*"
     shards = [folder / name for name in names if re.fullmatch(shard_pattern, name)]
-    files.in_parallel(files.remove_file, shards)
-    files.remove_file(folder / SAMPLE_MARKER)
+    tfds_paths.in_parallel(tfds_paths.remove_file, shards)
+    tfds_paths.remove_file(folder / SAMPLE_MARKER)
 
 
 def _publish_default_config(source: Path, name: str, destination: Path, meter: Meter) -> None:
@@ -79,5 +79,5 @@ def _publish_default_config(source: Path, name: str, destination: Path, meter: M
         return
     built = source.parent.parent / _DEFAULT_CONFIG_FILE
     target = destination.parent.parent / _DEFAULT_CONFIG_FILE
-    with files.ignore_missing():
-        files.move_or_copy(built, target, meter.count("publish", "bytes"))
+    with tfds_paths.ignore_missing():
+        tfds_paths.move_or_copy(built, target, meter.count("publish", "bytes"))

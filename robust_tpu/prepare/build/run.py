@@ -12,11 +12,11 @@ from ...base.failures import transient
 from ...base.meter import Meter
 from ...base.patches import Patches
 from ...errors import PrepareError
-from .. import beam, claims, files, resources, tfds_internals, verify
+from .. import beam, claims, resources, tfds_internals, tfds_paths, verify
 from ..claims import Claim
-from ..files import Path
 from ..options import PrepareOptions
 from ..plan import Plan
+from ..tfds_paths import Path
 from . import beam_progress, tfds_patches
 from .download import Downloads
 from .explain import explain_and_evict
@@ -68,7 +68,7 @@ class _Build:
         if not is_ready:
             self._generate_and_publish()
         for claim in self._claims:
-            files.remove_folder(claim.work_folder)
+            tfds_paths.remove_folder(claim.work_folder)
             claim.site.sweep(done_with=self._destination)
             claim.site.remove_kept_splits(self._destination)
 
@@ -92,7 +92,7 @@ class _Build:
             self._generate()
             self._require_ready(self._output_folder, "What the builder wrote")
         except BaseException:
-            files.remove_folder(self._work_folder)
+            tfds_paths.remove_folder(self._work_folder)
             raise
         claims.mark_complete(self._work_folder, self._destination)
         self._publish(self._work_folder)
@@ -120,7 +120,7 @@ class _Build:
         options = self._options
         download_config = self._download_config()
         builder = self._make_builder()
-        files.make_folder(self._scratch_claim.work_folder)
+        tfds_paths.make_folder(self._scratch_claim.work_folder)
         self._remove_unfinished_downloads()
         settings = (options.download_config, options.file_format)
         kept_folder = self._output_claim.site.kept_splits_folder(self._destination)
@@ -163,7 +163,7 @@ class _Build:
         if metadata:
             with tempfile.TemporaryDirectory() as folder:
                 for name, content in metadata.items():
-                    files.path(folder, name).write_bytes(content)
+                    tfds_paths.path(folder, name).write_bytes(content)
                 builder.info.read_from_directory(folder)
         return builder
 
@@ -182,16 +182,16 @@ class _Build:
         return bool(self._plan.uses_beam or self._options.beam_options) and beam.is_installed()
 
     def _copy_ready_made(self, source: Path, target: Path) -> None:
-        names = [name for name in files.list_names(source) if name != "diffs"]
-        with self._meter.count("download", "bytes", files.total_size(source, names)) as count:
+        names = [name for name in tfds_paths.list_names(source) if name != "diffs"]
+        with self._meter.count("download", "bytes", tfds_paths.total_size(source, names)) as count:
             self._meter.note(f"copying the ready-made dataset from {source}")
-            send_dataset(source, target, names, count, send_file=files.copy)
+            send_dataset(source, target, names, count, send_file=tfds_paths.copy)
 
     def _remove_unfinished_downloads(self) -> None:
         """TFDS makes a folder for each download, and removes it only on success."""
         downloads = self._plan.folders.downloads
         dataset = self._plan.folders.scratch.name
         for folder in (downloads, downloads / dataset):  # Newer releases of TFDS download into the second.
-            for name in files.list_names(folder):
+            for name in tfds_paths.list_names(folder):
                 if _UNFINISHED_DOWNLOAD.search(name):
-                    files.remove_folder(folder / name)
+                    tfds_paths.remove_folder(folder / name)

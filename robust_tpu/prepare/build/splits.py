@@ -16,8 +16,8 @@ import numpy as np
 from ...base.meter import Count, Meter
 from ...base.stacks import is_library
 from ...base.storage import is_remote
-from .. import files
-from ..files import Path
+from .. import tfds_paths
+from ..tfds_paths import Path
 from . import fingerprint
 from .fingerprint import Fingerprint
 
@@ -50,7 +50,7 @@ class Splits:
         self._settings = settings
         self._kept_folder = kept_folder
         self._meter = meter
-        self._output_folder = files.path(builder.data_dir)
+        self._output_folder = tfds_paths.path(builder.data_dir)
         self._pending_generators: dict[Any, Any] = {}  # By split.
         self._current_split = ""
         self.last_yield = ""  # The builder's line that gave the example at which TFDS failed.
@@ -80,31 +80,33 @@ class Splits:
             raise
 
     def _is_worth_keeping(self, folder: Any) -> bool:
-        if files.path(folder) != self._output_folder:  # The builder prepares another dataset, to make its own from.
+        if (
+            tfds_paths.path(folder) != self._output_folder
+        ):  # The builder prepares another dataset, to make its own from.
             return False
         if not self._pending_generators:  # No later split can fail.
             return False
         return not is_remote(self._kept_folder)
 
     def _restore_or_generate(self, generator: Any, generate: Callable[[], Shards]) -> Shards:
-        kept = self._kept_folder / files.hashed_name(self._current_split)
+        kept = self._kept_folder / tfds_paths.hashed_name(self._current_split)
         key = Fingerprint((self._library_signatures(), self._settings, self._builder, generator)).digest
         argument_paths = _paths_in_arguments(generator)
-        stamp = files.read_stamp(kept / _STAMP_NAME)
+        stamp = tfds_paths.read_stamp(kept / _STAMP_NAME)
         if key and stamp.get("key") == key and self._are_files_unchanged(kept, stamp):
             for name in stamp["sizes"]:
                 os.link(kept / name, self._output_folder / name)
             self._meter.note(f"keeping the split '{self._current_split}' that an earlier run finished")
             return Shards(*stamp["shards"])
 
-        files.remove_folder(kept)
+        tfds_paths.remove_folder(kept)
         state_before = self._shared_state()
-        names_before = set(files.list_names(self._output_folder))
+        names_before = set(tfds_paths.list_names(self._output_folder))
         with fingerprint.recording_files() as opened:
             shards = generate()
         if key and state_before and state_before == self._shared_state():
             inputs = fingerprint.input_paths(opened, argument_paths, self._output_folder)
-            new_names = sorted(set(files.list_names(self._output_folder)) - names_before)
+            new_names = sorted(set(tfds_paths.list_names(self._output_folder)) - names_before)
             self._keep(kept, new_names, key, inputs, shards)
         return shards
 
@@ -115,7 +117,7 @@ class Splits:
             module = sys.modules.get(cls.__module__)
             source_file = getattr(module, "__file__", None) or ""
             if is_library(source_file):
-                signatures.append(files.signature(source_file))
+                signatures.append(tfds_paths.signature(source_file))
         return signatures
 
     def _shared_state(self) -> str | None:
@@ -124,17 +126,17 @@ class Splits:
 
     def _keep(self, kept: Path, names: list[str], key: str, inputs: list[str], shards: Shards) -> None:
         with contextlib.suppress(OSError):  # Some file systems have no hard links.
-            files.make_folder(kept)
+            tfds_paths.make_folder(kept)
             for name in names:
                 os.link(self._output_folder / name, kept / name)
             sizes = {name: os.path.getsize(kept / name) for name in names}
             signature = fingerprint.signature_of_inputs(inputs, self._meter.touch)
             stamp = kept / _STAMP_NAME
-            files.write_stamp(stamp, key=key, inputs=inputs, signature=signature, sizes=sizes, shards=shards)
+            tfds_paths.write_stamp(stamp, key=key, inputs=inputs, signature=signature, sizes=sizes, shards=shards)
 
     def _are_files_unchanged(self, kept: Path, stamp: dict[str, Any]) -> bool:
         """Whether a kept split's shards and input files are as its stamp describes them."""
-        sizes = {name: os.path.getsize(kept / name) for name in files.list_names(kept) if name != _STAMP_NAME}
+        sizes = {name: os.path.getsize(kept / name) for name in tfds_paths.list_names(kept) if name != _STAMP_NAME}
         if sizes != stamp["sizes"]:
             return False
         return fingerprint.signature_of_inputs(stamp["inputs"], self._meter.touch) == stamp["signature"]

@@ -17,9 +17,9 @@ from typing import Any, Callable
 from ...base.meter import Count
 from ...base.patches import Patches
 from ...errors import PrepareError
-from .. import files
-from ..files import Path
+from .. import tfds_paths
 from ..tfds_internals import core, download_error_class
+from ..tfds_paths import Path
 from .download import Content, Downloads
 from .extract import Extractions
 from .splits import Shards, Splits
@@ -50,7 +50,9 @@ def redirect_downloads(
     def download_directly(
         original: Original, downloader: Any, url: str, destination_path: Any, verify: bool = True
     ) -> Any:
-        return original(downloader, url, files.path(destination_path), verify)  # c4 passes a str, which 4.9.7 refuses.
+        return original(
+            downloader, url, tfds_paths.path(destination_path), verify
+        )  # c4 passes a str, which 4.9.7 refuses.
 
     def compute_url_info(file: Any, **_: Any) -> Any:
         return _as_url_info(downloads.checksum(file))
@@ -84,7 +86,7 @@ def _call_before_waiting(patches: Patches, before_waiting: Callable[[], object])
 
 def _hide_stale_downloads(patches: Patches, downloads: Downloads) -> None:
     def is_cached(original: Original, path: Any) -> bool:
-        return downloads.decide_reuse(files.path(path), is_cached=original(path))
+        return downloads.decide_reuse(tfds_paths.path(path), is_cached=original(path))
 
     resource = core("download.resource")
     if hasattr(resource, "is_locally_cached"):
@@ -99,7 +101,7 @@ def _check_manual_files(patches: Patches, downloads: Downloads) -> None:
 
     def find_manual_file(original: Original, manual_dir: Any, expected_url_info: Any) -> Any:
         file = original(manual_dir, expected_url_info)
-        if file and downloads.checksum(files.path(file)).checksum != expected_url_info.checksum:
+        if file and downloads.checksum(tfds_paths.path(file)).checksum != expected_url_info.checksum:
             message = f"{file} has the wrong checksum. Expected: {expected_url_info}"
             raise manager_module.NonMatchingChecksumError(message)
         return file
@@ -128,10 +130,12 @@ class _Fetcher:
     def download(self, url: str, folder: Any, verify: bool = True) -> Any:
         expected = self._expected_content(url)
         self._downloads.add_to_total(url, expected)
-        return _as_promise(self._download_threads.submit(self._download, url, files.path(folder), expected, verify))
+        return _as_promise(
+            self._download_threads.submit(self._download, url, tfds_paths.path(folder), expected, verify)
+        )
 
     def extract(self, archive: Any, method: Any, target: Any) -> Any:
-        future = self._extractions.submit(files.path(archive), method, target, self._user_forces_extraction)
+        future = self._extractions.submit(tfds_paths.path(archive), method, target, self._user_forces_extraction)
         return _as_promise(future)
 
     def _expected_content(self, url: str) -> Content | None:
@@ -170,10 +174,10 @@ def _as_url_info(content: Content) -> Any:
 
 def build_in_place(patches: Patches, builder: Any) -> None:
     """Have `download_and_prepare` write straight into the builder's folder, and leave checks and messages to us."""
-    folder = files.path(builder.data_dir)
+    folder = tfds_paths.path(builder.data_dir)
 
     def incomplete_dir(original: Original, dirname: Any, *args: Any, **kwargs: Any) -> Any:
-        if files.path(dirname) != folder:  # The builder prepares another dataset, which its own is made from.
+        if tfds_paths.path(dirname) != folder:  # The builder prepares another dataset, which its own is made from.
             return original(dirname, *args, **kwargs)
         folder.mkdir(parents=True, exist_ok=True)
         return contextlib.nullcontext(str(folder))
@@ -192,7 +196,7 @@ def offer_ready_made(
 ) -> None:
     """Answer for the public bucket: it has only the builder's dataset, and that only if `ready_made` is a folder."""
     name = builder.info.full_name
-    folder = files.path(builder.data_dir)
+    folder = tfds_paths.path(builder.data_dir)
 
     def is_dataset_on_gcs(dataset_name: str) -> bool:
         return ready_made is not None and dataset_name == name

@@ -19,7 +19,7 @@ import urllib3
 
 from ...base.failures import TRANSIENT_STATUSES
 from ...base.storage import write_bytes
-from .. import files, tfds_internals
+from .. import tfds_internals, tfds_paths
 
 FORMAT_VERSION = 1
 _LONGEST_PAUSE = 300.0
@@ -51,9 +51,9 @@ class Transfer:
     `on_change` is called whenever `size` or `total` changes.
     """
 
-    def __init__(self, url: str, folder: files.Path, on_change: Callable[[Transfer], None]) -> None:
+    def __init__(self, url: str, folder: tfds_paths.Path, on_change: Callable[[Transfer], None]) -> None:
         self.url = url
-        self.file = Path(folder, files.hashed_name(url))
+        self.file = Path(folder, tfds_paths.hashed_name(url))
         self.filename = tfds_internals.url_filename(url)
         self.size = 0  # The bytes so far.
         self.total: int | None = None
@@ -84,16 +84,16 @@ class Transfer:
         self.size = 0
         self.total = None
         self.resumed = False
-        files.remove_file(self._state_file)
-        files.remove_file(self.file)
+        tfds_paths.remove_file(self._state_file)
+        tfds_paths.remove_file(self.file)
 
-    def copy(self, source: files.Path) -> None:
+    def copy(self, source: tfds_paths.Path) -> None:
         """Take the content from a file on a disk or in a bucket."""
-        self.source_version = files.signature(source)
+        self.source_version = tfds_paths.signature(source)
         self.source_file = os.fspath(source)
         self._start_over(total=source.stat().length, validator=None)
         with source.open("rb") as reader:
-            self._append(files.chunks_of(reader))
+            self._append(tfds_paths.chunks_of(reader))
 
     def attempt(self, timeout: float | None, verify: bool) -> None:
         """Fetch the rest, or raise a TransientFault or a PermanentFault."""
@@ -186,7 +186,7 @@ def current_etag(url: str) -> str | None:
 def _body_chunks(raw: Any) -> Iterator[bytes]:
     """Each piece of a body as it arrives, so that a trickle shows as progress."""
     if hasattr(raw, "read1"):
-        return iter(lambda: raw.read1(files.CHUNK_BYTES, decode_content=True), b"")
+        return iter(lambda: raw.read1(tfds_paths.CHUNK_BYTES, decode_content=True), b"")
     return raw.stream(_SMALL_CHUNK_BYTES, decode_content=True)
 
 

@@ -35,7 +35,7 @@ class CloudTpu:
         self._operation: str | None = None  # A deletion or creation that is under way.
 
     def dry_run(self) -> str:
-        """What `bring_back` would do first. Changes nothing."""
+        """What `ensure_ready` would do first. Changes nothing."""
         try:
             state = self._read_state()
         except CallFailed as error:
@@ -47,7 +47,7 @@ class CloudTpu:
             lines.append(json.dumps(state.settings, indent=2, sort_keys=True))
         return "\n".join(lines)
 
-    def bring_back(self, timeout: float) -> None:
+    def ensure_ready(self, timeout: float) -> None:
         """Wait until the TPU is ready. Raises StallError after `timeout` seconds, or ConfigError if it cannot be."""
         deadline = Deadline(timeout, time.monotonic)
         repeat_timer = Deadline(_REPEAT_SECONDS, time.monotonic)

@@ -16,9 +16,9 @@ from ...model_dir.attempts import Outcome
 from ...model_dir.status import HostStatus
 from ...units import format_seconds
 from . import roster
-from .actions import ReadFiles, ReplaceFile, Steps, TakeHostLock, TouchFile, Wait
 from .context import Context, FileWatch
 from .culprit import GONE
+from .operations import ReadFiles, ReplaceFile, Steps, TakeHostLock, TouchFile, Wait
 from .pod_status import DONE, GATHERING, MAX_REMEMBERED, PodStatus, Position, Verdict
 
 ALREADY_FINISHED = "The pod has finished this command already, so it is not run again."

@@ -146,7 +146,7 @@ def _is_outside_steps(host: HostStatus) -> bool:
         return False
     if host.meeting is not None:
         return True
-    is_at_other_work = host.phase is not None and PhaseKind.of(host.phase) is PhaseKind.OTHER_WORK
+    is_at_other_work = host.phase is not None and PhaseKind.from_name(host.phase) is PhaseKind.OTHER_WORK
     return is_at_other_work and host.bystander and host.stall_code is None
 
 

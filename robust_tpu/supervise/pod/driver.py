@@ -21,10 +21,10 @@ from ...model_dir.status import HostStatus
 from ..events import PodView
 from ..peers import Peers
 from ..settings import RunSettings
-from .actions import Action, ListFiles, ReadFiles, ReplaceFile, Request, Steps, TakeHostLock, TouchFile
 from .arrival import Arrival
 from .context import Context
 from .member import Member
+from .operations import Action, ListFiles, ReadFiles, ReplaceFile, Request, Steps, TakeHostLock, TouchFile
 from .pod_status import PodStatus, Verdict
 from .sync import Sync
 
@@ -83,7 +83,7 @@ class PodPeers(Peers):
         self._thread.start()
         return None
 
-    def live(self, perform: Perform) -> Verdict:
+    def take_part(self, perform: Perform) -> Verdict:
         """Take part until the pod's run is over. `perform` carries out the actions that are not requests."""
         assert self._member is not None
         return self._drive(self._member.run(), perform)

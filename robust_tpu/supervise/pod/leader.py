@@ -10,13 +10,13 @@ from ...model_dir import status
 from ...model_dir.attempts import Outcome
 from ...model_dir.status import HostStatus
 from ...units import format_seconds
-from ...watch.timers import GROWTH
-from ..save_agreement import Agreement, Ballot, Coordinator, obstacle
+from ...watch.inferred_deadline import GROWTH
+from ..save_agreement import Agreement, Ballot, Coordinator, why_no_agreement
 from ..signals import FROM_A_KEYBOARD
 from . import culprit
-from .actions import Steps
 from .context import Context
 from .culprit import ABSENT, GONE
+from .operations import Steps
 from .pod_status import DONE, ENDING, GATHERING, RUNNING, PodStatus, Position, Verdict
 from .roster import Roster
 
@@ -242,7 +242,7 @@ class Leader:
         agreement = Agreement.of(pod.saves)
         revised = self._save_coordinator.revise(agreement, ballots, self._roster.age)
 
-        why_not = obstacle(ballots)
+        why_not = why_no_agreement(ballots)
         is_training = any(ballot.rate for ballot in ballots) and pod.finished is None
         if why_not is not None and is_training and self._seconds_in_stage > self._timing.silence:
             self._context.warn_once(f"The pod cannot agree on extra saves: {why_not}.", "saves")

@@ -12,11 +12,11 @@ from ...model_dir.attempts import Outcome
 from ..events import PodView
 from ..policy import out_of_restarts
 from ..save_agreement import Agreement
-from .actions import BackOff, Decide, LogAttempt, PrepareRound, RecreateTpu, Run, RunBeforeRestart, Steps, Wait
 from .arrival import ALREADY_FINISHED
 from .context import Context
 from .culprit import ABSENT
 from .leader import Leader
+from .operations import BackOff, Decide, LogAttempt, PrepareRound, RecreateTpu, Run, RunBeforeRestart, Steps, Wait
 from .pod_status import ENDING, GATHERING, MAX_REMEMBERED, RECOVERING, RUNNING, PodStatus, Position, Verdict
 from .sync import Sync
 

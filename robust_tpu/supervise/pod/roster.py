@@ -9,8 +9,8 @@ from typing import Iterable
 from ...errors import ConfigError
 from ...model_dir import status
 from ...model_dir.status import HostStatus
-from .actions import ListFiles, ReadFiles, Steps
 from .context import Context
+from .operations import ListFiles, ReadFiles, Steps
 
 _ROUTINE_READS_PER_POLL = 4  # Without another reason to read them, statuses are read in turn, to find a slow host.
 _HOST_FILE = re.compile(r"host-(\d+)\.json")

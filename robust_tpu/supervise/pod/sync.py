@@ -13,10 +13,10 @@ from ...base.deadline import Clock
 from ...model_dir import status
 from ...model_dir.status import HostStatus
 from . import roster
-from .actions import ReadFiles, ReplaceFile, Steps, TouchFile
 from .arrival import Place
 from .context import Context, FileWatch
 from .leader import Leader
+from .operations import ReadFiles, ReplaceFile, Steps, TouchFile
 from .pod_status import DONE, PodStatus, Position
 
 _MAX_TAKEOVER_DELAY_POLLS = 8  # Host N waits N polls longer before it replaces a silent leader, up to this many.

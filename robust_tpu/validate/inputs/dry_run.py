@@ -6,12 +6,13 @@ import functools
 import math
 from typing import Any, Iterator, Sequence
 
+from ...base import tf_storage
 from ...base.extras import tensorflow
 from ...errors import Problem, StallError
 from ...units import format_seconds
 from .. import hardware
 from ..problems import error, warning
-from . import files, root_cause
+from . import file_rules, root_cause
 from .pipeline import Length, Pipeline
 
 # How far an input that may be endless is read to look for its end, when no number of steps is asked for.
@@ -60,14 +61,14 @@ class DryRun:
     ) -> Iterator[Problem]:
         for pattern in patterns:
             advance()
-            matches = files.find(pattern)
+            matches = tf_storage.glob(pattern)
             self._paths += matches
             if not matches:
-                yield files.no_match("files", pattern)
+                yield file_rules.no_match("files", pattern)
         self._paths = sorted(set(self._paths))
-        yield from files.empty_files(self._paths, advance)
+        yield from file_rules.empty_files(self._paths, advance)
         if scan and progress and self._paths:
-            yield from files.scan(self._paths, advance, progress)
+            yield from file_rules.scan(self._paths, advance, progress)
 
     def _find_empty_files(self, pipeline: Pipeline) -> list[Problem]:
         if self._paths:  # `check_files` has looked at these already.

@@ -6,6 +6,7 @@ import re
 import sys
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
+from ...base import tf_storage
 from ...base.blocking import call_with_deadline
 from ...base.deadline import Deadline
 from ...base.error_texts import UNPARSED_EXAMPLE
@@ -14,7 +15,7 @@ from ...base.failures import plain_message
 from ...datafiles import tfrecord
 from ...errors import Problem, StallError
 from ..problems import error, product
-from . import files, graphs
+from . import file_rules, graphs
 
 Advance = Callable[[], None]  # A search calls this as it goes. It raises TimeoutError once the search is given up.
 Search = Callable[[Advance], Iterable[Problem]]
@@ -95,8 +96,8 @@ def files_in(graph: Any) -> list[str]:
     paths: set[str] = set()
     for text in graphs.string_constants(graph, "MatchingFiles", "TensorSliceDataset", "TFRecordDataset"):
         if "/" in text or "." in text:
-            paths.update(files.find(text))
-    return sorted(path for path in paths if not tensorflow().io.gfile.isdir(path))
+            paths.update(tf_storage.glob(text))
+    return sorted(path for path in paths if not tf_storage.is_folder(path))
 
 
 def _is_data_loss(failure: BaseException) -> bool:
@@ -112,7 +113,7 @@ def _message_of(failure: BaseException) -> str:
 
 def _unmatched_patterns(graph: Any) -> list[Problem]:
     patterns = graphs.string_constants(graph, "MatchingFiles")
-    return [files.no_match("pattern", pattern) for pattern in patterns if not files.find(pattern)]
+    return [file_rules.no_match("pattern", pattern) for pattern in patterns if not tf_storage.glob(pattern)]
 
 
 def _no_files(message: str) -> Problem:
@@ -125,7 +126,7 @@ def _find_corrupt_file(paths: Sequence[str], advance: Advance) -> list[Problem]:
     if not paths:
         return []
     for path in paths:
-        for problem in files.scan_file(path, advance):
+        for problem in file_rules.scan_file(path, advance):
             if problem.code == "corrupt-record":
                 return [problem]
     compression = tfrecord.compression(paths[0])
@@ -151,7 +152,7 @@ def _find_parse_mismatches(graph: Any, paths: Sequence[str], advance: Advance) -
         if node.op.startswith(("ParseExample", "ParseSingleExample")):
             expected_features += _features_parsed_by(node)
     for path in paths:
-        for number, example in enumerate(files.examples(path, _RECORDS_PER_FILE)):
+        for number, example in enumerate(file_rules.examples(path, _RECORDS_PER_FILE)):
             advance()
             problems: list[Problem] = []
             for expected in expected_features:

@@ -10,7 +10,7 @@ from typing import Any, Callable, Sequence
 from ...base.extras import tensorflow
 from ...errors import Problem, StallError
 from .. import tf_internals
-from . import files, graphs, root_cause
+from . import file_rules, graphs, root_cause
 from .pipeline import ArraySpec, Pipeline, is_tf_dataset, named_leaves
 
 _CPU = "/device:CPU:0"
@@ -59,7 +59,7 @@ class TfPipeline(Pipeline):
     def find_empty_files(self) -> list[Problem]:
         def search(advance: Callable[[], None]) -> list[Problem]:
             paths = root_cause.files_in(self._graph_def())
-            return list(files.empty_files(paths, advance))
+            return list(file_rules.empty_files(paths, advance))
 
         return root_cause.search_briefly(search, self._timeout)
 

@@ -7,7 +7,7 @@ from the library calls that it makes and from its stack:
 1. Count calls (`recorder.py`, on the script's threads). The adapters tell `watchdog` of each call of a compiled
    function, each batch and each step number. The first report arms the watchdog. Most reports only increment a counter
    in `counters.py`, so they cost a step next to nothing.
-2. Find the step loop (`call_sites.py`, `bytecode.py`). For a few calls in each tick, the stack is searched for the
+2. Find the step loop (`step_loops.py`, `bytecode.py`). For a few calls in each tick, the stack is searched for the
    `for` or `while` loop that made the call. A loop that has made the same call three times is a step loop.
 3. Locate the training thread (`places.py`). Its stack shows whether it is in an ordinary step, in rare work such as a
    save, or outside any step loop.
@@ -15,8 +15,8 @@ from the library calls that it makes and from its stack:
    thread is and whether the counters have moved. They alone choose the deadline and decide that it has passed.
 
 Two other jobs use the same reports and stacks. `sampler.py` and `iterator_gaps.py` measure how a step's time divides
-between input, the devices and the host. `results.py` and `structure.py` find the loss among the results of a compiled
-function, so that it can be checked for NaN.
+between input, the devices and the host. `loss_search.py` and `result_tree.py` find the loss among the results of a
+compiled function, so that it can be checked for NaN.
 
 While the script has a watchdog of its own, the implicit one is disarmed.
 

@@ -64,7 +64,7 @@ def awaits_next_item(frame: FrameType) -> bool:
     return dis.opname[operation] == "FOR_ITER"
 
 
-def named_in_statement(frame: FrameType) -> list[object]:
+def values_in_statement(frame: FrameType) -> list[object]:
     """The values of the variables that the frame's current statement has loaded, such as the function that it calls."""
     names: list[object] = []
     for instruction in dis.get_instructions(frame.f_code):

@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any, Hashable
 
 from .bytecode import Loop
-from .call_sites import RoutineWork, StepLoops
+from .step_loops import RoutineWork, StepLoops
 
 # Searching the stack for the loop that made a call is slow, so only the first calls after each tick get a search.
 _SEARCHES_WHILE_LEARNING = 200
@@ -38,29 +38,31 @@ class CallCounters:
         self.has_training_steps = False  # The step numbers come from the training itself, and not from its saves.
         self.repeated_beats = 0  # How often `beat` has been given the same number as before.
 
-        self.tracing = False  # TensorFlow has built a graph, and the call that may compile it has not returned.
-        self.endless: CodeType | None = None  # The code of a running evaluation that has no end, and so no progress.
+        self.is_tracing = False  # TensorFlow has built a graph, and the call that may compile it has not returned.
+        self.endless_evaluation: CodeType | None = (
+            None  # The code of a running evaluation that has no end, and so no progress.
+        )
 
         self.loops = StepLoops()
         self.routine = RoutineWork()
         self.longest_iterations: dict[Hashable, float] = {}  # Seconds, by loop. Kept from one arming to the next.
 
         # How many more calls, and how many more steps, get a search of the stack before the next tick.
-        self.stacks_left = _SEARCHES_WHILE_LEARNING
+        self.call_searches_left = _SEARCHES_WHILE_LEARNING
         self.step_searches_left = _SEARCHES_WHILE_LEARNING
 
     def allow_searches(self, step_loop: Hashable) -> None:
         """Renew the budget for searches of the stack. `step_loop` is None unless the owner is in an ordinary step."""
         is_known = self.loops.iterations_noted(step_loop) >= _ITERATIONS_TO_LEARN
         searches = _SEARCHES_IN_A_KNOWN_LOOP if is_known else _SEARCHES_WHILE_LEARNING
-        self.stacks_left = searches
+        self.call_searches_left = searches
         self.step_searches_left = searches
 
     def iteration_of(self, loop: Loop) -> int:
         """A number that grows by one with each of the loop's iterations."""
         if self.has_training_steps and self.step is not None:
             return self.step
-        calls_per_iteration = self.loops.found.get(loop, 1)
+        calls_per_iteration = self.loops.step_loops.get(loop, 1)
         return self.calls // calls_per_iteration
 
 

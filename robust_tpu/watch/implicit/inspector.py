@@ -15,10 +15,10 @@ from ...base.output import log_later
 from ...base.stacks import read_frames
 from ...model_dir import reports
 from .. import diagnosis, monitor, requested
+from ..inferred_deadline import Calls, Place
 from ..libraries import Libraries
 from ..options import Options
 from ..skipping import skip_detector
-from ..timers import Calls, Place
 from . import places
 from .counters import CallCounters, main_thread_id
 from .sampler import Sampler
@@ -86,15 +86,13 @@ class Inspector(monitor.Adapter):
             counters.armed = None
 
     def is_running(self) -> bool:
-        """The monitor asks this on each tick, and has no other hook for that."""
-        self.on_tick()
         return self._counters.armed is self
 
     def awaits_input(self) -> bool:
         return places.awaits_batch(self._owner_frames(), self._counters.loops)
 
     def add_evidence(self, evidence: diagnosis.Evidence) -> None:
-        evidence.endless = self._counters.endless is not None
+        evidence.endless = self._counters.endless_evaluation is not None
         evidence.blocked_on_input |= self.awaits_input()
         evidence.work = self._interrupted_work()
 
@@ -123,10 +121,10 @@ class Inspector(monitor.Adapter):
         now = self._monitor.clock()
         if not frames:  # The thread that trained has ended.
             counters.owner = main_thread_id()
-        if not any(frame.f_code is counters.endless for frame in frames):
-            counters.endless = None
+        if not any(frame.f_code is counters.endless_evaluation for frame in frames):
+            counters.endless_evaluation = None
 
-        if counters.endless is None:
+        if counters.endless_evaluation is None:
             self._place = places.locate(frames, counters)
         else:
             self._place = Place(diagnosis.EVALUATION, is_rare=True)
@@ -143,7 +141,7 @@ class Inspector(monitor.Adapter):
         """The loop whose further calls would show that the script has got over a stall."""
         loops = self._counters.loops
         enclosing = loops.around(reversed(self._owner_frames()))
-        step_loops = [loop for loop in enclosing if loop in loops.found]  # The innermost comes first.
+        step_loops = [loop for loop in enclosing if loop in loops.step_loops]  # The innermost comes first.
         if self._counters.has_training_steps:
             for loop in step_loops:
                 if loop in loops.reporting:
@@ -180,7 +178,7 @@ class Inspector(monitor.Adapter):
                 by_others = True
             else:
                 by_owner = True
-        return Calls(by_owner, by_others, has_repeated, has_stepped, is_endless=counters.endless is not None)
+        return Calls(by_owner, by_others, has_repeated, has_stepped, is_endless=counters.endless_evaluation is not None)
 
     def _drop_finished_computations(self) -> bool:
         """Returns whether the device has finished any since the last tick.

@@ -16,10 +16,11 @@ from typing import NamedTuple, Sequence
 from ...base import causes
 from ...base.stacks import PACKAGE_FOLDER, Frame, describe, is_standard
 from .. import diagnosis, requested
-from ..timers import STEP, Place
+from ..inferred_deadline import Place
+from ..timers import STEP
 from .bytecode import Loop, awaits_next_item, is_generator
-from .call_sites import StepLoops, site_of
 from .counters import CallCounters
+from .step_loops import StepLoops, site_of
 
 OWN_WORK = "script"  # The phase outside any loop that makes calls.
 FIRST_STEPS = "first steps"  # The phase in a loop that has made calls, but too few to be a step loop.
@@ -46,7 +47,7 @@ def locate(frames: Sequence[FrameType], counters: CallCounters) -> Place:
     """Where the thread with these frames is. Each call also teaches `counters.routine` what steps usually do."""
     loops = counters.loops
     snapshot = _Snapshot(frames, loops)
-    step_loops = [loop for loop in snapshot.loops if loop in loops.found]
+    step_loops = [loop for loop in snapshot.loops if loop in loops.step_loops]
     if step_loops:
         return _place_in_step_loop(snapshot, step_loops, counters)
     for loop in snapshot.loops:
@@ -209,9 +210,9 @@ class _WorkInLoop:
 
 
 def _slow_phase(frames: Sequence[FrameType], counters: CallCounters) -> str | None:
-    """The phase that the names show. TensorFlow compiles in native code, which only `counters.tracing` reveals."""
+    """The phase that the names show. TensorFlow compiles in native code, which only `counters.is_tracing` reveals."""
     phase = diagnosis.slow_phase(describe_all(frames))
-    if phase is None and counters.tracing and in_tensorflow(frames):
+    if phase is None and counters.is_tracing and in_tensorflow(frames):
         return diagnosis.COMPILATION
     return phase
 

@@ -24,9 +24,9 @@ from ..loss import LossCheck
 from ..options import Options
 from ..setbacks import TRAINING, setbacks
 from . import places
-from .call_sites import MIN_REPEATS, OUTER_LOOP_STEPS, Call, walk
 from .counters import CallCounters
 from .inspector import ANY_STEP_LOOP, Inspector
+from .step_loops import MIN_REPEATS, OUTER_LOOP_STEPS, Call, walk
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class ImplicitWatchdog(CallCounters):
             if self.armed is None:
                 self.armed = Inspector(self, requested.options)
 
-    def armed_call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    def arm_and_call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Arm the watchdog, and call a function that may block."""
         self.arm()
         return function(*args, **kwargs)
@@ -103,8 +103,8 @@ class ImplicitWatchdog(CallCounters):
             self._count_non_owner_call()
         else:
             self.calls += 1
-            self.tracing = False
-            if self.stacks_left > 0:
+            self.is_tracing = False
+            if self.call_searches_left > 0:
                 caller = sys._getframe(1)
                 call = self._trace_to_loop(caller)
                 self._withdraw_setback_if_recovered(call, caller)
@@ -140,9 +140,9 @@ class ImplicitWatchdog(CallCounters):
 
     def _trace_to_loop(self, caller: FrameType) -> Call | None:
         """Credit the latest call to the loop that made it. This uses up one of the tick's searches of the stack."""
-        self.stacks_left -= 1
+        self.call_searches_left -= 1
         call = self.loops.note_call(caller, self.calls)
-        if call is not None and call.loop in self.loops.found:
+        if call is not None and call.loop in self.loops.step_loops:
             self.routine.note_sites(call.path, self.iteration_of(call.loop))
         return call
 
@@ -178,13 +178,13 @@ class ImplicitWatchdog(CallCounters):
             self._count_non_owner_call()
         else:
             self.calls += 1
-            self.tracing = False
+            self.is_tracing = False
             if self.step_searches_left > 0:
                 self._trace_step_to_loop(sys._getframe(1), step, source, is_new_step)
         self.step_searches_left -= 1
         self.arm()
         if loss is not None:
-            self.saw_loss(loss, step, loss_name)
+            self.check_loss(loss, step, loss_name)
 
     def finish_training(self) -> None:
         """Report that training has come to its end."""
@@ -237,7 +237,7 @@ class ImplicitWatchdog(CallCounters):
 
     # Losses, and the script's end
 
-    def saw_loss(self, loss: Any, step: int | None, name: str = _BEAT_LOSS, is_guess: bool = False) -> None:
+    def check_loss(self, loss: Any, step: int | None, name: str = _BEAT_LOSS, is_guess: bool = False) -> None:
         """Have a loss checked for NaN. Pass a guess, as from a function's results, only if not `has_named_loss`."""
         self.has_named_loss = not is_guess
         requested.announce_loss(name)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import _thread
 import collections
 import contextlib
 import random
-import signal
 import sys
 import time
 from types import FrameType
 from typing import Callable
 
-from ...base import heartbeat
+from ...base import heartbeat, threads
 from ...base.messages import Occupation
 from ...base.stacks import thread_stacks
 from .. import diagnosis
@@ -59,10 +57,10 @@ class Sampler:
 
     def start(self) -> None:
         with contextlib.suppress(RuntimeError):  # Python is exiting.
-            _thread.start_new_thread(self._run, ())
+            threads.start_unlisted(self._run)
 
     def _run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)  # Signals are for the script's own threads.
+        threads.block_signals()
         while not self._monitor.stopped and not sys.is_finalizing():
             seconds = self._stand_by()
             self._count_calls(seconds)
@@ -117,7 +115,7 @@ class Sampler:
         if diagnosis.awaits_input(stacks) or places.awaits_batch(frames, loops):
             return Occupation.INPUT
         owner_stack = next(iter(stacks.values()))
-        if loops.is_at_site(frames[-1]) or diagnosis.awaits_devices(owner_stack):
+        if loops.is_at_jax_call_site(frames[-1]) or diagnosis.awaits_devices(owner_stack):
             return Occupation.DEVICES
         return Occupation.HOST
 

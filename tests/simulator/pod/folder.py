@@ -2,7 +2,7 @@
 
 import collections
 
-from robust_tpu.supervise.pod import actions
+from robust_tpu.supervise.pod import operations
 
 from . import history
 
@@ -27,7 +27,7 @@ class Folder:
         return self.files[name].content
 
     def request(self, host, request):
-        is_write = isinstance(request, (actions.ReplaceFile, actions.TouchFile))
+        is_write = isinstance(request, (operations.ReplaceFile, operations.TouchFile))
         fault = self._fault(host)
         max_seconds = 1.5 * self._timeout if fault == history.SLOW else _LATENCY
         seconds = self._chance.uniform(0, max_seconds)
@@ -59,11 +59,11 @@ class Folder:
         return name in self.files and self._scheduler.now - self.files[name].written_at < 1
 
     def _answer(self, request):
-        if isinstance(request, actions.ListFiles):
+        if isinstance(request, operations.ListFiles):
             return {name: file.written_at for name, file in self.files.items()}
-        if isinstance(request, actions.ReadFiles):
+        if isinstance(request, operations.ReadFiles):
             return [self.read(name) for name in request.names]
-        if isinstance(request, actions.ReplaceFile) and self.read(request.name) != request.old:
+        if isinstance(request, operations.ReplaceFile) and self.read(request.name) != request.old:
             return False
         if self._is_too_soon(request.name):
             raise ConnectionError("429")

@@ -8,7 +8,7 @@ from robust_tpu import ConfigError
 from robust_tpu.model_dir import status
 from robust_tpu.model_dir.attempts import Outcome
 from robust_tpu.model_dir.status import HostStatus
-from robust_tpu.supervise.pod import actions, pod_status
+from robust_tpu.supervise.pod import operations, pod_status
 from robust_tpu.supervise.pod.arrival import Arrival
 from robust_tpu.supervise.pod.context import Context
 from robust_tpu.supervise.pod.member import Member
@@ -118,19 +118,21 @@ class Supervisor(Process):
                 resume = functools.partial(steps.throw, error)
 
     def _perform(self, action):
-        if isinstance(action, (actions.ListFiles, actions.ReadFiles, actions.ReplaceFile, actions.TouchFile)):
+        if isinstance(
+            action, (operations.ListFiles, operations.ReadFiles, operations.ReplaceFile, operations.TouchFile)
+        ):
             return (yield from self._world.folder.request(self.host, action))
-        if isinstance(action, actions.TakeHostLock):
+        if isinstance(action, operations.TakeHostLock):
             return self._world.lock(self)
         if self.is_terminated:
             raise _Terminated
-        if isinstance(action, actions.Run):
+        if isinstance(action, operations.Run):
             yield from self._run()
-        elif isinstance(action, actions.Decide):
+        elif isinstance(action, operations.Decide):
             return (yield from self._decide(action.verdict))
-        elif isinstance(action, actions.PrepareRound):
+        elif isinstance(action, operations.PrepareRound):
             yield from self._repair()
-        elif not isinstance(action, actions.LogAttempt):
+        elif not isinstance(action, operations.LogAttempt):
             yield TICK
         return None
 

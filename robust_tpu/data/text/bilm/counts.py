@@ -6,7 +6,7 @@ import collections
 
 from ....base import arguments, storage
 from ....base.failures import transient
-from ....datafiles import files
+from ....datafiles import access
 from ....errors import CorpusError
 from .. import opening
 from ..documents import ReadOptions
@@ -16,7 +16,7 @@ from .scanner import WordScanner
 
 
 def write_vocabulary(
-    filepattern: files.Patterns,
+    filepattern: access.Patterns,
     filename: storage.PathLike,
     *,
     max_size: int | None = None,

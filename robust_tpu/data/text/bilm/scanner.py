@@ -7,7 +7,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator
 
-from ....datafiles.files import File, Source
+from ....datafiles.access import File, Source
 from ... import parallel
 from ...budget import ScanProgress
 from ...cache import CacheEntry, Header
@@ -51,7 +51,7 @@ class WordScanner(formats.Scanner):
             chunks = iter(lines)
             first = next(filter(None, chunks), b"")
             documents.require_no_column(file.path, first, self.reading.text_field)
-            parts = ((chunk, source.share_read) for chunk in itertools.chain([first], chunks))
+            parts = ((chunk, source.fraction_read) for chunk in itertools.chain([first], chunks))
             offset = None if skips_lines else lines.offset
             indexer = _index(file, parts, offset, entry, report)
         is_json = documents.looks_like_json(first)

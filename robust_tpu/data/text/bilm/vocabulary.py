@@ -9,7 +9,7 @@ import numpy as np
 
 from ....base import arguments, storage
 from ....base.arrays import Array
-from ....datafiles import files
+from ....datafiles import access
 from ....errors import CorpusError
 from ...indexing import BadFile
 from .. import text_file
@@ -44,7 +44,7 @@ class Vocabulary:
     def __init__(self, filename: storage.PathLike, validate_file: bool = True, *, encoding: str | None = None) -> None:
         if not isinstance(filename, (str, os.PathLike)):
             arguments.refuse("filename", filename, "must be a path", 'For example, pass "vocab.txt".')
-        self._path = files.describe(filename).path
+        self._path = access.describe(filename).path
         self._entries = Entries(self._path, _read(self._path, text_file.check_encoding(encoding)))
         self._ids: dict[str, int] | None = None
         if validate_file:
@@ -217,7 +217,7 @@ def _read(path: str, encoding: str | None) -> list[bytes]:
     chunks = []
     size = 0
     try:
-        with files.Source(path) as source:
+        with access.Source(path) as source:
             for chunk in text_file.TextFile(source, encoding):
                 chunks.append(chunk)
                 size += len(chunk)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ....base.arrays import Array
 from ....base.blocking import CallThread
-from ....datafiles.files import File, Source
+from ....datafiles.access import File, Source
 from ... import parallel
 from ...budget import ScanProgress
 from ...cache import CacheEntry, Header

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ....base import arguments, storage
 from ....base.failures import shorten
-from ....datafiles import files, signatures
+from ....datafiles import access, signatures
 from ....errors import CorpusError, RobustTPUError
 from . import backends
 from .backends import Backend
@@ -86,14 +86,14 @@ def _of_object(source: Any, add_special_tokens: bool, name: str | None) -> Backe
 
 
 def _is_folder(path: str) -> bool:
-    fs, name = files.guarded(path, lambda: storage.filesystem(path))
-    return bool(files.guarded(path, lambda: fs.isdir(name)))
+    fs, name = access.guarded(path, lambda: storage.filesystem(path))
+    return bool(access.guarded(path, lambda: fs.isdir(name)))
 
 
 def _of_folder(folder: str, add_special_tokens: bool) -> Model:
     """As transformers' `save_pretrained` leaves it."""
     fs, inner = storage.filesystem(folder)
-    names = {os.path.basename(path) for path in files.guarded(folder, lambda: fs.ls(inner, detail=False))}
+    names = {os.path.basename(path) for path in access.guarded(folder, lambda: fs.ls(inner, detail=False))}
     found = [name for name in _MODEL_FILES if name in names]
     if not found:
         raise CorpusError(f"{folder} holds none of {', '.join(_MODEL_FILES)}. Pass the tokenizer's file.")
@@ -128,10 +128,10 @@ def _of_file(path: str, add_special_tokens: bool) -> Backend:
 
 
 def _read(path: str) -> bytes:
-    file = files.describe(path)
+    file = access.describe(path)
     if file.size > MAX_BYTES:
         raise CorpusError(f"{file.path}: past the limit of {MAX_BYTES:,} bytes. Is it really the tokenizer?")
-    with files.Source(file.path) as source:
+    with access.Source(file.path) as source:
         content = source.read()
     other = signatures.format_of(content)
     if other and other in signatures.POINTERS:

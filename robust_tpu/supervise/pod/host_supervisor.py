@@ -12,13 +12,13 @@ from ...base.output import log
 from ...errors import RobustTPUError
 from ...model_dir.attempts import Attempt, Outcome
 from .. import attempt_records, outcomes
-from ..cloud import CloudTpu
+from ..cloud.tpu import CloudTpu
 from ..outcomes import Ending
 from ..policy import Decision
 from ..settings import RunSettings
 from ..signals import FROM_A_KEYBOARD, Interrupted
-from ..supervisor import Ran, Supervisor
-from . import actions
+from ..supervisor import EndedAttempt, Supervisor
+from . import operations
 from .driver import PodPeers
 from .pod_status import Verdict
 
@@ -29,7 +29,7 @@ class PodSupervisor(Supervisor):
     def __init__(self, settings: RunSettings, tpu: CloudTpu | None = None) -> None:
         self._pod = PodPeers(settings)
         super().__init__(settings, tpu, self._pod)
-        self._unlogged: Ran | None = None  # This host's attempt, while it awaits the pod's verdict.
+        self._unlogged: EndedAttempt | None = None  # This host's attempt, while it awaits the pod's verdict.
         self._has_logged_giving_up = False
 
     def _loop(self) -> Ending:
@@ -37,7 +37,7 @@ class PodSupervisor(Supervisor):
         try:
             verdict = self._join_pod()
             if verdict is None:
-                verdict = self._pod.live(self._perform)
+                verdict = self._pod.take_part(self._perform)
         except Interrupted:
             return self._leave_after_signal()
         ending = self._ending_of(verdict)
@@ -61,39 +61,39 @@ class PodSupervisor(Supervisor):
         if ran is not None:
             if ran.ending.outcome == Outcome.INTERRUPTED:
                 ending = ran.ending
-            self._conclude(ran.state, ran.record(ending), Decision(restart=False))
+            self._log_and_announce(ran.state, ran.record(ending), Decision(restart=False))
         if ending.cause in FROM_A_KEYBOARD:
             what = f"was stopped: {ending.cause}"
             self._pod.give_up(Verdict(ending.outcome, ending.exit_code, self._settings.host.number, what))
             self._pod.update_status(final=True)
         return ending
 
-    def _perform(self, action: actions.Action) -> Verdict | None:
+    def _perform(self, action: operations.Action) -> Verdict | None:
         if self._signals.received:
             raise Interrupted
-        if isinstance(action, actions.Run):
+        if isinstance(action, operations.Run):
             self._folder.refresh()
-            self._unlogged = self._run_command()
-        elif isinstance(action, actions.LogAttempt):
+            self._unlogged = self._run_attempt()
+        elif isinstance(action, operations.LogAttempt):
             self._log_round(action.verdict)
         else:
             with self._signals.interrupting():
                 return self._perform_interruptible(action)
         return None
 
-    def _perform_interruptible(self, action: actions.Action) -> Verdict | None:
-        if isinstance(action, actions.Decide):
+    def _perform_interruptible(self, action: operations.Action) -> Verdict | None:
+        if isinstance(action, operations.Decide):
             return self._decide_for_pod(action.verdict)
-        if isinstance(action, actions.BackOff):
+        if isinstance(action, operations.BackOff):
             time.sleep(action.seconds)
-        elif isinstance(action, actions.RecreateTpu):
+        elif isinstance(action, operations.RecreateTpu):
             with self._ending_pod_on_error():
                 self._recreate_tpu()
-        elif isinstance(action, actions.RunBeforeRestart):
+        elif isinstance(action, operations.RunBeforeRestart):
             self._before_restart.run(self._journal.own[-1])
-        elif isinstance(action, actions.PrepareRound):
+        elif isinstance(action, operations.PrepareRound):
             with self._ending_pod_on_error():
-                self._make_ready()
+                self._await_tpu_and_repair()
         else:
             self._pod.wait()
         return None
@@ -114,7 +114,7 @@ class PodSupervisor(Supervisor):
         ran = self._unlogged
         self._unlogged = None
         if ran is not None:
-            self._conclude(ran.state, attempt, Decision(verdict.restart, verdict.delay, verdict.reason))
+            self._log_and_announce(ran.state, attempt, Decision(verdict.restart, verdict.delay, verdict.reason))
             self._has_logged_giving_up = bool(verdict.reason)
         elif self._pod.status.open_attempt is not None:
             log.warning("This host's last supervisor was lost during an attempt. Taking its place.")
@@ -132,7 +132,7 @@ class PodSupervisor(Supervisor):
     def _reconsider_verdict(self, verdict: Verdict) -> Verdict:
         """The step, a checkpoint or the TPU's state may explain the round's end better than the culprit does."""
         original = self._ending_of(verdict)
-        ending = self._reconsider(original, self._own_record)
+        ending = self._repair_and_reclassify(original, self._own_record)
         if ending.cause != original.cause:
             verdict = dataclasses.replace(verdict, host=None, what=ending.cause)
         error_kind = ending.failure.kind if ending.failure else None

@@ -232,7 +232,7 @@ class Source(io.RawIOBase):
         return self._decoded.tell()
 
     @property
-    def share_read(self) -> float:
+    def fraction_read(self) -> float:
         """The fraction of the stored bytes that has been read."""
         return self._stored.tell() / max(self._stored_size, 1)
 
@@ -242,7 +242,7 @@ class Source(io.RawIOBase):
         super().close()
 
 
-def read_range(path: str, start: int, end: int) -> bytes | None:
+def read_range_if_there(path: str, start: int, end: int) -> bytes | None:
     """The bytes from `start` to `end`, or fewer if the file ends sooner. None if the file is missing."""
 
     def read() -> bytes | None:

@@ -53,7 +53,7 @@ class StepLoops:
     """Learns from a script's calls which of its loops are step loops."""
 
     def __init__(self) -> None:
-        self.found: dict[Loop, int] = {}  # The step loops, each with its number of calls per iteration.
+        self.step_loops: dict[Loop, int] = {}  # The step loops, each with its number of calls per iteration.
         self.calling: set[Loop] = set()  # The loops that have made a call.
         self.reporting: set[Loop] = set()  # The loops that have reported a training step.
         self.outer: set[Loop] = set()  # The loops around another loop's steps, such as a loop over epochs.
@@ -102,7 +102,7 @@ class StepLoops:
         for loop in self._last_outer_loops:
             self._inner_steps[loop] += new_steps
             if self._inner_steps[loop] >= OUTER_LOOP_STEPS:
-                self.found.pop(loop, None)
+                self.step_loops.pop(loop, None)
                 self._mark_as_outer(loop)
 
     def iterations_noted(self, loop: Hashable) -> int:
@@ -110,11 +110,11 @@ class StepLoops:
         counts = list(self._repeats.get(loop, {}).values())  # A copy, since the owner may add to them meanwhile.
         return max(counts, default=0)
 
-    def note_site(self, frame: FrameType) -> None:
+    def note_jax_call_site(self, frame: FrameType) -> None:
         """Remember that a JAX function is called here. Such a call leaves no frame of its own on the stack."""
         self._jax_call_sites.add(site_of(frame))
 
-    def is_at_site(self, frame: FrameType) -> bool:
+    def is_at_jax_call_site(self, frame: FrameType) -> bool:
         """Whether the frame is at a place where it calls a JAX function."""
         return site_of(frame) in self._jax_call_sites
 
@@ -131,7 +131,7 @@ class StepLoops:
     def _count_inner_calls(self, loop: Loop, calls: int) -> None:
         self._inner_calls[loop] += calls
         # A step loop stays one if it evaluates now and then, or reports the steps that it makes of micro-batches.
-        makes_steps = loop in self.found or loop in self.reporting
+        makes_steps = loop in self.step_loops or loop in self.reporting
         if self._inner_calls[loop] > _MAX_INNER_CALLS and not makes_steps:
             self._mark_as_outer(loop)
 
@@ -154,9 +154,9 @@ class StepLoops:
         self._inner_steps[loop] = 0
         self._repeats[loop][path] += 1
         is_repeated = self._repeats[loop][path] >= MIN_REPEATS
-        if is_repeated and loop not in self.found:
+        if is_repeated and loop not in self.step_loops:
             calls_per_iteration = number - self._last_number_by_path[path]
-            self.found[loop] = max(calls_per_iteration, 1)
+            self.step_loops[loop] = max(calls_per_iteration, 1)
         self._last_number_by_path[path] = number
         return Call(loop, path, is_repeated)
 

@@ -12,12 +12,12 @@ import sys
 import weakref
 from typing import Any, Callable, NamedTuple, Sequence, Tuple
 
-from ...base import losses
+from ...base import loss_names
 from .. import requested
 from ..first_batch import first_batch
-from .call_sites import walk
 from .recorder import watchdog
-from .structure import Leaf, leaves, with_variable_names
+from .result_tree import Leaf, leaves, with_variable_names
+from .step_loops import walk
 
 _FunctionKey = Tuple[int, type]  # A function's id, and the type of its result. It is a plain tuple for speed.
 
@@ -100,8 +100,8 @@ class Results:
             first_batch.offer(arguments, is_in_epoch_loop=_is_in_nested_loop())
         value = guess.extract(result)
         if value is not None and is_training_step and not watchdog.has_named_loss:
-            if is_first_call or watchdog.stacks_left > 0:
-                watchdog.saw_loss(value, watchdog.step, guess.description, is_guess=True)
+            if is_first_call or watchdog.call_searches_left > 0:
+                watchdog.check_loss(value, watchdog.step, guess.description, is_guess=True)
             else:  # The fast path, once the first few calls of this tick have been examined.
                 watchdog.losses.note(value, watchdog.step)
         return value
@@ -109,7 +109,7 @@ class Results:
     def offer_metric(self, name: str, value: Any) -> None:
         """The script has read a metric that accumulates the training loss. Have it checked, if no guess is better."""
         if self._required_confidence <= Confidence.NAMED and not watchdog.has_named_loss:
-            watchdog.saw_loss(value, watchdog.step, f"the Keras metric {name!r}", is_guess=True)
+            watchdog.check_loss(value, watchdog.step, f"the Keras metric {name!r}", is_guess=True)
 
     def _search(self, key: _FunctionKey, function: Any, arguments: Any, result: Any) -> None:
         """Store a guess for this function. It is dropped with the function, whose id may then be reused."""
@@ -154,7 +154,7 @@ def _guess_loss(arrays: list[Leaf], function: Function) -> _Guess | None:
 
 
 def _choose_loss(arrays: Sequence[Leaf], device_axes: int) -> Leaf | None:
-    candidates = [leaf for leaf in arrays if losses.may_be_loss(_full_name(leaf))]
+    candidates = [leaf for leaf in arrays if loss_names.may_be_loss(_full_name(leaf))]
     scalars = [leaf for leaf in candidates if leaf.axes <= device_axes]
     positional = [leaf for leaf in scalars if _is_positional(leaf)]
     by_preference = [
@@ -189,12 +189,12 @@ def _is_plainly_the_loss(leaf: Leaf) -> bool:
     """As in `["numbers"]["train/loss"]`, `.loss.total` or `return state, loss`."""
     last_name = "/".join(leaf.names[-1:])
     last_two_names = "/".join(leaf.names[-2:])
-    return any(losses.is_plain(name) for name in (last_name, last_two_names, leaf.variable))
+    return any(loss_names.is_plain(name) for name in (last_name, last_two_names, leaf.variable))
 
 
 def _is_named_like_a_loss(leaf: Leaf) -> bool:
     """Whether it is plainly the loss, or some other kind of loss, such as `critic_loss`."""
-    return _is_plainly_the_loss(leaf) or losses.choose([_full_name(leaf)]) is not None
+    return _is_plainly_the_loss(leaf) or loss_names.choose([_full_name(leaf)]) is not None
 
 
 def _is_positional(leaf: Leaf) -> bool:

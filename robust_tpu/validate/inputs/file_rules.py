@@ -19,8 +19,6 @@ from ..problems import error, warning
 _NAMES_SHOWN = 5
 _NAMES_COMPARED = 10_000
 
-find = tf_storage.glob
-
 
 def no_match(field: str, pattern: str) -> Problem:
     """The error for a pattern that matches no file."""
