@@ -195,7 +195,7 @@ def test_the_jobset_manifest_stops_on_the_code_that_its_command_gives_up_with():
     job = jobset["replicatedJobs"][0]["template"]["spec"]
     template = job["template"]["spec"]
     (container,) = template["containers"]
-    args = cli._parser("run").parse_args(container["command"][1:])
+    args = cli._make_parser("run").parse_args(container["command"][1:])
     evictions, giving_up = job["podFailurePolicy"]["rules"]
     assert (evictions["action"], evictions["onPodConditions"][0]["type"]) == ("Ignore", "DisruptionTarget")
     assert (giving_up["action"], giving_up["onExitCodes"]["values"]) == ("FailJob", [args.give_up_code])

@@ -91,6 +91,7 @@ class Member:
                     return Verdict()
                 yield from self._run_attempt()
             verdict = yield from self._wait_for_verdict()
+            yield from self._confirm_place()
             yield LogAttempt(verdict)
             is_final = not verdict.restart and verdict is not _LEFT_OUT
             self._sync.update(open_attempt=None, final=is_final)
@@ -141,6 +142,14 @@ class Member:
         if verdict.outcome == Outcome.FINISHED and not has_finished_job:
             return _LEFT_OUT
         return verdict
+
+    def _confirm_place(self) -> Steps[None]:
+        """A supervisor that was frozen learns of its replacement only from a write. Both would log the attempt."""
+        sync = self._sync
+        while not (sync.holds_its_place or sync.is_replaced or self._context.error):
+            yield Wait()
+        if sync.is_replaced:
+            raise _Disconnected
 
     def _recover(self, verdict: Verdict) -> Steps[None]:
         """Get ready for the next round. A supervisor that has not run the command yet has nothing to recover from."""
