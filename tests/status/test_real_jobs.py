@@ -85,7 +85,7 @@ def test_jax_that_recompiles_and_reads_its_input_again_after_a_resume_is_told_so
         import jax, numpy as np
         @jax.jit
         def train_step(weights, batch):
-            time.sleep(0.25)
+            time.sleep(0.4)  # Each compilation. In all, they must be well over the least that earns advice.
             return weights + batch.mean(), batch.sum()
         weights, batches = np.zeros(8, "float32") + attempt, (np.arange(8.0 + n) + n for n in range(99))
         for step in range(1, 25) if attempt == 1 else range(25, 29):

@@ -70,7 +70,9 @@ def test_an_iterable_is_checked_as_it_is_or_from_a_function(make, options, expec
         ),
     ],
 )
-def test_the_hosts_of_a_grain_dataset_are_compared(make, expected):
+def test_the_hosts_of_a_grain_dataset_are_compared(make, expected, monkeypatch):
+    # A busy machine must compare as many rows as an idle one.
+    monkeypatch.setattr("robust_tpu.validate.inputs.dataset.PROBE_SECONDS", 120)
     assert check(make, host_count=4, replica_count=8, steps=8) == expected
 
 
