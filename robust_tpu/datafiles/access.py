@@ -242,18 +242,6 @@ class Source(io.RawIOBase):
         super().close()
 
 
-def read_range_if_there(path: str, start: int, end: int) -> bytes | None:
-    """The bytes from `start` to `end`, or fewer if the file ends sooner. None if the file is missing."""
-
-    def read() -> bytes | None:
-        try:
-            return storage.read_range(path, start, end)
-        except FileNotFoundError:
-            return None
-
-    return guarded(path, read)
-
-
 class Upload:
     """An object in a bucket that is written in pieces. It appears only if `with` ends without an error."""
 

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from robust_tpu import ConfigError, CorpusError, Mixture, Tokenizer
+from robust_tpu import ConfigError, CorpusError, Mixture, StallError, Tokenizer
+from robust_tpu.base import storage
 from robust_tpu.cli import main
 from robust_tpu.data.text import streamed_corpus
 from robust_tpu.datafiles import access
@@ -47,13 +49,13 @@ def large(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The size of each ranged read."""
-    sizes, read_range_if_there = [], access.read_range_if_there
+    sizes, read_range = [], storage.read_range
 
     def record(path, start, end):
         sizes.append(end - start)
-        return read_range_if_there(path, start, end)
+        return read_range(path, start, end)
 
-    monkeypatch.setattr(access, "read_range_if_there", record)
+    monkeypatch.setattr(storage, "read_range", record)
     return sizes
 
 
@@ -113,6 +115,33 @@ def test_changed_ids_and_changed_text_are_noticed(large, tmp_path):
         list(data.iter_batches(ROWS, LENGTH))
     write(tmp_path / "text/0", "1 5\n")
     assert large(cache_limit=LIMIT).num_tokens == large(index_dir=None).num_tokens < data.num_tokens
+
+
+def test_ids_that_are_gone_are_named(large, tmp_path):
+    data = large(cache_limit=LIMIT)
+    max((tmp_path / "index").rglob("*.ids"), key=os.path.getsize).unlink()
+    with pytest.raises(CorpusError, match=r"\.ids, which holds the scan of .*text/0, is gone"):
+        list(data.iter_batches(ROWS, LENGTH))
+
+
+@pytest.mark.stacks("current")
+def test_a_request_that_hangs_is_a_stall(large, monkeypatch):
+    released = threading.Event()
+
+    def hang(request):
+        if request.name.endswith(".ids"):
+            released.wait(60)
+
+    with Bucket() as bucket:
+        bucket.serve_gcsfs(monkeypatch)
+        data = large(cache_limit=LIMIT, index_dir=bucket.url("index"))
+        bucket.before = hang
+        monkeypatch.setattr(access, "REMOTE_TIMEOUT", 1.0)
+        try:
+            with pytest.raises(StallError, match=r"reading gs://.*/index"):
+                next(data.iter_batches(ROWS, LENGTH))
+        finally:
+            released.set()
 
 
 def test_bad_limits_are_refused(large, tmp_path):

@@ -6,17 +6,18 @@ A request is for consecutive blocks. So with `shuffle_on_load` an epoch permutes
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import threading
 import zlib
-from multiprocessing.pool import ThreadPool
-from typing import Any, Iterator, NamedTuple
+from typing import Callable, Iterator, NamedTuple
 
 import numpy as np
 
 from ...base import arguments, storage
 from ...base.arrays import Array
 from ...datafiles import access
+from ...datafiles.read_pool import ReadPool
 from ...errors import CorpusError
 from .catalog import SPAN_BLOCKS, Catalog
 from .epoch import Blocks, BlockStore, Reader
@@ -60,8 +61,9 @@ class StreamedCorpus(BlockStore):
     def sample(self) -> list[bytes]:
         count = len(self.catalog.spans)
         spans = [self.span(number, 0) for number in range(0, count, -(-count // _SAMPLED_SPANS))]
-        with ThreadPool(len(spans)) as pool:
-            return pool.map(lambda span: span.fetch(0, _SAMPLED_TOKENS).content, spans)
+        with contextlib.closing(ReadPool(len(spans), self.catalog.folder)) as pool:
+            waits = [pool.submit(span.fetch, 0, _SAMPLED_TOKENS) for span in spans]
+            return [wait().content for wait in waits]
 
     def span(self, number: int, position: int) -> Span:
         """The span of that number in the corpus, which begins at `position` in an epoch's stream."""
@@ -88,6 +90,8 @@ class Piece(NamedTuple):
 
 
 class Span:
+    """Its reads have no deadline of their own, so they belong on a ReadPool."""
+
     def __init__(self, catalog: Catalog, shard: int, first: int, blocks_before: int, number: int, start: int) -> None:
         self._summary = catalog.inventory.shards[shard]
         self._stored = catalog.stored[shard]
@@ -139,10 +143,11 @@ class Span:
         return content
 
     def _read_range(self, path: str, start: int, size: int) -> bytes:
-        content = access.read_range_if_there(path, start, start + size)
-        if content is None:
-            raise self._changed(path, "is gone")
-        return content
+        with access.naming_errors(path):
+            try:
+                return storage.read_range(path, start, start + size)
+            except FileNotFoundError:
+                raise self._changed(path, "is gone") from None
 
     def _changed(self, path: str, how: str) -> CorpusError:
         if path == self._summary.path:
@@ -153,7 +158,7 @@ class Span:
 
 
 class _Request(NamedTuple):
-    result: Any  # An AsyncResult with the Piece.
+    wait: Callable[[], Piece]
     ends_first_tokens: bool
 
 
@@ -163,7 +168,7 @@ class _Reader(Reader):
         self._spans = spans  # In the epoch's order.
         self._ends = np.cumsum(corpus.catalog.spans["tokens"][spans])
         self._total = int(self._ends[-1])
-        self._pool = ThreadPool(_REQUESTS)
+        self._pool = ReadPool(_REQUESTS, corpus.catalog.folder)
 
         row_bytes = limit // len(positions)
         pieces = max(min(_REQUESTS // len(positions), row_bytes // _LARGEST_PIECE_BYTES), _FEWEST_PIECES)
@@ -191,7 +196,7 @@ class _Reader(Reader):
                 yield piece.between(start, end)[0]
 
     def close(self) -> None:
-        self._pool.terminate()
+        self._pool.close()
 
     def _within_stream(self, start: int, size: int) -> tuple[int, int]:
         return min(start, self._total - 1), min(start + size, self._total)
@@ -208,8 +213,8 @@ class _Reader(Reader):
                 stop = min(position + tokens, span.end, end)
                 if position < first_end:
                     stop = min(stop, first_end)
-                result = self._pool.apply_async(span.fetch, (position, stop, position == start))
-                yield _Request(result, ends_first_tokens=stop >= first_end)
+                wait = self._pool.submit(span.fetch, position, stop, position == start)
+                yield _Request(wait, ends_first_tokens=stop >= first_end)
                 position = stop
             if position == end:
                 return
@@ -244,6 +249,6 @@ class _Row:
             yield self._advance()
 
     def _advance(self) -> Piece:
-        self._piece = self._coming.popleft().result.get()
+        self._piece = self._coming.popleft().wait()
         self._coming.extend(itertools.islice(self._requests, self._ahead - len(self._coming)))
         return self._piece
