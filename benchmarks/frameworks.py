@@ -29,7 +29,7 @@ class Stopwatch:
         self._hooks, self._post_hook, self._began = [], None, None
         Patches().wrap(Monitor, "_tick", self._count_cpu)
         Patches().wrap(Sampler, "_sample", self._count_cpu)
-        Patches().wrap(LossCheck, "_read", self._count_cpu)
+        Patches().wrap(LossCheck, "_read_and_check", self._count_cpu)
         Patches().wrap(Patches, "replace", self._record_hooks)
 
     def before_step(self, number):
