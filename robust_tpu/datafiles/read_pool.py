@@ -1,6 +1,6 @@
 """Many small reads at once, under one deadline.
 
-`access.guarded` starts a thread for each call, which would cost a small read about as much as its transfer.
+`access.guarded` would start a second thread for each read, which slows streaming by a tenth or more.
 """
 
 from __future__ import annotations
