@@ -70,6 +70,19 @@ def withdraw(thread: int) -> None:
         pass
 
 
+def raise_if_wrapped(error: BaseException | None) -> None:
+    """If `error` is Python's wrapping of a StallError, raise the StallError itself.
+
+    An interrupt can arrive in Python code that native code has called. If the native code ignores the error and
+    returns a result, as TensorFlow 1's does, Python raises a SystemError whose cause is that error.
+    """
+    if not isinstance(error, SystemError):
+        return
+    if isinstance(error.__cause__, StallError):
+        raise error.__cause__ from None
+    raise_if_wrapped(error.__cause__)
+
+
 def _make_pending_calls(*_: object) -> None:
     while _main_thread_calls:
         function = _main_thread_calls.pop()

@@ -13,7 +13,7 @@ from ..base.failures import printable
 from ..base.stacks import Frame
 from ..base.storage import PathLike
 from ..errors import StallError
-from . import extra_saves, implicit, requested
+from . import extra_saves, implicit, interrupt, requested
 from .diagnosis import Evidence
 from .libraries import Libraries
 from .monitor import OWN_STEPS, Adapter, Monitor, running
@@ -145,13 +145,14 @@ class Watchdog:
         _entered_watchdogs.append(self)
         return self
 
-    def __exit__(self, error_type: type | None, *_: object) -> None:
+    def __exit__(self, error_type: type | None, error: BaseException | None = None, *_: object) -> None:
         if self in _entered_watchdogs:
             _entered_watchdogs.remove(self)
         if self._monitor is not None:
             self._monitor.stop(finished=error_type is None)
         if self._asyncio_task is not None:
             self._asyncio_task.raise_stall_if_cancelled(error_type)
+        interrupt.raise_if_wrapped(error)
 
     def beat(self, step: SupportsInt | None = None) -> None:
         """Report a completed step.

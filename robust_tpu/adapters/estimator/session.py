@@ -12,7 +12,7 @@ from ...base import scopes, storage
 from ...base.patches import Patches
 from ...data.resume import FINGERPRINT_FILE
 from ...errors import StallError
-from ...watch import shortfall
+from ...watch import interrupt, shortfall
 from ...watch.diagnosis import EVALUATION, RESETS_IN_A_LOOP, Evidence
 from ...watch.monitor import Adapter, Monitor
 from ...watch.options import Options
@@ -121,7 +121,11 @@ class SessionWatch(Adapter):
                 self._raw.watched_thread = threading.get_ident()
             if self._owns_monitor:
                 monitor.resume()
-            return method(*args, **kwargs)
+            try:
+                return method(*args, **kwargs)
+            except SystemError as error:
+                interrupt.raise_if_wrapped(error)
+                raise
         except StallError as error:
             is_own_stall = monitor.error is not None and error.report is monitor.error.report
             if self._owns_monitor and is_own_stall:
