@@ -89,15 +89,15 @@ def call_with_deadline(
 ) -> T:
     """Return `function()`, or raise a StallError with its stack. The function may restart a Deadline as it advances."""
     deadline = timeout if isinstance(timeout, Deadline) else Deadline(timeout)
-    thread = CallThread(phase)
+    with contextlib.closing(CallThread(phase)) as thread:
+        return thread.call(function, lambda: raise_if_expired(deadline, phase, cause, thread.ident))
 
-    def check() -> None:
-        if deadline.expired:
-            report = cause.report(phase, deadline.idle, deadline.timeout, thread_stacks(thread.ident))
-            raise StallError(report)
 
-    with contextlib.closing(thread):
-        return thread.call(function, check)
+def raise_if_expired(deadline: Deadline, phase: str, cause: causes.Cause, thread: int | None = None) -> None:
+    """Once the deadline has passed, raise a StallError whose stacks begin with that of `thread`."""
+    if deadline.expired:
+        report = cause.report(phase, deadline.idle, deadline.timeout, thread_stacks(thread))
+        raise StallError(report)
 
 
 def returns_within(function: Callable[[], object], seconds: float) -> bool:

@@ -10,37 +10,32 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any, Callable, TypeVar
 
 from ..base import causes
-from ..base.blocking import POLL_SECONDS
+from ..base.blocking import POLL_SECONDS, raise_if_expired
 from ..base.deadline import Deadline
-from ..base.stacks import thread_stacks
-from ..errors import StallError
 from . import access
 
 T = TypeVar("T")
 
 
 class ReadPool:
-    """Threads that read from `folder`. A wait is a stall once no read at all has ended for `REMOTE_TIMEOUT`."""
+    """Threads that read files. A wait is a stall once no read at all has ended for `REMOTE_TIMEOUT`."""
 
-    def __init__(self, threads: int, folder: str) -> None:
+    def __init__(self, threads: int) -> None:
         self._pool = ThreadPool(threads)
-        self._phase = f"reading {folder}"
         self._deadline = Deadline(access.REMOTE_TIMEOUT)
 
-    def submit(self, read: Callable[..., T], *args: Any) -> Callable[[], T]:
-        """Queue `read(*args)`, and return a function that waits for its result."""
+    def submit(self, files: str, read: Callable[..., T], *args: Any) -> Callable[[], T]:
+        """Queue `read(*args)`, and return a function that waits for its result. A stall names `files`."""
         result = self._pool.apply_async(read, args, callback=lambda _: self._deadline.restart())
-        return functools.partial(self._wait, result)
+        return functools.partial(self._wait, result, f"reading {files}")
 
     def close(self) -> None:
         """Drop the reads that have not begun, and wait for none."""
         self._pool.terminate()
 
-    def _wait(self, result: AsyncResult[T]) -> T:
-        deadline = self._deadline
-        deadline.restart()
+    def _wait(self, result: AsyncResult[T], phase: str) -> T:
+        self._deadline.restart()
         while not result.ready():
-            if deadline.expired:
-                raise StallError(causes.STORAGE.report(self._phase, deadline.idle, deadline.timeout, thread_stacks()))
+            raise_if_expired(self._deadline, phase, causes.STORAGE)
             result.wait(POLL_SECONDS)
         return result.get()

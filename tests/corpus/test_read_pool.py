@@ -36,16 +36,16 @@ def clock():
 @pytest.fixture
 def pool(clock, monkeypatch):
     monkeypatch.setattr(read_pool, "Deadline", functools.partial(Deadline, clock=clock))
-    with contextlib.closing(read_pool.ReadPool(1, "folder")) as pool:
+    with contextlib.closing(read_pool.ReadPool(1)) as pool:
         yield pool
 
 
 def test_a_queue_that_outlasts_the_timeout_is_no_stall(pool, clock):
     seconds = access.REMOTE_TIMEOUT * 0.4
-    waits = [pool.submit(clock.spend, seconds) for _ in range(4)]
+    waits = [pool.submit("file", clock.spend, seconds) for _ in range(4)]
     assert waits[-1]() == seconds
 
 
 def test_the_time_before_a_wait_does_not_count(pool, clock):
     clock.now = 2 * access.REMOTE_TIMEOUT
-    assert pool.submit(clock.spend, 1)() == 1
+    assert pool.submit("file", clock.spend, 1)() == 1

@@ -138,7 +138,7 @@ def test_a_request_that_hangs_is_a_stall(large, monkeypatch):
         bucket.before = hang
         monkeypatch.setattr(access, "REMOTE_TIMEOUT", 1.0)
         try:
-            with pytest.raises(StallError, match=r"reading gs://.*/index"):
+            with pytest.raises(StallError, match=r"reading .*/text/\d or its scan in gs://.*/index"):
                 next(data.iter_batches(ROWS, LENGTH))
         finally:
             released.set()

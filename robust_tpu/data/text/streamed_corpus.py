@@ -61,8 +61,8 @@ class StreamedCorpus(BlockStore):
     def sample(self) -> list[bytes]:
         count = len(self.catalog.spans)
         spans = [self.span(number, 0) for number in range(0, count, -(-count // _SAMPLED_SPANS))]
-        with contextlib.closing(ReadPool(len(spans), self.catalog.folder)) as pool:
-            waits = [pool.submit(span.fetch, 0, _SAMPLED_TOKENS) for span in spans]
+        with contextlib.closing(ReadPool(len(spans))) as pool:
+            waits = [pool.submit(span.files, span.fetch, 0, _SAMPLED_TOKENS) for span in spans]
             return [wait().content for wait in waits]
 
     def span(self, number: int, position: int) -> Span:
@@ -96,6 +96,7 @@ class Span:
         self._summary = catalog.inventory.shards[shard]
         self._stored = catalog.stored[shard]
         self._folder = catalog.folder
+        self.files = f"{self._summary.path} or its scan in {self._folder}"
         self._first = first
         self._first_number = blocks_before + first
         tokens, self._checksum = catalog.spans.item(number)
@@ -168,7 +169,7 @@ class _Reader(Reader):
         self._spans = spans  # In the epoch's order.
         self._ends = np.cumsum(corpus.catalog.spans["tokens"][spans])
         self._total = int(self._ends[-1])
-        self._pool = ReadPool(_REQUESTS, corpus.catalog.folder)
+        self._pool = ReadPool(_REQUESTS)
 
         row_bytes = limit // len(positions)
         pieces = max(min(_REQUESTS // len(positions), row_bytes // _LARGEST_PIECE_BYTES), _FEWEST_PIECES)
@@ -213,7 +214,7 @@ class _Reader(Reader):
                 stop = min(position + tokens, span.end, end)
                 if position < first_end:
                     stop = min(stop, first_end)
-                wait = self._pool.submit(span.fetch, position, stop, position == start)
+                wait = self._pool.submit(span.files, span.fetch, position, stop, position == start)
                 yield _Request(wait, ends_first_tokens=stop >= first_end)
                 position = stop
             if position == end:
