@@ -168,6 +168,7 @@ class Monitor:
             if self._is_stalling:
                 interrupt.withdraw(self.owner)
             self._is_stalling = False
+            self._hand_back_to_outer_monitors()
             self._report_end(finished)
 
         self._stop_requested.set()
@@ -294,6 +295,8 @@ class Monitor:
 
     def pause(self) -> None:
         """Pause the clock. This and `resume` go around each `session.run`, so they must be fast."""
+        if self._outer_ids:
+            self._hand_back_to_outer_monitors()
         self.clock.paused = True
         if not self._announced.settled:
             self._announce_deadline()
@@ -304,6 +307,15 @@ class Monitor:
         self.clock.paused = False
         if not self._announced.settled:
             self._announce_deadline()
+
+    def _hand_back_to_outer_monitors(self) -> None:
+        """Start the outer deadlines anew. Each tick does that too, but a held GIL prevents ticks."""
+        if self.clock() < TICK_SECONDS:  # A retry loop of such brief runs must still reach the outer deadline.
+            return
+        for outer_id in self._outer_ids:
+            outer = running.get(outer_id)
+            if outer is not None:
+                outer.touch()
 
     def declare_stall(self, phase: str, idle: float, deadline: float) -> None:
         """Declare a stall that the timers cannot see."""
@@ -413,8 +425,8 @@ class Monitor:
             self.touch()
 
         with lock:
-            if not self.clock.paused:
-                self._touch_outer_monitors()
+            for overridden in _overridden_monitors():  # It may be this one, whose thread has woken first.
+                overridden.touch()
             self._send_heartbeat()
             reading = self._declared_stall or self.read()
             is_overdue = reading.idle > reading.deadline or self._declared_stall is not None
@@ -425,12 +437,6 @@ class Monitor:
                 return
             self._is_stalling = True
         self._handle_stall(reading)
-
-    def _touch_outer_monitors(self) -> None:
-        for outer_id in self._outer_ids:
-            outer = running.get(outer_id)
-            if outer is not None:
-                outer.touch()
 
     def _is_wait_excused(self) -> bool:
         """Whether the run waits at a debugger's prompt, or for another host."""
@@ -501,13 +507,19 @@ def _steps_between(previous_step: int | None, step: int | None) -> int:
     return max(step - previous_step, 1)
 
 
-def _innermost_monitors() -> list[Monitor]:
-    """The monitors whose deadlines apply. While a monitor's clock runs, those around it have no deadline."""
-    overridden: set[int] = set()
+def _overridden_monitors() -> list[Monitor]:
+    """The monitors that have no deadline now, because the clock of one inside them is running."""
+    outer_ids: set[int] = set()
     for monitor in running.values():
         if not monitor.clock.paused:
-            overridden.update(monitor._outer_ids)
-    return [monitor for monitor in running.values() if monitor._id not in overridden]
+            outer_ids.update(monitor._outer_ids)
+    return [monitor for monitor in running.values() if monitor._id in outer_ids]
+
+
+def _innermost_monitors() -> list[Monitor]:
+    """The monitors whose deadlines apply."""
+    overridden = _overridden_monitors()
+    return [monitor for monitor in running.values() if monitor not in overridden]
 
 
 def _note_data_progress(thread: int, began_at: float) -> None:

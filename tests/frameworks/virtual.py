@@ -4,16 +4,14 @@ import collections
 import sys
 import threading
 import traceback
-from types import SimpleNamespace
 
 from robust_tpu import StallError
 from robust_tpu.base import heartbeat
-from robust_tpu.base.deadline import AwakeClock
 from robust_tpu.base.messages import Heartbeat
-from robust_tpu.watch import escalation, implicit, monitor, requested
-from robust_tpu.watch.escalation import Streak
+from robust_tpu.watch import implicit, monitor, requested
 from robust_tpu.watch.options import Options
 from robust_tpu.watch.setbacks import setbacks
+from tests.support import monitors
 
 # In seconds: the step deadline, the long deadline, and a hang that outlasts both.
 STEP = 10
@@ -38,12 +36,8 @@ class Script:
         self.in_background = None  # Called on another thread, once a second.
         self._milliseconds = 0
         self._stack = []  # What the watchdog finds when it reads the stack.
-        no_thread = SimpleNamespace(start=int, is_alive=bool, ident=0)
-        monkeypatch.setattr(monitor, "threads", SimpleNamespace(Thread=lambda **_: no_thread, reserve=int))
-        monkeypatch.setattr(monitor, "AwakeClock", lambda: AwakeClock(source=lambda: self._milliseconds / 1000))
-        monkeypatch.setattr(monitor, "thread_stacks", lambda *_: {})
+        monitors.use_virtual_time(monkeypatch, lambda: self._milliseconds / 1000)
         monkeypatch.setattr(implicit.inspector, "read_frames", lambda thread: {thread: self._stack})
-        monkeypatch.setattr(escalation, "streak", Streak())
         monkeypatch.setattr(heartbeat, "_current", Heartbeat(0))
         monkeypatch.setattr(requested, "options", Options(STEP, LONG, grace=None))
         monkeypatch.setattr(requested, "uses_sessions", False)

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 import pytest
 
 from robust_tpu import StallError
-from robust_tpu.base.deadline import AwakeClock
 from robust_tpu.watch import escalation, monitor
-from robust_tpu.watch.escalation import MAX_STALLS, Streak
+from robust_tpu.watch.escalation import MAX_STALLS
 from robust_tpu.watch.options import Options
+from tests.support import monitors
 
 pytestmark = pytest.mark.stacks("estimator")
 
@@ -185,15 +185,11 @@ HANGS = "blocked repeating_a_step retrying retrying_under_new_names beside_a_bus
 def current(monkeypatch):
     """Cuts the Monitor off from real time, threads, signals and files. `current.program` stands in for them."""
     current = SimpleNamespace(program=None)
-    no_thread = SimpleNamespace(start=int, is_alive=bool, ident=0)
+    monitors.use_virtual_time(monkeypatch, lambda: current.program.now)
     threads = {**vars(threading), "get_ident": lambda: current.program.thread}
-    monkeypatch.setattr(monitor, "threads", SimpleNamespace(Thread=lambda **_: no_thread, reserve=int))
     monkeypatch.setattr(monitor, "threading", SimpleNamespace(**threads))
-    monkeypatch.setattr(monitor, "AwakeClock", lambda: AwakeClock(source=lambda: current.program.now))
-    monkeypatch.setattr(escalation, "streak", Streak())
     monkeypatch.setattr(monitor.diagnosis, "is_debugging", lambda: current.program.debugging)
     monkeypatch.setattr(escalation, "exit_at_once", lambda code: setattr(current.program, "ended", True))
-    monkeypatch.setattr(monitor, "thread_stacks", lambda *_: {})
     monkeypatch.delattr("sys.last_value", raising=False)
     silenced = "Monitor._publish Pace.log_if_due reporting.start reporting.finish escalation.log_later"
     for name in [*silenced.split(), "interrupt.interrupt", "interrupt.withdraw", "interrupt.prepare_this_thread"]:
